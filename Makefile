@@ -1,0 +1,33 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+LANDSCAPE := $(BIN)/landscape
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@# The peers that tests and benchmarks compare with. Their own pins would replace torch.
+	$(BIN)/pip install --quiet --no-deps torch-secorder==0.0.1 loss-landscapes==3.0.6
+	touch $@
+
+demo: install
+	$(LANDSCAPE) run jobs/demo.toml
+	$(LANDSCAPE) plot runs/demo.zarr -o runs/demo.png
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,0 +1,1 @@
+"""Benchmarks. `docs/speed.md` has the figures and the method."""

@@ -1,0 +1,96 @@
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017), and small networks for it.
+
+The data is Debian's `dataset-fashion-mnist`, or the four .gz files in $FASHION_MNIST. Run as a
+program, this trains the ResNet and saves its trajectory.
+"""
+
+import gzip
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def _read(name: str, header_bytes: int) -> Tensor:
+    if not (FOLDER / name).exists():
+        raise FileNotFoundError(f"No {FOLDER / name}. Try: apt-get install dataset-fashion-mnist")
+    with gzip.open(FOLDER / name) as file:
+        return torch.from_numpy(np.frombuffer(file.read(), np.uint8, offset=header_bytes).copy())
+
+
+@dataclass
+class Batches:
+    """Like a DataLoader, but it indexes a whole batch at once."""
+
+    images: Tensor
+    labels: Tensor
+    size: int
+    shuffle: bool
+
+    def __len__(self) -> int:
+        return -(-len(self.labels) // self.size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        order = (torch.randperm if self.shuffle else torch.arange)(len(self.labels))
+        return ((self.images[batch], self.labels[batch]) for batch in order.split(self.size))
+
+
+def batches(
+    split: str, count: int | None = None, size: int = 128, shuffle: bool = False
+) -> Batches:
+    prefix = {"train": "train", "test": "t10k"}[split]
+    images = _read(f"{prefix}-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)[:count]
+    labels = _read(f"{prefix}-labels-idx1-ubyte.gz", 8)[:count]
+    return Batches((images / 255 - 0.286) / 0.353, labels.long(), size, shuffle)
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = _convolution(inputs, outputs, stride)
+        self.second = _convolution(outputs, outputs)
+        self.shortcut = _convolution(inputs, outputs, stride, 1) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.second(torch.relu(self.first(x))) + self.shortcut(x))
+
+
+def resnet(width: int = 16) -> nn.Module:
+    return nn.Sequential(
+        *(_convolution(1, width, stride=2), nn.ReLU(), Residual(width, width, 1)),
+        *(Residual(width, 2 * width, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        nn.Linear(2 * width, 10),
+    )
+
+
+def save_trajectory(folder: Path, epochs: int = 12, images: int = 10_000) -> None:
+    torch.manual_seed(0)
+    model, loader = resnet(), batches("train", images, shuffle=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(model.state_dict(), folder / "epoch_0.pt")
+    for epoch in range(1, epochs + 1):
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            schedule.step()
+        torch.save(model.state_dict(), folder / f"epoch_{epoch}.pt")
+        print(f"Trained epoch {epoch} of {epochs}")
+
+
+if __name__ == "__main__":
+    save_trajectory(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""The functions behind the public names, which join the other packages together."""

@@ -1,0 +1,50 @@
+"""The command group: logging, and errors as messages with an exit status."""
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from landscape_service.cli import results, sweeps
+from landscape_service.core.errors import LandscapeError
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a progress bar redirects it.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        logger, handler = logging.getLogger("landscape_service"), _ToStderr()
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            return super().invoke(context)
+        except LandscapeError as error:
+            click.echo(f"Error: {error}", err=True)
+            context.exit(error.exit_status)
+        except KeyboardInterrupt as interruption:
+            context.exit(getattr(interruption, "exit_status", 130))
+        finally:
+            logger.removeHandler(handler)
+            logger.propagate = True
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="landscape-service")
+def main() -> None:
+    """High-resolution loss landscapes of PyTorch models.
+
+    Exit status: 0 done, 1 the run failed, 2 the job is wrong, 130 or 143 interrupted.
+    """
+
+
+for command in (*sweeps.COMMANDS, *results.COMMANDS):
+    main.add_command(command)

@@ -1,0 +1,132 @@
+"""`run`, `resume` and `check`."""
+
+import math
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from landscape_service.cli import options
+from landscape_service.cli.results import describe_estimate
+from landscape_service.core.units import duration, size
+
+if TYPE_CHECKING:
+    from landscape_service.job.file import JobFile
+    from landscape_service.job.schema import SweepJob
+
+
+def read_sweep(
+    job: str, settings: list[str], output: str | None, workers: int | None
+) -> "JobFile[SweepJob]":
+    from landscape_service.api.running import changes
+    from landscape_service.job.file import parse_settings, read_job
+    from landscape_service.job.schema import SweepJob
+
+    return read_job(job, SweepJob, changes(parse_settings(settings), output, workers))
+
+
+@click.command()
+@options.job
+@options.output
+@options.workers
+@options.address
+@options.inline
+@options.settings
+@options.overwrite
+def run(job: str, output: str | None, workers: int | None, settings: list[str], **how: Any) -> None:
+    """Run a job, or continue it if its store exists."""
+    _run(read_sweep(job, settings, output, workers), **how)
+
+
+@click.command()
+@options.store
+@click.option("--job-dir", metavar="FOLDER", help="Where the job's files are now, if they moved.")
+@options.workers
+@options.address
+@options.inline
+@options.settings
+def resume(
+    store: str, job_dir: str | None, workers: int | None, settings: list[str], **how: Any
+) -> None:
+    """Continue the job that is recorded in a store."""
+    from landscape_service.api.running import changes, recorded_job
+    from landscape_service.job.file import parse_settings
+
+    _run(recorded_job(store, job_dir, changes(parse_settings(settings), None, workers)), **how)
+
+
+def _run(
+    file: "JobFile[SweepJob]", address: str | None, inline: bool, overwrite: bool = False
+) -> None:
+    from landscape_service.api.running import run_file
+    from landscape_service.store.location import Location
+    from landscape_service.store.metadata import Metadata
+    from landscape_service.store.store import Store
+
+    location = Location(file.output())
+    quoted = shlex.quote(location.address)
+    try:
+        with options.results_only():
+            run_file(file, address, inline, overwrite)
+    except KeyboardInterrupt:
+        flags = f" --address {shlex.quote(address)}" if address else " --inline" * inline
+        advice = f"Finished points are stored. Continue with:\n  landscape resume {quoted}{flags}"
+        click.echo(
+            f"Interrupted. {advice if Metadata.read(location) else 'Nothing was stored yet.'}",
+            err=True,
+        )
+        raise
+    click.echo(f"Stored in {location}")
+    if estimate := Store.open(location.address).state.get("estimate"):
+        click.echo(describe_estimate(estimate))
+    click.echo(f"Plot it with:\n  landscape plot {quoted} -o landscape.png")
+
+
+@click.command()
+@options.job
+@options.output
+@options.workers
+@options.settings
+def check(job: str, output: str | None, workers: int | None, settings: list[str]) -> None:
+    """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
+    file = read_sweep(job, settings, output, workers)
+    from landscape_service.api.checking import forecast
+
+    with options.results_only():
+        found = forecast(file)
+    grid = found.grid
+    lines = [
+        (
+            "Model",
+            f"{file.job.model.call}: {found.moving_weights:,} of {found.weights:,} weights move",
+        ),
+        (
+            "Data",
+            ", ".join(f"{split}: {count:,} samples" for split, count in found.samples.items()),
+        ),
+        ("Space", f"{found.space.kind}, {grid.size:,} points"),
+        *(
+            (f"  {name}", f"{axis.min:g} to {axis.max:g} in {axis.points:,} points: {label}")
+            for name, axis, label in zip(
+                grid.dimensions, grid.axes, found.space.labels, strict=True
+            )
+        ),
+        *(
+            ("Origin", f"{name} = {value:.6g}" + ("" if math.isfinite(value) else " (not finite)"))
+            for name, value in found.origin.items()
+        ),
+        ("Path", f"{found.path} ({found.reason})"),
+        ("Speed", f"{duration(found.seconds_per_point)} a point on {found.device}"),
+        (
+            "Forecast",
+            f"{duration(found.seconds)} for {found.points_left:,} points on {found.workers} "
+            "worker(s) here",
+        ),
+        ("Memory", f"about {size(found.memory)}"),
+        *(("Note", warning) for warning in found.warnings),
+    ]
+    for label, text in lines:
+        click.echo(f"{label:<9}{text}")
+
+
+COMMANDS = [run, resume, check]

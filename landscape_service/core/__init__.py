@@ -1,0 +1,1 @@
+"""The plain objects that every other package shares."""

@@ -1,0 +1,147 @@
+"""The points of a sweep, and the one way to address them.
+
+A *cell* is the number of a grid point. Cells count through one storage chunk after another, so a
+sorted array of them splits into chunks without a search. A *tile* is any array of cells. A line is
+a grid with one column.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from landscape_service.core.errors import JobError
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+
+MAX_POINTS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Axis:
+    min: float
+    max: float
+    points: int
+
+    def at(self, index: Integers) -> Floats:
+        """`np.linspace(min, max, points)[index]`, without building the whole axis."""
+        if self.points == 1:
+            return np.full(index.shape, float(self.min))
+        step = (self.max - self.min) / (self.points - 1)
+        return np.where(index == self.points - 1, self.max, index * step + self.min)
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: tuple[Axis, ...]
+
+    def __post_init__(self) -> None:
+        require_size(self.size)
+        for name, axis in zip(self.dimensions, self.axes, strict=True):
+            if axis.points < 1:
+                raise JobError(f"grid.{name} needs at least one point, not {axis.points}.")
+            if not math.isfinite(axis.max - axis.min):
+                raise JobError(f"grid.{name} needs a finite min and max.")
+            if axis.min > axis.max or (axis.min == axis.max and axis.points > 1):
+                raise JobError(
+                    f"grid.{name}: min ({axis.min:g}) must be below max ({axis.max:g}). "
+                    "Swap them if the range is reversed."
+                )
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return ("x", "y")[: len(self.axes)]
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return self.axes[0].points, self.axes[1].points if len(self.axes) == 2 else 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def chunk_shape(self) -> tuple[int, int]:
+        """Powers of two, as square as the grid allows."""
+        budget = 18 if self.size > 1 << 22 else 16
+        rows, columns = ((length - 1).bit_length() for length in self.shape)
+        columns = min(columns, max(budget // 2, budget - rows))
+        return 1 << min(rows, budget - columns), 1 << columns
+
+    @property
+    def chunk_size(self) -> int:
+        return math.prod(self.chunk_shape)
+
+    @cached_property
+    def chunk_counts(self) -> tuple[int, int]:
+        return -(-self.shape[0] // self.chunk_shape[0]), -(-self.shape[1] // self.chunk_shape[1])
+
+    @property
+    def chunks(self) -> range:
+        return range(math.prod(self.chunk_counts))
+
+    def window(self, chunk: int) -> tuple[slice, slice]:
+        """The rows and columns that a chunk covers."""
+        (down, across), (height, width) = divmod(chunk, self.chunk_counts[1]), self.chunk_shape
+        return (
+            slice(down * height, min((down + 1) * height, self.shape[0])),
+            slice(across * width, min((across + 1) * width, self.shape[1])),
+        )
+
+    def points_in(self, chunk: int) -> int:
+        return math.prod(int(span.stop - span.start) for span in self.window(chunk))
+
+    def cells(self, rows: Integers, columns: Integers) -> Integers:
+        """The cells at these indices, which broadcast against each other."""
+        height, width = self.chunk_shape
+        down = rows // height * self.chunk_counts[1] * self.chunk_size + rows % height * width
+        return down + (columns // width * self.chunk_size + columns % width)
+
+    def indices(self, cells: Integers) -> tuple[Integers, Integers]:
+        height, width = self.chunk_shape
+        chunk = cells >> (self.chunk_size.bit_length() - 1)
+        down = chunk // self.chunk_counts[1]
+        across = chunk - down * self.chunk_counts[1]
+        row = (cells >> (width.bit_length() - 1)) & (height - 1)
+        return down * height + row, across * width + (cells & (width - 1))
+
+    def coordinates(self, cells: Integers) -> Floats:
+        """One row per cell, one column per axis."""
+        along = [axis.at(i) for axis, i in zip(self.axes, self.indices(cells), strict=False)]
+        return np.stack(along).T
+
+    def runs(self, cells: Integers) -> Iterator[tuple[int, slice]]:
+        """Each stretch of `cells` that lies in one chunk, with that chunk."""
+        chunk = cells >> (self.chunk_size.bit_length() - 1)
+        edges = [0, *(np.flatnonzero(chunk[1:] != chunk[:-1]) + 1).tolist(), len(cells)]
+        for start, stop in zip(edges, edges[1:] if len(cells) else [], strict=False):
+            yield int(chunk[start]), slice(start, stop)
+
+    def describe(self, cell: int) -> str:
+        point = self.coordinates(np.array([cell]))[0]
+        return ", ".join(f"{n} = {v:.10g}" for n, v in zip(self.dimensions, point, strict=True))
+
+
+def require_size(points: int) -> None:
+    if points > MAX_POINTS:
+        raise JobError(
+            f"The grid has {points:,} points, and the limit is {MAX_POINTS:,}. Use fewer points."
+        )
+
+
+def levels(shape: tuple[int, ...]) -> Iterator[tuple[Integers, ...]]:
+    """Nested subgrids from the corners to the whole grid, as the indices kept on each axis.
+
+    Each level halves every gap of the one before, so any size works.
+    """
+    nodes = tuple(np.unique([0, length - 1]) for length in shape)
+    yield nodes
+    while tuple(map(len, nodes)) != shape:
+        nodes = tuple(np.union1d(kept, (kept[:-1] + kept[1:]) // 2) for kept in nodes)
+        yield nodes

@@ -1,0 +1,103 @@
+"""The tensors inside batches and outputs, whatever containers hold them."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_Builder = Callable[[Iterator[Any]], Any]
+
+
+def flatten(tree: Any, leaf: Any = Tensor) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The leaves of `tree`, and a function that builds a like tree around other leaves.
+
+    Unlike torch's pytrees this enters any object, so that no tensor can hide from a copy.
+    """
+    leaves: list[Any] = []
+    build = _visit(tree, leaf, leaves, ())
+    return leaves, lambda new: build(iter(new))
+
+
+def _visit(node: Any, leaf: Any, leaves: list[Any], parents: tuple[int, ...]) -> _Builder:
+    if isinstance(node, leaf):
+        leaves.append(node)
+        return next
+    found, inside = len(leaves), (*parents, id(node))
+    entries = {} if id(node) in parents else children(node)
+    builders = {key: _visit(child, leaf, leaves, inside) for key, child in entries.items()}
+    if len(leaves) == found:
+        return lambda _: node
+    refill = _refiller(node)
+    return lambda new: refill({key: build(new) for key, build in builders.items()})
+
+
+def children(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    return {} if callable(node) else getattr(node, "__dict__", {})
+
+
+def _refiller(node: Any) -> Callable[[dict[Any, Any]], Any]:
+    kind = type(node)
+    if isinstance(node, list | tuple):
+        make = getattr(kind, "_make", kind)
+        return lambda entries: make(entries.values())
+    if kind is dict or (isinstance(node, Mapping) and not isinstance(node, MutableMapping)):
+        return dict
+
+    def refill(entries: dict[Any, Any]) -> Any:
+        twin = copy.copy(node)
+        target = twin if isinstance(twin, MutableMapping) else vars(twin)
+        for key, value in entries.items():
+            target[key] = value
+        return twin
+
+    return refill
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return flatten(tree)[0]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any, leaf: Any = Tensor) -> Any:
+    if isinstance(tree, leaf):
+        return function(tree)
+    leaves, build = flatten(tree, leaf)
+    return build([function(each) for each in leaves])
+
+
+def cloned(tree: Any) -> Any:
+    return mapped(Tensor.clone, tree)
+
+
+def byte_count(tree: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(tree))
+
+
+def rows(tree: Any) -> int:
+    """The number of samples: the length of the first tensor that has one."""
+    return next((len(tensor) for tensor in tensors(tree) if tensor.ndim), 1)
+
+
+def sliced(tree: Any, start: int, stop: int) -> Any:
+    """Some of the samples. Tensors of another length are taken to be common to all of them."""
+    total = rows(tree)
+    return mapped(lambda t: t[start:stop] if t.shape[:1] == (total,) else t, tree)
+
+
+def pieces(tree: Any, size: int | None) -> list[Any]:
+    """`tree` in slices of at most `size` samples."""
+    if size is None or rows(tree) <= size:
+        return [tree]
+    return [sliced(tree, start, start + size) for start in range(0, rows(tree), size)]
+
+
+def joined(trees: Sequence[Any]) -> Any:
+    if len(trees) == 1:
+        return trees[0]
+    build = flatten(trees[0])[1]
+    return build([torch.cat(parts) for parts in zip(*map(tensors, trees), strict=True)])

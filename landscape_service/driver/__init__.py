@@ -1,0 +1,1 @@
+"""Decides which points to measure, and keeps the workers busy with them."""

@@ -1,0 +1,1 @@
+"""From coefficients to metric values: a plain reference, and fast paths checked against it."""

@@ -1,0 +1,58 @@
+"""The process-wide settings under which evaluation runs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from landscape_service.core.borrowing import seeded
+from landscape_service.core.objective import Objective, Precision
+
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@contextmanager
+def numerics(objective: Objective) -> Iterator[None]:
+    default_dtype = torch.get_default_dtype()
+    torch.set_default_dtype(objective.default_dtype)
+    try:
+        with _tf32(objective.precision == "tf32"), seeded(), torch.no_grad():
+            yield
+    finally:
+        torch.set_default_dtype(default_dtype)
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    backends: Any = torch.backends
+    cuda, cudnn = backends.cuda, backends.cudnn
+    switches = [cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+    saved = [switch.fp32_precision for switch in switches]
+
+    # Torch has two sets of switches and refuses to read either if they disagree. These set both.
+    def allow(matmul: str, convolution: bool) -> None:
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = convolution
+
+    allow("high" if allowed else "highest", allowed)
+    try:
+        yield
+    finally:
+        allow({"tf32": "high", "bf16": "medium"}.get(saved[1], "highest"), saved[2] == "tf32")
+        for switch, precision in zip(switches, saved, strict=True):
+            switch.fp32_precision = precision
+
+
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+    if precision not in _HALVES:
+        return nullcontext()
+    # The cache would serve one point's weights to the next.
+    return torch.autocast(device.type, _HALVES[precision], cache_enabled=False)
+
+
+def rounding(precision: Precision, dtype: torch.dtype) -> float:
+    """How far two right evaluations of one output may differ, relative to its scale."""
+    if dtype in (torch.float64, torch.complex128):
+        return 1e-10
+    return {"float32": 5e-5, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}[precision]

@@ -1,0 +1,48 @@
+"""The ways to evaluate a job, as plain data."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The defaults are the reference: the model itself, one point and one whole batch a call."""
+
+    traced: bool = False
+    points: int = 1
+    samples: int | None = None
+    channels_last: bool = False
+    linear: bool = False
+    fused: bool = False
+    compiled: bool = False
+    cuda_graph: bool = False
+
+    def __str__(self) -> str:
+        if self == Plan():
+            return "reference"
+        traits = {
+            "traced" if self.traced else "eager": True,
+            f"{self.points} points a call": self.points > 1,
+            f"{self.samples} samples a call": self.samples,
+            "channels-last": self.channels_last,
+            "linear caching": self.linear,
+            "fused convolutions": self.fused,
+            "compiled": self.compiled,
+            "CUDA graph": self.cuda_graph,
+        }
+        return ", ".join(trait for trait, present in traits.items() if present)
+
+    def halved(self, batch_size: int) -> "Plan | None":
+        """A plan that needs less memory, if there is one."""
+        if self.points > 1:
+            return replace(self, points=self.points // 2)
+        if (samples := self.samples or batch_size) > 1:
+            return replace(self, samples=samples // 2)
+        return Plan(samples=1) if self.traced else None
+
+
+@dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    reason: str
+    seconds_per_point: float
+    """An estimate, from part of the data."""

@@ -1,0 +1,1 @@
+"""Checkpoints, batches and losses as users bring them."""

@@ -1,0 +1,107 @@
+"""Reads files of tensors. Nothing in them is ever run."""
+
+import argparse
+import json
+import pickle
+import re
+from collections import OrderedDict
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from landscape_service.core.errors import JobError, suggest
+
+_IN_A_FOLDER = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "adapter_model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+
+# Inert values that training scripts keep beside the weights.
+_multiarray: Any = np._core.multiarray  # type: ignore[attr-defined]
+_ALLOWED: list[Any] = [
+    argparse.Namespace,
+    PosixPath,
+    np.dtype,
+    np.ndarray,
+    *{type(np.dtype(code)) for code in "?bBhHiIlLefdU"},
+    *(
+        (getattr(_multiarray, name), f"numpy.{core}.multiarray.{name}")
+        for core in ("core", "_core")
+        for name in ("scalar", "_reconstruct")
+    ),
+    *(
+        (OrderedDict, f"{module}.AttributeDict")
+        for module in (
+            "lightning.fabric.utilities.data",
+            "lightning_fabric.utilities.data",
+            "lightning.pytorch.utilities.parsing",
+            "pytorch_lightning.utilities.parsing",
+        )
+    ),
+]
+
+
+def require_file(path: Path) -> None:
+    if not path.exists():
+        neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
+        advice = suggest(path.name, neighbours) if neighbours else "Check the path."
+        raise JobError(f"{path} does not exist. {advice}")
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise JobError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def read_weight_file(path: Path) -> Any:
+    """The contents of a torch or safetensors file, a shard index, or a folder that holds one."""
+    if path.is_dir():
+        for name in _IN_A_FOLDER:
+            if (path / name).exists():
+                return read_weight_file(path / name)
+        raise JobError(f"{path} is a folder with none of {', '.join(_IN_A_FOLDER)}. Name the file.")
+    require_file(path)
+    try:
+        if path.suffix == ".json":
+            return _read_shards(path)
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_ALLOWED):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except JobError:
+        raise
+    except Exception as error:
+        raise JobError(_explain(path, error)) from error
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    shards = [
+        index.parent / n for n in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    ]
+    for shard in shards:
+        if not shard.is_file() or shard.suffix == ".json":
+            raise JobError(
+                f"{index} lists the shard {shard.name}, which is missing. Copy it there."
+            )
+    return {name: tensor for shard in shards for name, tensor in read_weight_file(shard).items()}
+
+
+def _explain(path: Path, error: Exception) -> str:
+    needed = re.search(r"GLOBAL (\S+)", str(error))
+    if (isinstance(error, pickle.UnpicklingError) and needed) or "TorchScript" in str(error):
+        return (
+            f"{path} holds pickled objects ({needed[1] if needed else 'TorchScript'}), and loading "
+            "them could run code. If you trust the file, save its weights alone:\n"
+            f"  torch.save(torch.load({str(path)!r}, weights_only=False).state_dict(), "
+            "'weights.pt')\n"
+            "If it holds a dict, take the entry with the weights in place of .state_dict()."
+        )
+    cause = "not a torch file" if isinstance(error, pickle.UnpicklingError) else str(error)[:120]
+    return (
+        f"{path} cannot be read: it is truncated, damaged or no checkpoint "
+        f"({type(error).__name__}: {cause}). Copy or save it again."
+    )

@@ -1,0 +1,179 @@
+"""Reads a job file, applies the command line's changes, and explains what is wrong with it."""
+
+import json
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.urls import is_url
+from landscape_service.job.schema import Job
+
+MAX_BYTES = 1_000_000
+PATH_KEYS = (
+    "output",
+    "model.checkpoint",
+    "space.path",
+    "space.paths",
+    "train.endpoints",
+    "ensemble.paths",
+    "ensemble.curve",
+)
+_COMMANDS = {"grid": "run", "train": "train", "ensemble": "ensemble"}
+
+Kind = TypeVar("Kind", bound=Job)
+
+
+@dataclass(frozen=True)
+class JobFile(Generic[Kind]):
+    job: Kind
+    folder: Path
+    name: str
+
+    def locate(self, path: str) -> str:
+        return path if is_url(path) else str(self.folder / os.path.expanduser(path))
+
+    def output(self, ending: str = ".zarr") -> str:
+        return self.locate(self.job.output or f"runs/{self.name}{ending}")
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(self.job.model_dump(exclude_unset=True), default=str)))
+
+
+def read_job(
+    path: str | os.PathLike[str], kind: type[Kind], changes: Mapping[str, Any] | None = None
+) -> JobFile[Kind]:
+    path = Path(path).expanduser()
+    document = with_changes(read_document(path), changes or {})
+    return JobFile(
+        validated(document, kind, str(path)), path.absolute().parent.resolve(), path.stem
+    )
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise JobError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a job file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise JobError(
+            f"Cannot read the job file {path}: {error.strerror}. Check the path."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise JobError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise JobError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, paths use /, and "
+            "numbers are written like 0.5."
+        ) from error
+
+
+def with_changes(document: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths among `changes` are relative to the working directory. None removes a key."""
+    for key, value in changes.items():
+        _assign(document, key, _absolute(value) if key in PATH_KEYS else value)
+    return document
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE, where VALUE is TOML, or else plain text, or nothing to remove the key."""
+    changes = {}
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not (key and equals):
+            raise JobError(f"--set {setting}: write KEY=VALUE, such as grid.x.points=101.")
+        try:
+            changes[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            changes[key] = text or None
+    return changes
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_absolute, value))
+    if isinstance(value, str | os.PathLike) and (text := os.fspath(value)):
+        return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+    return value
+
+
+def _assign(document: dict[str, Any], key: str, value: Any) -> None:
+    *tables, last = key.split(".")
+    for table in tables:
+        document = document.setdefault(table, {})
+        if not isinstance(document, dict):
+            raise JobError(f"Cannot set {key}: '{table}' is not a table.")
+    if value is None:
+        document.pop(last, None)
+    else:
+        document[last] = value
+
+
+def validated(document: Mapping[str, Any], kind: type[Kind], source: str) -> Kind:
+    for table, command in _COMMANDS.items():
+        if (
+            table in document
+            and table not in kind.model_fields
+            and not _COMMANDS.keys() & kind.model_fields & document.keys()
+        ):
+            raise JobError(f"{source} has [{table}], so it is a job for `landscape {command}`.")
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one, so the misspelling goes first.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise JobError("\n".join(f"{source}: {_explain(f, kind)}" for f in faults[:10])) from None
+
+
+def _explain(fault: Any, kind: type[Job]) -> str:
+    keys, table = _place(fault["loc"], kind)
+    key = ".".join(keys)
+    if fault["type"] == "extra_forbidden":
+        advice = suggest(keys[-1], table.model_fields)
+        if table is not kind and keys[-1] in kind.model_fields:
+            advice = "It belongs at the top of the file, before the first table."
+        return f"unknown key '{key}'. {advice}"
+    if fault["type"] == "missing":
+        return f"'{key}' is missing. Add it."
+    if fault["type"] == "union_tag_invalid":
+        valid = fault["ctx"]["expected_tags"].replace("'", "").split(", ")
+        return (
+            f"{key}.kind cannot be '{fault['ctx']['tag']}'. {suggest(fault['ctx']['tag'], valid)}"
+        )
+    if fault["type"] == "value_error":
+        message = str(fault["ctx"]["error"]).removesuffix(".")
+        return f"{message}." if not key or message.startswith(key) else f"{key}: {message}."
+    wanted = "Input should be a table" if fault["type"] == "model_type" else fault["msg"]
+    return f"{key}: {wanted}, but it is {fault['input']!r:.60}."
+
+
+def _place(steps: Sequence[Any], kind: type[Job]) -> tuple[list[str], type[BaseModel]]:
+    """The keys as the user wrote them, and the table that the last one stands in."""
+    keys: list[str] = []
+    table: type[BaseModel] = kind
+    candidates: list[type[BaseModel]] = [kind]
+    for step in map(str, steps):
+        if len(candidates) > 1:  # Pydantic names the member of a union that it tried.
+            candidates = [
+                c for c in candidates if step in typing.get_args(c.model_fields["kind"].annotation)
+            ]
+            continue
+        keys.append(step)
+        if candidates:
+            table = candidates[0]
+            if step in table.model_fields:
+                candidates = list(tables_in(table.model_fields[step].annotation))
+    return keys, table
+
+
+def tables_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in typing.get_args(annotation):
+        yield from tables_in(inner)

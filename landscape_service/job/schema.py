@@ -1,0 +1,285 @@
+"""The job file's keys. `docs/job.md` is generated from these descriptions."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from landscape_service.core.grid import Axis, Grid, require_size
+from landscape_service.core.urls import require_no_secret
+
+_SECRET = re.compile(
+    r"(hf_|access_|auth_|use_auth_|(aws_)?session_)?token|.*(secret(_access)?(_key)?|password|api_?key)",
+    re.IGNORECASE,
+)
+
+
+def _valid_call(call: str) -> str:
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", call) or ".py:" in call:
+        raise ValueError(
+            f"'{call}' is not module:name, such as \"nets:ResNet\" for ResNet in nets.py"
+        )
+    return call
+
+
+def _valid_path(path: str) -> str:
+    if not path.strip() or not path.isprintable() or "\\" in path:
+        raise ValueError(f"{path!r} is empty or holds a backslash. Write paths with /")
+    return require_no_secret(path.strip())
+
+
+def _no_secrets(args: Any) -> Any:
+    for key, value in args.items() if isinstance(args, dict) else ():
+        if isinstance(value, str) and _SECRET.fullmatch(key):
+            raise ValueError(
+                f"'{key}' looks like a secret, and the job is recorded in the store. Let your "
+                "code read it from an environment variable"
+            )
+        _no_secrets(value)
+    return args
+
+
+def _valid_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]*", name):
+        raise ValueError(f"'{name}' cannot name an array. Use letters, digits and _ . @ -")
+    return name
+
+
+def _whole_above_one(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("Ray shares only single GPUs. Give a fraction of one, or a whole number")
+    return gpus
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Location = Annotated[str, AfterValidator(_valid_path)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Strings = Annotated[list[str], BeforeValidator(_as_list)]
+Name = Annotated[str, AfterValidator(_valid_name)]
+Seed = Annotated[int, Field(ge=0)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Call(Table):
+    call: Annotated[str, AfterValidator(_valid_call)]
+    """`module:name`. The job's folder is on the import path."""
+    args: Annotated[dict[str, Any], AfterValidator(_no_secrets)] = {}
+    """Keyword arguments for the call."""
+
+
+class ModelTable(Call):
+    """The call returns a `torch.nn.Module`. It runs under a fixed seed."""
+
+    checkpoint: Location | None = None
+    """Weights to load: a file, a folder or a URL."""
+    checkpoint_key: str | None = None
+    """Which of several sets of weights in a file, such as `"ema"` or `"state_dict.model"`."""
+    vary: Strings | None = None
+    """Only parameters that match one of these patterns move, such as `["layer3.*"]`."""
+
+
+class DataTable(Call):
+    """One table for each split. The call returns an iterable of batches."""
+
+
+class LossTable(Call):
+    """`(outputs, targets) -> scalar`. A class is built with `args`; a function is passed them."""
+
+    combine: Literal["mean", "sum", "whole"] | None = None
+    """How batches combine. It is found by trial where the value is a sum or a mean."""
+
+
+class MeasureTable(LossTable):
+    """In place of `[loss]`: `(model, batch) ->` a scalar, or a dict of scalars."""
+
+    gradients: bool = False
+    """Allow autograd inside the call."""
+
+
+class RandomSpace(Table):
+    """Steps along Gaussian directions."""
+
+    kind: Literal["random"] = "random"
+    seed: Seed = 0
+    """The same seed gives the same directions on any machine."""
+    normalize: Literal["filter", "layer", "unit"] = "filter"
+    """Scale each filter or each tensor to the norm of its weights, or each tensor to norm 1."""
+    biases: bool = False
+    """Under `filter` and `layer`, also move tensors of 0 or 1 dimensions."""
+
+
+class FileSpace(Table):
+    """Steps along directions that you made."""
+
+    kind: Literal["file"]
+    paths: Locations
+    """For each axis, a dict of tensors by parameter name. Or one `.h5` of Li et al.'s tool."""
+
+
+class ParameterSpace(Table):
+    """The values of single weights."""
+
+    kind: Literal["parameters"]
+    names: Strings
+    """One for each axis, such as `["centers[0]", "linear.weight[0,1]"]`."""
+
+
+class CheckpointSpace(Table):
+    """The line through two checkpoints (x = 0 to 1), or the plane through three."""
+
+    kind: Literal["checkpoints"]
+    paths: Annotated[Locations, Field(min_length=2, max_length=3)]
+    """Two or three checkpoints."""
+
+
+class PcaSpace(Table):
+    """The principal axes of a trajectory, around its last checkpoint."""
+
+    kind: Literal["pca"]
+    paths: Locations
+    """Checkpoints in order, or a glob, whose matches are put in natural order."""
+
+
+class HessianSpace(Table):
+    """Unit eigenvectors of the loss's Hessian, the largest eigenvalue's on x."""
+
+    kind: Literal["hessian"]
+    which: Literal["largest", "extremes"] = "largest"
+    """y has the second largest eigenvalue, or the most negative."""
+    split: str | None = None
+    """Whose loss. By default `train`, or else the first split."""
+    seed: Seed = 0
+    """For the starting vectors."""
+    restarts: Annotated[int, Field(ge=1)] = 50
+    """Lanczos restarts before giving up."""
+
+
+SpaceTable = RandomSpace | FileSpace | ParameterSpace | CheckpointSpace | PcaSpace | HessianSpace
+
+
+class AxisTable(Table):
+    min: float | None = None
+    """May be left out where the space has landmarks, which the axis then covers."""
+    max: float | None = None
+    """Likewise."""
+    points: Annotated[int, Field(ge=1)]
+    """Evenly spaced, with both ends."""
+
+
+class GridTable(Table):
+    x: AxisTable
+    """`{ min, max, points }`. Alone, it gives a line."""
+    y: AxisTable | None = None
+    """The second axis of a plane."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Measure only where the loss cannot be interpolated to this relative error."""
+
+    @property
+    def axes(self) -> list[AxisTable]:
+        return [self.x, self.y] if self.y else [self.x]
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        require_size(self.x.points * (self.y.points if self.y else 1))
+        known = [
+            Axis(0, 1, 1)
+            if axis.min is None or axis.max is None
+            else Axis(axis.min, axis.max, axis.points)
+            for axis in self.axes
+        ]
+        Grid(tuple(known))
+        return self
+
+
+class NumericsTable(Table):
+    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
+    """Of the forward pass. Weights are always formed in float32 or float64."""
+    batchnorm: Literal["stored", "interpolate", "recompute"] | None = None
+    """By default `recompute` for `checkpoints`, `pca` and `curve`, and otherwise `stored`."""
+    batchnorm_split: str = "train"
+    """The split from which statistics are recomputed."""
+
+
+class ExecutionTable(Table):
+    """Never part of a job's identity."""
+
+    workers: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """By default one for each GPU, or else as many as cores and memory allow."""
+    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_whole_above_one)] | None = None
+    """1 where there are GPUs. A fraction shares one; 0 runs on CPUs."""
+    cpus_per_worker: Annotated[float, Field(gt=0)] | None = None
+    """Also the worker's number of threads. By default 1."""
+    retries: Annotated[int, Field(ge=0)] = 2
+    """How often a point that kills its worker is tried again."""
+
+
+class Job(Table):
+    """What every kind of job has."""
+
+    output: Location | None = None
+    """A path or an `s3://` URL. By default `runs/NAME.zarr` for a job file `NAME.toml`."""
+    model: ModelTable
+    data: Annotated[dict[Name, DataTable], Field(min_length=1)]
+    loss: LossTable | None = None
+    measure: MeasureTable | None = None
+    metrics: dict[Name, LossTable] = {}
+    numerics: NumericsTable = NumericsTable()
+    execution: ExecutionTable = ExecutionTable()
+
+    @model_validator(mode="after")
+    def _one_measure(self) -> Self:
+        if self.measure and (self.loss or self.metrics):
+            raise ValueError(
+                "[measure] takes the place of [loss] and [metrics]: return them all from it"
+            )
+        if "loss" in self.metrics or "weight" in self.metrics:
+            raise ValueError("a metric cannot be named 'loss' or 'weight'. Rename it")
+        return self
+
+
+def _random_by_default(table: Any) -> Any:
+    return {"kind": "random"} | table if isinstance(table, dict) else table
+
+
+class SweepJob(Job):
+    space: Annotated[
+        SpaceTable, Field(discriminator="kind"), BeforeValidator(_random_by_default)
+    ] = RandomSpace()
+    grid: GridTable
+
+    @model_validator(mode="after")
+    def _axes_match(self) -> Self:
+        space, axes = self.space, len(self.grid.axes)
+        if isinstance(space, ParameterSpace) and len(space.names) != axes:
+            raise ValueError(f"space.names needs one name for each of the grid's {axes} axes")
+        if isinstance(space, ParameterSpace) and self.model.vary is not None:
+            raise ValueError("space.names already says what moves. Remove model.vary")
+        if isinstance(space, CheckpointSpace) and len(space.paths) != axes + 1:
+            raise ValueError("two checkpoints need a grid with x alone, and three need x and y")
+        if not self.has_landmarks:
+            for name, axis in zip("xy", self.grid.axes, strict=False):
+                if axis.min is None or axis.max is None:
+                    raise ValueError(
+                        f"grid.{name} needs min and max in a space of kind '{space.kind}'"
+                    )
+            if self.numerics.batchnorm == "interpolate":
+                raise ValueError(
+                    'numerics.batchnorm = "interpolate" needs a space made of checkpoints'
+                )
+        return self
+
+    @property
+    def has_landmarks(self) -> bool:
+        return self.space.kind in ("checkpoints", "pca", "curve")
+
+    @property
+    def batchnorm(self) -> str:
+        return self.numerics.batchnorm or ("recompute" if self.has_landmarks else "stored")

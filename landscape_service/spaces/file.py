@@ -1,0 +1,70 @@
+"""Directions that the user made."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError, listed
+from landscape_service.core.space import Space
+from landscape_service.core.subspace import Subspace
+from landscape_service.inputs.checkpoints import match_state
+from landscape_service.inputs.weight_files import read_weight_file, require_file
+from landscape_service.spaces.selection import Direction, cosine, stacked
+
+
+def given_space(origin: Direction, directions: Sequence[Direction]) -> Subspace:
+    stacks = stacked(origin, directions, "Check the direction, and model.vary if it is set.")
+    facts = {"cosine": cosine(*directions)} if len(directions) == 2 else {}
+    labels = [f"direction {number + 1}" for number in range(len(directions))]
+    return Subspace(stacks, Space("file", labels, [0.0] * len(directions), facts=facts))
+
+
+def read_directions(
+    paths: Sequence[Path], model: nn.Module, origin: Direction, axes: int
+) -> list[Direction]:
+    if len(paths) == 1 and paths[0].suffix in (".h5", ".hdf5"):
+        given = [(paths[0], tensors) for tensors in _read_li_format(paths[0], axes)]
+    elif len(paths) == axes:
+        given = [(path, read_weight_file(path)) for path in paths]
+    else:
+        raise JobError(
+            f"The grid has {axes} axes, but space.paths names {len(paths)} files. Give one "
+            "for each."
+        )
+    return [as_direction(contents, model, origin, str(path)) for path, contents in given]
+
+
+def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str) -> Direction:
+    """From tensors by name, or by position among the parameters or in the state dict."""
+    if isinstance(contents, list | tuple):
+        orders = [list(dict(model.named_parameters())), list(model.state_dict())]
+        names = next((order for order in orders if len(order) == len(contents)), None)
+        if names is None:
+            raise JobError(
+                f"{source} has {len(contents)} tensors, but the model has {len(orders[0])} "
+                f"parameters ({listed(orders[0])}). Give one for each."
+            )
+        contents = dict(zip(names, map(torch.as_tensor, contents), strict=True))
+        contents = {name: contents[name] for name in orders[0]}
+    state = match_state(contents, model, source, required=origin)
+    return {name: state[name].detach().to(start) for name, start in origin.items()}
+
+
+def _read_li_format(path: Path, axes: int) -> list[list[Tensor]]:
+    try:
+        import h5py
+    except ImportError as error:
+        raise JobError(f"Reading {path} needs h5py: install the `hdf5` extra.") from error
+    require_file(path)
+    try:
+        with h5py.File(path, "r") as file:
+            groups = [file[f"{axis}direction"] for axis in "xy"[:axes]]
+            return [[torch.as_tensor(g[str(i)][()]) for i in range(len(g))] for g in groups]
+    except (OSError, KeyError) as error:
+        raise JobError(
+            f"{path} is damaged, or is not a direction file with a direction for each of the "
+            f"grid's {axes} axes ({error}). Name the file that holds `xdirection`."
+        ) from error

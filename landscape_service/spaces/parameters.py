@@ -1,0 +1,49 @@
+"""Axes that are the values of single weights."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.space import Space
+from landscape_service.core.subspace import Subspace, widened
+
+_ENTRY = re.compile(r"\s*([^\[\]\s]+)\s*((?:\[\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]\s*)*)")
+
+
+def parameter_space(model: nn.Module, names: Sequence[str]) -> Subspace:
+    stacks: dict[str, Tensor] = {}
+    centre = []
+    for axis, text in enumerate(names, start=1):
+        name, weight, index = _locate(model, text)
+        if name not in stacks:
+            stacks[name] = torch.stack([weight, *[torch.zeros_like(weight)] * len(names)])
+        entries = stacks[name].movedim(0, -1)[index]
+        if entries[1:].any():
+            raise JobError(f"space.names gives the weight {text} twice. Name two different ones.")
+        centre.append(float(weight[index]))
+        entries[0], entries[axis] = 0, 1
+    return Subspace(stacks, Space("parameters", list(names), centre))
+
+
+def _locate(model: nn.Module, text: str) -> tuple[str, Tensor, tuple[int, ...]]:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if not (parsed := _ENTRY.fullmatch(text)):
+        raise JobError(f"space.names: '{text}' is not a name and an index, such as weight[0, 1].")
+    if (parameter := parameters.get(parsed[1])) is None:
+        raise JobError(
+            f"space.names: no parameter is '{parsed[1]}'. {suggest(parsed[1], parameters)}"
+        )
+    index, shape = tuple(map(int, re.findall(r"-?\d+", parsed[2]))), parameter.shape
+    inside = len(index) <= len(shape) and all(
+        -n <= i < n for i, n in zip(index, shape, strict=False)
+    )
+    if not inside or shape[len(index) :].numel() != 1 or not parameter.is_floating_point():
+        raise JobError(
+            f"space.names: '{text}' is not one real weight of {parsed[1]}, whose shape is "
+            f"{list(shape)}. Give an index in range for each dimension."
+        )
+    first_name = next(name for name, other in parameters.items() if other is parameter)
+    return first_name, widened(parameter.detach()).cpu(), index + (0,) * (len(shape) - len(index))

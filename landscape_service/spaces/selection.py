@@ -1,0 +1,81 @@
+"""Which parameters move, and the rules that every space's directions obey."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError, listed, suggest
+from landscape_service.core.subspace import widened
+
+Direction = Mapping[str, Tensor]
+
+
+def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Tensor]:
+    """The values of the parameters that `vary` matches under any of their names."""
+    real = {
+        name: parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if (parameter.is_floating_point() or parameter.is_complex()) and parameter.numel()
+    }
+    if not real:
+        raise JobError("The model has no floating-point parameters, so nothing can move.")
+    if vary is not None and not vary:
+        raise JobError("model.vary is empty, so nothing would move. Remove it, or name parameters.")
+    chosen: set[int] = set()
+    for pattern in ["*"] if vary is None else vary:
+        names = [n for n in real if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")]
+        if not names:
+            raise JobError(
+                f"model.vary: '{pattern}' matches no parameter. {suggest(pattern, real)}"
+            )
+        chosen |= {id(real[name]) for name in names}
+    return {n: widened(p.detach()).cpu() for n, p in model.named_parameters() if id(p) in chosen}
+
+
+def stacked(origin: Direction, directions: Sequence[Direction], cause: str) -> dict[str, Tensor]:
+    """The stack of each tensor that some direction moves. `cause` explains one that is all zero."""
+    for axis, direction in zip("xy", directions, strict=False):
+        if broken := [name for name, part in direction.items() if not part.isfinite().all()]:
+            raise JobError(
+                f"The {axis} direction is NaN or infinite in {listed(broken)}. Check the weights "
+                "that it is made from, or leave them out with model.vary."
+            )
+        if not any(part.any() for part in direction.values()):
+            raise JobError(
+                f"The {axis} direction is all zero, so the picture would be flat. {cause}"
+            )
+    return {
+        name: torch.stack(
+            [
+                start,
+                *(d.get(name, start.new_zeros(())).to(start).expand_as(start) for d in directions),
+            ]
+        )
+        for name, start in origin.items()
+        if any(name in direction and direction[name].any() for direction in directions)
+    }
+
+
+def cosine(first: Direction, second: Direction) -> float:
+    def dot(a: Direction, b: Direction) -> float:
+        return sum(float((a[name].conj() * b[name]).real.sum()) for name in a if name in b)
+
+    return float(dot(first, second) / ((dot(first, first) * dot(second, second)) ** 0.5 or 1))
+
+
+def as_vector(tensor: Tensor) -> Tensor:
+    """Flat and real."""
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def from_vector(vector: Tensor, like: Direction) -> dict[str, Tensor]:
+    """The inverse of joining `as_vector` of each tensor."""
+    parts = vector.split([as_vector(tensor).numel() for tensor in like.values()])
+    return {
+        name: (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part)
+        .reshape(tensor.shape)
+        .to(tensor.dtype)
+        for (name, tensor), part in zip(like.items(), parts, strict=True)
+    }

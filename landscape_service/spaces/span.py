@@ -1,0 +1,100 @@
+"""The span of some checkpoints around an anchor, with a few sets of weights in memory at most."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError
+from landscape_service.core.grid import Floats
+from landscape_service.core.space import Space
+from landscape_service.core.subspace import Subspace, statistics_names, widened
+from landscape_service.spaces.selection import Direction, as_vector, from_vector
+
+_BLOCK_ENTRIES = 1 << 21
+
+
+class Span:
+    """Each checkpoint's offset from the model's present weights, kept in a temporary file.
+
+    Distances are between parameters. Buffers ride along, so that each checkpoint is met in full;
+    BatchNorm's do so only under `interpolate`.
+    """
+
+    def __init__(
+        self, file: IO[bytes], model: nn.Module, origin: Direction, interpolate: bool
+    ) -> None:
+        statistics, saved = statistics_names(model), model.state_dict()
+        self._logarithmic = frozenset(n for n in statistics if interpolate and n.endswith("_var"))
+        buffers = {
+            name: self._encoded(name, widened(buffer).cpu())
+            for name, buffer in model.named_buffers()
+            if buffer.is_floating_point()
+            and name in saved
+            and (interpolate or name not in statistics)
+        }
+        self._file, self._origin, self.count = file, {**origin, **buffers}, 0
+        self._measured = sum(as_vector(tensor).numel() for tensor in origin.values())
+        self._length = sum(as_vector(tensor).numel() for tensor in self._origin.values())
+        wide = any(as_vector(tensor).dtype == torch.float64 for tensor in self._origin.values())
+        self._dtype = np.dtype(np.float64 if wide else np.float32)
+
+    def _encoded(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.clamp_min(1e-30).log() if name in self._logarithmic else tensor
+
+    def add(self, state: Mapping[str, Tensor]) -> None:
+        for name, start in self._origin.items():
+            end = self._encoded(name, state[name].to(start)) if name in state else start
+            offset = torch.where(end == start, 0, end - start)  # A mask may hold infinities.
+            if not offset.isfinite().all():
+                raise JobError(f"A checkpoint has NaN or infinite values in {name}. Leave it out.")
+            self._file.write(as_vector(offset).numpy().astype(self._dtype).data)
+        self._file.flush()
+        self.count += 1
+
+    def _blocks(self, stop: int) -> Iterator[tuple[slice, Floats]]:
+        step, size = max(_BLOCK_ENTRIES // self.count, 1), self._dtype.itemsize
+        for start in range(0, stop, step):
+            width = min(step, stop - start)
+            starts = ((row * self._length + start) * size for row in range(self.count))
+            rows = [
+                np.frombuffer(os.pread(self._file.fileno(), width * size, at), self._dtype)
+                for at in starts
+            ]
+            yield slice(start, start + width), np.stack(rows, dtype=np.float64)
+
+    def gram(self) -> Floats:
+        """The offsets' dot products with each other."""
+        total = np.zeros((self.count, self.count))
+        for _, block in self._blocks(self._measured):
+            total += block @ block.T
+        return total
+
+    def subspace(self, mixing: Floats, space: Space) -> Subspace:
+        """The subspace whose directions are `mixing @ offsets`."""
+        vectors = np.empty((len(mixing), self._length), self._dtype)
+        for columns, block in self._blocks(self._length):
+            vectors[:, columns] = mixing @ block
+        directions = [from_vector(torch.from_numpy(vector), self._origin) for vector in vectors]
+        stacks = {
+            name: torch.stack([start, *(direction[name] for direction in directions)])
+            for name, start in self._origin.items()
+            if any(direction[name].any() for direction in directions)
+        }
+        return Subspace(stacks, space, self._logarithmic.intersection(stacks))
+
+
+@contextmanager
+def span_of(
+    model: nn.Module, origin: Direction, states: Iterable[Mapping[str, Tensor]], interpolate: bool
+) -> Iterator[Span]:
+    with tempfile.TemporaryFile() as file:
+        span = Span(file, model, origin, interpolate)
+        for state in states:
+            span.add(state)
+        yield span

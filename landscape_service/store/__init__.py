@@ -1,0 +1,1 @@
+"""The Zarr store: writing, reading and the writer's lease."""

@@ -1,0 +1,147 @@
+"""One writer at a time.
+
+Whoever creates the highest-numbered file holds the lease, and rewrites that file as a heartbeat. A
+paused driver cannot be stopped from outside, so the holder checks before every write.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from landscape_service.core.errors import LandscapeError, RunError
+from landscape_service.store.location import Location
+
+FOLDER = "sweep/lease"
+HEARTBEAT_SECONDS = 3.0
+EXPIRY_SECONDS = 30.0
+
+log = logging.getLogger(__name__)
+
+
+def _machine() -> str:
+    """Equal for processes that can see each other's ids, which containers cannot."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
+
+
+@dataclass(frozen=True)
+class Holder:
+    number: int
+    facts: dict[str, Any]
+    heartbeat: float
+
+    def __str__(self) -> str:
+        return (
+            f"process {self.facts.get('pid', '?')} on {self.facts.get('host', 'an unknown host')}"
+        )
+
+    @property
+    def is_local(self) -> bool:
+        return self.facts.get("machine") == _machine()
+
+    @property
+    def has_exited(self) -> bool:
+        """Known only on the holder's own machine."""
+        if not self.is_local:
+            return False
+        try:
+            process = psutil.Process(self.facts["pid"])
+            is_another = abs(process.create_time() - self.facts["started"]) > 2
+            return bool(is_another or process.status() == psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return True
+
+    @property
+    def is_active(self) -> bool:
+        return not self.has_exited and time.time() - self.heartbeat < EXPIRY_SECONDS
+
+
+def _key(number: int) -> str:
+    return f"{FOLDER}/{number:08d}"
+
+
+def _numbers(location: Location) -> list[int]:
+    return [int(name) for name in location.names(FOLDER) if name.isdigit()]
+
+
+def holder(location: Location) -> Holder | None:
+    if not (numbers := _numbers(location)):
+        return None
+    key, facts = _key(max(numbers)), {}
+    with suppress(ValueError):  # The holder may have died between creating and filling it.
+        facts = json.loads(location.read(key) or b"")
+    return Holder(max(numbers), facts, location.modified(key) or 0.0)
+
+
+class Lease:
+    def __init__(self, location: Location) -> None:
+        self._location, self._released = location, threading.Event()
+        facts = {
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "id": uuid.uuid4().hex,
+        }
+        self._content = json.dumps(facts).encode()
+        while True:
+            previous = self._vacated()
+            self._number = previous.number + 1 if previous else 1
+            with suppress(FileExistsError):
+                location.create(_key(self._number), self._content)
+                break
+        self._beating = threading.Thread(target=self._beat, name="lease", daemon=True)
+        self._beating.start()
+
+    def _vacated(self) -> Holder | None:
+        """The last holder, once it is known to be gone."""
+        first = holder(self._location)
+        if first is None or first.has_exited:
+            return first
+        if first.is_local and first.is_active:
+            raise self._refusal(first)
+        # Clocks differ, so a heartbeat that looks old must also be seen to stand still.
+        left = EXPIRY_SECONDS - max(time.time() - first.heartbeat, 0)
+        wait = max(left, 2 * HEARTBEAT_SECONDS)
+        log.info("Waiting up to %.0f s to see whether %s still writes this store.", wait, first)
+        deadline = time.monotonic() + wait
+        while time.monotonic() < deadline:
+            time.sleep(HEARTBEAT_SECONDS / 6)
+            if (now := holder(self._location)) is None:
+                return None
+            if now != first:
+                raise self._refusal(now)
+        return first
+
+    def _refusal(self, other: Holder) -> RunError:
+        return RunError(
+            f"{self._location} is being written by {other}, which holds its lease. Wait for that "
+            "run to end, stop it, or choose another output."
+        )
+
+    def check(self) -> None:
+        is_newest = max(_numbers(self._location), default=0) == self._number
+        if not is_newest or self._location.read(_key(self._number)) != self._content:
+            raise RunError(f"Another driver has taken over {self._location}, so this one stops.")
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(LandscapeError, OSError):  # The next write reports it.
+                self._location.write(_key(self._number), self._content, self.check)
+
+    def release(self) -> None:
+        self._released.set()
+        self._beating.join()
+        with suppress(LandscapeError):  # It then expires.
+            self.check()
+            for number in _numbers(self._location):
+                self._location.remove(_key(number))

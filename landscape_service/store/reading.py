@@ -1,0 +1,130 @@
+"""A store as an xarray Dataset in which every cell marked as evaluated is right."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from landscape_service.core.errors import JobError, RunError
+from landscape_service.core.grid import Floats
+from landscape_service.store.directions import read_stacks
+from landscape_service.store.metadata import MASK, estimate_of
+from landscape_service.store.store import Store
+
+_LOAD_AT_ONCE_BYTES = 1 << 27
+
+
+def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
+    """Open a store, finished or not. A large one's values are read when they are used.
+
+    Every checksum is verified. The points of a damaged chunk count as not evaluated, with a
+    warning, until the job is run again.
+    """
+    store = Store.open(path)
+    grid, metrics, state = store.grid, store.header.metrics, store.state
+    evaluated, sound, damaged = np.zeros(grid.shape, dtype=bool), set(), 0
+    for chunk in grid.chunks:
+        key = store.chunks(MASK).key(store.position(chunk))
+        if (mask := store.read_chunk(MASK, chunk)) is None:
+            damaged += store.location.modified(key) is not None and not store.is_sound(
+                [MASK], chunk
+            )
+        elif store.is_sound(metrics, chunk):
+            window = evaluated[grid.window(chunk)]
+            window[...] = mask.reshape(grid.chunk_shape)[: len(window), : window.shape[1]]
+            sound.add(chunk)
+        else:
+            damaged += bool(mask.any())
+    arrays = {metric: _Values(store, metric, sound, evaluated) for metric in metrics}
+    attributes = store.metadata.attributes()
+    if record := state.get("estimate"):
+        names = list(map(estimate_of, metrics))
+        if not damaged and all(store.is_sound(names, chunk) for chunk in grid.chunks):
+            arrays |= {name: _Values(store, name, grid.chunks, None) for name in names}
+            attributes["estimate"] = json.dumps(record)
+        else:
+            damaged = damaged or 1
+    if damaged:
+        warnings.warn(
+            f"{store.location} has damaged or missing chunks, whose values are left out. "
+            "Run `landscape resume` on it to redo them.",
+            stacklevel=2,
+        )
+    shape = grid.shape[: len(grid.axes)]
+    variables: dict[str, Any] = {
+        name: xr.Variable(grid.dimensions, indexing.LazilyIndexedArray(array))
+        for name, array in arrays.items()
+    }
+    variables[MASK] = xr.Variable(grid.dimensions, evaluated.reshape(shape))
+    coordinates = {
+        name: (name, axis.at(np.arange(axis.points)), {"long_name": label})
+        for name, axis, label in zip(
+            grid.dimensions, grid.axes, store.header.space.labels, strict=True
+        )
+    }
+    dataset = xr.Dataset(variables, coordinates, attributes)
+    dataset.encoding["source"] = store.location.address
+    return dataset.load() if dataset.nbytes <= _LOAD_AT_ONCE_BYTES else dataset
+
+
+class _Values(BackendArray):
+    def __init__(
+        self, store: Store, name: str, sound: Iterable[int], mask: NDArray[Any] | None
+    ) -> None:
+        self._store, self._name, self._sound, self._mask = store, name, set(sound), mask
+        self.shape, self.dtype = store.grid.shape[: len(store.grid.axes)], np.dtype(np.float64)
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        return indexing.explicit_indexing_adapter(
+            key, self.shape, indexing.IndexingSupport.OUTER, self._read
+        )
+
+    def _read(self, key: tuple[Any, ...]) -> Floats:
+        grid = self._store.grid
+        wanted = [np.arange(n)[k] for n, k in zip(grid.shape, (*key, 0), strict=False)]
+        rows, columns = map(np.atleast_1d, wanted)
+        result = np.full((len(rows), len(columns)), np.nan)
+        (height, width), across_count = grid.chunk_shape, grid.chunk_counts[1]
+        column_groups = list(_grouped(columns, width))
+        for down, at_rows in _grouped(rows, height):
+            for across, at_columns in column_groups:
+                if (chunk := down * across_count + across) in self._sound:
+                    block = self._chunk(chunk)[rows[at_rows] % height][
+                        :, columns[at_columns] % width
+                    ]
+                    result[at_rows, at_columns] = block
+        return result.reshape([len(index) for index in wanted if np.ndim(index)])
+
+    def _chunk(self, chunk: int) -> Floats:
+        store = self._store
+        if (values := store.read_chunk(self._name, chunk)) is None:
+            raise RunError(f"{store.location} was removed or damaged after it was opened.")
+        block = values.reshape(store.grid.chunk_shape)
+        if self._mask is not None:  # A live writer may have added values since the mask was read.
+            known = self._mask[store.grid.window(chunk)]
+            block[: len(known), : known.shape[1]][~known] = np.nan
+        return block
+
+
+def _grouped(indices: NDArray[Any], length: int) -> Iterable[tuple[int, slice]]:
+    """Each stretch of ascending `indices` that lies in one chunk."""
+    numbers, starts, counts = np.unique(indices // length, return_index=True, return_counts=True)
+    for number, start, count in zip(numbers.tolist(), starts, counts, strict=True):
+        yield number, slice(start, start + count)
+
+
+def open_directions(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
+    """For each tensor that moves, an array of its origin followed by its part of each direction."""
+    store = Store.open(path)
+    if (stacks := read_stacks(store)) is None:
+        raise JobError(
+            f"The directions in {store.location} are damaged. Run `landscape resume` on it."
+        )
+    return stacks

@@ -1,0 +1,125 @@
+"""A store as any reader sees it."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from landscape_service.core.errors import JobError
+from landscape_service.core.grid import Floats, Mask
+from landscape_service.store import lease
+from landscape_service.store.chunks import Chunks
+from landscape_service.store.location import Location
+from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata
+
+
+@dataclass(frozen=True)
+class Status:
+    points: int
+    evaluated: int
+    state: Literal["running", "interrupted", "complete"]
+    shape: list[int]
+    metrics: list[str]
+    writer: str | None
+    plans: dict[str, Any]
+    estimate: dict[str, Any] | None
+
+
+class Store:
+    def __init__(self, location: Location, metadata: Metadata) -> None:
+        self.location, self.metadata = location, metadata
+        self.header = Header.of(metadata.attributes())
+        self.grid = self.header.grid
+
+    @classmethod
+    def find(cls, location: Location) -> "Store | None":
+        location.require_reachable()
+        metadata = Metadata.read(location)
+        return Store(location, metadata) if metadata else None
+
+    @classmethod
+    def open(cls, address: str | os.PathLike[str]) -> "Store":
+        location = Location(address)
+        is_file = not location.remote and os.path.isfile(location.address)
+        if not is_file and (store := cls.find(location)):
+            return store
+        if not is_file and SUBGROUP in location.names():
+            raise JobError(
+                f"{location} is not a store yet: it is being created, or that was "
+                "interrupted. Run its job."
+            )
+        raise JobError(
+            f"{location} is not a landscape store. Give the `output` of a job that has run."
+        )
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What changes over a store's life: the last job, the plans and the estimate."""
+        return {key: json.loads(text) for key, text in self.metadata.attributes(SUBGROUP).items()}
+
+    def chunks(self, name: str) -> Chunks:
+        document = self.metadata.array(name) or {"data_type": "float64"}
+        return Chunks(self.location, name, np.dtype(document["data_type"]))
+
+    def position(self, chunk: int) -> tuple[int, ...]:
+        return divmod(chunk, self.grid.chunk_counts[1])[: len(self.grid.axes)]
+
+    def read_chunk(self, name: str, chunk: int) -> NDArray[Any] | None:
+        return self.chunks(name).read(self.position(chunk), self.grid.chunk_size)
+
+    def mask(self, chunk: int) -> Mask:
+        """Which cells of a chunk are marked as measured."""
+        found = self.read_chunk(MASK, chunk)
+        return np.zeros(self.grid.chunk_size, dtype=bool) if found is None else found
+
+    def is_sound(self, names: Sequence[str], chunk: int) -> bool:
+        return all(self.chunks(name).is_sound(self.position(chunk)) for name in names)
+
+    def measured(self, chunk: int) -> tuple[Mask, list[Floats]] | None:
+        """A chunk's mask and each metric's values, or None if it holds nothing sound."""
+        mask = self.read_chunk(MASK, chunk)  # First, since a live writer writes it last.
+        if mask is None:
+            return None
+        read = [self.read_chunk(metric, chunk) for metric in self.header.metrics]
+        values = [found for found in read if found is not None]
+        return (mask, values) if len(values) == len(read) else None
+
+    def attachment(self, name: str) -> NDArray[Any] | None:
+        """A two-dimensional array of the subgroup, or None if it is absent or damaged."""
+        if (document := self.metadata.array(f"{SUBGROUP}/{name}")) is None:
+            return None
+        chunks, (rows, length) = self.chunks(f"{SUBGROUP}/{name}"), document["shape"]
+        step = document["chunk_grid"]["configuration"]["chunk_shape"][1]
+        array = np.empty((rows, length), chunks.dtype)
+        for row in range(rows):
+            for number, start in enumerate(range(0, length, step)):
+                if (part := chunks.read((row, number), step)) is None:
+                    return None
+                array[row, start : start + step] = part[: length - start]
+        return array
+
+    def is_finished(self, evaluated: int) -> bool:
+        estimate = self.state.get("estimate")
+        if self.state.get("estimate_pending"):
+            return False
+        return evaluated == self.grid.size or bool(estimate and estimate["evaluated"] == evaluated)
+
+    def status(self) -> Status:
+        holder = lease.holder(self.location)
+        writer = str(holder) if holder and holder.is_active else None
+        evaluated = sum(int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks)
+        unfinished: Literal["running", "interrupted"] = "running" if writer else "interrupted"
+        return Status(
+            self.grid.size,
+            evaluated,
+            "complete" if self.is_finished(evaluated) else unfinished,
+            [axis.points for axis in self.grid.axes],
+            self.header.metrics,
+            writer,
+            self.state.get("plans", {}),
+            self.state.get("estimate"),
+        )

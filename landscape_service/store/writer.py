@@ -1,0 +1,71 @@
+"""Writes results in the background, so that evaluation never waits for the disk."""
+
+import threading
+from collections import defaultdict
+
+from landscape_service.core.grid import Floats, Integers
+from landscape_service.store.writable import WritableStore
+
+FLUSH_SECONDS = 1.0
+_FLUSH_POINTS = 1 << 21
+
+
+class Writer:
+    """Results for one chunk that arrive within a second are written together."""
+
+    def __init__(self, store: WritableStore) -> None:
+        self._store = store
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[Integers, Floats]] = []
+        self._unwritten = 0
+        self._closed = False
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._write_until_closed, name="writer", daemon=True)
+        self._thread.start()
+
+    def add(self, cells: Integers, values: Floats) -> None:
+        """Blocks only while the disk is far behind."""
+        with self._changed:
+            self._waiting.append((cells, values))
+            self._unwritten += len(cells)
+            if self._unwritten >= _FLUSH_POINTS:
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._unwritten < 2 * _FLUSH_POINTS or self._error)
+        self.check()
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Return once everything is stored."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join()
+        self.check()
+
+    def _write_until_closed(self) -> None:
+        try:
+            while not self._closed or self._waiting:
+                with self._changed:
+                    self._changed.wait_for(
+                        lambda: self._closed or self._unwritten >= _FLUSH_POINTS, FLUSH_SECONDS
+                    )
+                    results, self._waiting = self._waiting, []
+                self._write(results)
+        except BaseException as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+
+    def _write(self, results: list[tuple[Integers, Floats]]) -> None:
+        by_chunk = defaultdict(list)
+        for cells, values in results:
+            for chunk, span in self._store.grid.runs(cells):
+                by_chunk[chunk].append((cells[span], values[span]))
+        for chunk, pieces in by_chunk.items():
+            self._store.put(chunk, pieces)
+            with self._changed:
+                self._unwritten -= sum(len(cells) for cells, _ in pieces)
+                self._changed.notify_all()

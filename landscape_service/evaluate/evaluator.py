@@ -59,9 +59,8 @@ class Evaluator:
 
     def adopt(self, plan: Plan, why: str = "asked for", whole_batch: bool = True) -> None:
         """Use this plan, or raise if it does not agree with the reference."""
-        cost, path = self._trials.cost(plan)
-        self._trials.confirm(plan, path, whole_batch)
-        self._path = self._trials.complete(plan, path)
+        cost = self._trials.cost(plan)
+        self._path = self._trials.confirmed(plan, whole_batch)
         self.choice = Choice(plan, why, cost)
 
     def _shrink(self) -> bool:

@@ -19,6 +19,7 @@ SHARE_OF_RUN = 0.05
 _LEAST_RUN_SECONDS = 0.5
 _LEAST_COMPILED_RUN_SECONDS = 900
 _NOISE = 0.97
+_FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
@@ -52,8 +53,7 @@ class _Search:
         self._weight_bytes = tree.byte_count(trials.replica.moving)
         self._costs: dict[Plan, float] = {}
         self._refused: dict[Plan, str] = {}
-        self._best_path: dict[Plan, Path] = {}
-        self._trial_seconds = 0.0
+        self._trial_seconds = math.inf
 
     def guesses(self) -> Iterator[Plan]:
         """A plan whose activations fit the cache, then plainer ones for models that defeat it."""
@@ -96,12 +96,13 @@ class _Search:
             slices = max(samples, 1) if samples < batch_size else None
             return replace(plan, samples=slices, points=points, fused=plan.fused and points == 1)
 
-        if not self._survey.convolutional:
+        if not self._survey.convolutional and plan.points < _FEW_POINTS:
             yield sized(samples // 4, plan.points * 4)
-        yield sized(samples // 2, plan.points)
         yield sized(samples * 2, plan.points)
         yield sized(samples, plan.points * 2)
         yield sized(samples, plan.points // 2)
+        if plan.points < _FEW_POINTS:  # With more, fewer points shrink a call at no cost.
+            yield sized(samples // 2, plan.points)
         yield sized(samples, plan.points * 8)
         if self._survey.convolutional:
             yield replace(plan, fused=False)
@@ -116,13 +117,12 @@ class _Search:
             return False
         started = time.perf_counter()
         try:
-            self._costs[plan], path = self._trials.cost(plan)
+            self._costs[plan] = self._trials.cost(plan)
         except Exception as error:  # Whatever stops a fast path, the reference remains.
             self._refused[plan] = reason(error)
             return False
-        if self._costs[plan] == min(self._costs.values()):
-            self._best_path = {plan: path}
-        self._trial_seconds = time.perf_counter() - started
+        # The least, since the first use of a path may pay for imports.
+        self._trial_seconds = min(self._trial_seconds, time.perf_counter() - started)
         return True
 
     def _can_afford_trial(self) -> bool:
@@ -148,8 +148,7 @@ class _Search:
             if cost > 0.95 * reference:
                 break
             try:
-                self._trials.confirm(plan, self._best_path.get(plan))
-                path = self._trials.complete(plan, self._best_path.get(plan))
+                path = self._trials.confirmed(plan)
             except Exception as error:
                 self._refused[plan] = reason(error)
                 del self._costs[plan]
@@ -165,7 +164,7 @@ class _Search:
             )
             return Choice(plan, why + self._first_refusal(), cost), path
         why = "no other plan was both right and faster" + self._first_refusal()
-        return Choice(Plan(), why, reference), self._trials.complete(Plan())
+        return Choice(Plan(), why, reference), self._trials.confirmed(Plan())
 
     def _first_refusal(self) -> str:
         return next((f"; dropped ({plan}): {why}" for plan, why in self._refused.items()), "")

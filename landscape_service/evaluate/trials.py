@@ -34,6 +34,7 @@ class Trials:
         self.batch_size = max(tree.rows(batches[0]) for batches in objective.splits.values())
         self._total = sample_count(objective)
         self._witnesses: dict[tuple[int, int], Witness] = {}
+        self._last_built: dict[tuple[Plan, int], Path] = {}
 
     @cached_property
     def _moving_seconds(self) -> float:
@@ -66,25 +67,20 @@ class Trials:
     def reference_cost(self) -> float:
         return self._extrapolated(self.baseline[1], self.data(), Plan())
 
-    def cost(self, plan: Plan) -> tuple[float, Path]:
-        """The estimated seconds per point on all the data, and the path that was timed."""
+    def cost(self, plan: Plan) -> float:
+        """The estimated seconds per point on all the data."""
         data = self.data(plan)
-        path = self._build(data, plan)
-        return self._extrapolated(self._time_call(path, plan.points), data, plan), path
+        return self._extrapolated(self._time_call(self._build(data, plan), plan.points), data, plan)
 
-    def confirm(self, plan: Plan, path: Path | None = None, whole_batch: bool = True) -> None:
-        """Raise unless the plan agrees with the reference. `path` is what `cost` returned."""
-        data = self.data(plan)
-        self._witness(data, len(self._probes)).confirm(path or self._build(data, plan), plan.points)
-        # Part of a batch may lack the sample through which the others are coupled.
-        batches = self.objective.first_batches()
-        if whole_batch and plan.samples and sample_count(batches) > sample_count(data):
-            self._witness(batches, 1).confirm(self._build(batches, plan), plan.points)
-
-    def complete(self, plan: Plan, path: Path | None = None) -> Path:
-        """The plan's path over all the data, which a trial's `path` may already be."""
-        if path and sample_count(self.data(plan)) == self._total:
-            return path
+    def confirmed(self, plan: Plan, whole_batch: bool = True) -> Path:
+        """The plan's path over all the data. Raises unless it agrees with the reference."""
+        if plan != Plan():
+            data = self.data(plan)
+            self._witness(data, len(self._probes)).confirm(self._build(data, plan), plan.points)
+            # Part of a batch may lack the sample through which the others are coupled.
+            batches = self.objective.first_batches()
+            if whole_batch and plan.samples and sample_count(batches) > sample_count(data):
+                self._witness(batches, 1).confirm(self._build(batches, plan), plan.points)
         return self._build(self.objective, plan)
 
     def _witness(self, data: Objective, probes: int) -> Witness:
@@ -94,7 +90,12 @@ class Trials:
         return self._witnesses[key]
 
     def _build(self, data: Objective, plan: Plan) -> Path:
-        return build(self.replica, data, plan, self._budget * sample_count(data) / self._total)
+        key = plan, (count := sample_count(data))
+        if key not in self._last_built:
+            self._last_built.clear()
+            budget = self._budget * count / self._total
+            self._last_built[key] = build(self.replica, data, plan, budget)
+        return self._last_built[key]
 
     def _extrapolated(self, seconds: float, data: Objective, plan: Plan) -> float:
         once = min(self._moving_seconds / plan.points, seconds / 2)
@@ -105,9 +106,9 @@ class Trials:
         return self._time(lambda: path(rows)) / points
 
     def _time(self, call: Callable[[], object]) -> float:
-        """The best of two to four runs, since the first pays for warming up."""
+        """The best of two to five runs, since the first pays for warming up."""
         times: list[float] = []
-        while len(times) < 2 or (len(times) < 4 and sum(times) < 0.01):
+        while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < _TRIAL_SECONDS):
             start = time.perf_counter()
             call()
             if self.replica.device.type == "cuda":

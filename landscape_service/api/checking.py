@@ -14,13 +14,14 @@ from landscape_service.core.execution import Execution, usable_cores
 from landscape_service.core.grid import Grid
 from landscape_service.core.space import Space
 from landscape_service.driver.budget import local_workers, process_bytes, worker_bytes
-from landscape_service.driver.sweep import require_same_job
+from landscape_service.driver.sweep import require_same_job, tolerance_advice
 from landscape_service.driver.worker import Task, Worker
 from landscape_service.evaluate.evaluator import PointError
 from landscape_service.job.file import JobFile
 from landscape_service.job.loading import opened
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.sweeps import load_sweep
+from landscape_service.refine.refinement import least_refined_points
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
@@ -64,6 +65,9 @@ def forecast(file: JobFile[SweepJob]) -> Forecast:
                 left -= store.status().evaluated
             except JobError as error:
                 notes.append(str(error))
+        if sweep.tolerance:
+            left = min(left, least_refined_points(task.grid))
+            notes.append("With a tolerance this is the least: a rougher surface needs more points.")
         objective, subspace = task.objective, task.subspace
         workers, cpus, gpus = local_workers(
             Execution(**file.job.execution.model_dump()), objective, subspace
@@ -73,7 +77,7 @@ def forecast(file: JobFile[SweepJob]) -> Forecast:
         torch.set_num_threads(math.ceil(cpus))
         worker = Worker(task, device, 1 / workers)
         try:
-            ready = worker.tune(0, math.ceil(task.grid.size / workers), {})
+            ready = worker.tune(0, math.ceil(max(left, 1) / workers), {})
             setup = time.perf_counter() - started + _RAY_START_SECONDS
             origin = _at_origin(worker, task)
             cost = _cost(worker, task, ready.seconds_per_point, ready.points_per_call)
@@ -83,6 +87,9 @@ def forecast(file: JobFile[SweepJob]) -> Forecast:
     writing = len(objective.columns) * _WRITE_SECONDS_PER_VALUE
     parallel = workers if gpus else min(workers, max(1, usable_cores() // math.ceil(cpus)))
     data = sum(tree.byte_count(batch) for split in sweep.data.splits.values() for batch in split)
+    seconds = setup + left * (cost / parallel + writing)
+    if not sweep.tolerance and (advice := tolerance_advice(task.grid, seconds)):
+        notes.append(advice)
     return Forecast(
         task.grid,
         subspace.space,
@@ -96,7 +103,7 @@ def forecast(file: JobFile[SweepJob]) -> Forecast:
         workers,
         ready.hardware,
         left,
-        setup + left * (cost / parallel + writing),
+        seconds,
         # The driver and the object store each hold the job once.
         2 * (worker_bytes(objective, subspace) + data)
         + (workers + 1) * process_bytes(objective, subspace),

@@ -29,6 +29,8 @@ class Score:
 
     call: Callable[[Any, Any], Mapping[str, Tensor]]
     rules: Mapping[str, Rule]
+    is_share: bool = False
+    """Whether it counts hits, and so moves in steps between 0 and 1."""
 
     @property
     def needs_whole_split(self) -> bool:
@@ -79,6 +81,11 @@ class Objective:
     @property
     def loss_columns(self) -> list[str]:
         return [f"{split}_{self.loss}" for split in self.splits]
+
+    @property
+    def share_columns(self) -> list[int]:
+        shares = [score.is_share for score in self.scores for _ in score.rules] * len(self.splits)
+        return [index for index, is_share in enumerate(shares) if is_share]
 
     def first_batches(self) -> "Objective":
         return replace(self, splits={name: [split[0]] for name, split in self.splits.items()})

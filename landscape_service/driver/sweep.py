@@ -1,8 +1,8 @@
 """One run of a sweep: opens or creates its store, and measures what is missing."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any, Protocol
@@ -13,24 +13,27 @@ import torch
 from landscape_service.core.borrowing import best_device
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.execution import Execution
-from landscape_service.core.grid import Floats, Grid, Integers
+from landscape_service.core.grid import Grid
 from landscape_service.core.objective import Objective
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
+from landscape_service.core.units import duration
 from landscape_service.driver.data import Data
 from landscape_service.driver.loop import Driver
-from landscape_service.driver.order import missing_cells
+from landscape_service.driver.measuring import Measuring, write_estimate
 from landscape_service.driver.pool import Pool, Ready
-from landscape_service.driver.progress import Progress, progress_display
+from landscape_service.driver.progress import progress_display
 from landscape_service.driver.worker import Task, inline_pool
+from landscape_service.refine.refinement import Refined, least_refined_points
 from landscape_service.store import directions
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import SUBGROUP, Header
+from landscape_service.store.metadata import SUBGROUP, Header, estimate_of
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment, WritableStore, leased
 from landscape_service.store.writer import Writer
 
 _LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
+_LONG_RUN_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -109,9 +112,11 @@ def run_sweep(
             log.info("Nothing is left to measure.")
             return
         store.update(**sweep.notes)
-        executor.prepare(task)
-        with progress_display() as progress:
-            _measure(store, sweep, task, executor, progress)
+        refined = None
+        if store.evaluated < store.grid.size:
+            refined = _measure(store, sweep, task, executor)
+        if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
+            write_estimate(store, refined, sweep.tolerance or 0.0)
 
 
 def is_done(store: WritableStore, tolerance: float | None) -> bool:
@@ -193,54 +198,49 @@ def _resumed(store: WritableStore, sweep: Sweep) -> Task:
     return task
 
 
-@contextmanager
-def _driving(
-    store: WritableStore,
-    sweep: Sweep,
-    task: Task,
-    executor: Executor,
-    progress: Progress,
-    points: int,
-) -> Iterator[tuple[Driver, Writer]]:
+def _measure(store: WritableStore, sweep: Sweep, task: Task, executor: Executor) -> Refined | None:
+    grid, refined = store.grid, None
+    missing = grid.size - store.evaluated
+    if store.evaluated:
+        log.info("Resuming: %s of %s points are stored.", f"{store.evaluated:,}", f"{grid.size:,}")
     plans = store.state.get("plans", {})
     reported: set[str] = set()
 
     def note_plan(ready: Ready) -> None:
-        if ready.hardware not in reported:
-            reported.add(ready.hardware)
-            log.info(
-                "Path on %s: %s (%s).", ready.hardware, ready.choice["path"], ready.choice["reason"]
-            )
-            plans[ready.hardware] = ready.choice
-            store.update(plans=plans)
+        if ready.hardware in reported:
+            return
+        reported.add(ready.hardware)
+        log.info(
+            "Path on %s: %s (%s).", ready.hardware, ready.choice["path"], ready.choice["reason"]
+        )
+        plans[ready.hardware] = ready.choice
+        store.update(plans=plans)
+        seconds = missing * ready.seconds_per_point
+        if sweep.tolerance is None and (advice := tolerance_advice(grid, seconds)):
+            log.info("This is about %s of work for one worker. %s", duration(seconds), advice)
 
+    expected = missing if sweep.tolerance is None else min(missing, least_refined_points(grid))
     with ExitStack() as stack:
-        pool = stack.enter_context(executor.pool(task, points, plans))
+        pool = stack.enter_context(executor.pool(task, expected, plans))
+        progress = stack.enter_context(progress_display())
         writer = Writer(store)
         stack.callback(writer.close)  # Before the pool closes: after SIGTERM there is little time.
-        yield Driver(pool, store.grid, sweep.retries, progress, note_plan, writer.check), writer
-
-
-def _measure(
-    store: WritableStore, sweep: Sweep, task: Task, executor: Executor, progress: Progress
-) -> None:
-    grid, broken = store.grid, 0
-    missing = grid.size - store.evaluated
-    if store.evaluated:
-        log.info("Resuming: %s of %s points are stored.", f"{store.evaluated:,}", f"{grid.size:,}")
-    losses = [store.header.metrics.index(name) for name in store.header.losses]
-    with _driving(store, sweep, task, executor, progress, missing) as (driver, writer):
-
-        def deliver(cells: Integers, values: Floats) -> None:
-            nonlocal broken
-            writer.add(cells, values)
-            if not np.isfinite(values.sum()):
-                broken += int((~np.isfinite(values[:, losses])).any(1).sum())
-
-        progress.begin(store.evaluated, grid.size)
-        driver.measure(missing_cells(store), missing, deliver, last=True)
-    if broken:
-        log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{broken:,}")
+        driver = Driver(pool, grid, sweep.retries, progress, note_plan, writer.check)
+        measuring = Measuring(store, driver, writer, progress)
+        if sweep.tolerance is None:
+            measuring.everything()
+        else:
+            refined = measuring.to_tolerance(sweep.tolerance, task.objective.share_columns)
+    if count := measuring.not_finite:
+        log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{count:,}")
     driver.require_no_fatal_points()
-    if store.evaluated < grid.size:
+    if store.evaluated < measuring.count:
         raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
+    return refined
+
+
+def tolerance_advice(grid: Grid, seconds: float) -> str | None:
+    """For an exact run that is forecast to take this long."""
+    if seconds < _LONG_RUN_SECONDS or 2 * least_refined_points(grid) > grid.size:
+        return None
+    return "With `tolerance = 0.01` under [grid], most points are interpolated instead."

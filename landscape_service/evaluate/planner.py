@@ -30,9 +30,9 @@ def choose(trials: Trials, points: int) -> tuple[Choice, Path]:
     reference = trials.reference_cost()
     run = reference * points
     if run < _LEAST_RUN_SECONDS or run * SHARE_OF_RUN < 8 * trials.baseline[1]:
-        return Choice(Plan(), "the job is too small to repay planning", reference), trials.complete(
-            Plan()
-        )
+        return Choice(
+            Plan(), "the job is too small to repay planning", reference
+        ), trials.confirmed(Plan())
     search = _Search(trials, points, started)
     if start := next(filter(search.attempt, search.guesses()), None):
         search.climb(start)

@@ -46,7 +46,7 @@ class Witness:
         calls = [path(rows, sketch=True) for rows in torch.stack(self._rows).split(points_per_call)]
         found = [torch.cat(parts) for parts in zip(*calls, strict=True)]
         # Rounding can tip a tie, which moves accuracy by a whole sample.
-        smooth = [not column.endswith("_accuracy") for column in self._objective.columns]
+        smooth = sorted(set(range(found[0].shape[1])) - set(self._objective.share_columns))
         tolerance = rounding(self._objective.precision, self._dtype)
         for index, (values, *excerpts) in enumerate(self._expected):
             if len(found) != len(excerpts) + 1 or not all(

@@ -148,7 +148,7 @@ def torch_scores(
         )
         return [
             Score(classes, {name: "sum" if summed else classes.weight}),
-            Score(classes.accuracy, {"accuracy": "weight"}),
+            Score(classes.accuracy, {"accuracy": "weight"}, is_share=True),
         ]
     if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
         raise JobError(

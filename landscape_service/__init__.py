@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from landscape_service.analysis.findings import analyze as analyze
     from landscape_service.api.notebook import sweep as sweep
     from landscape_service.api.running import run as run
     from landscape_service.api.surfaces import compute_loss_surface_1d as compute_loss_surface_1d
@@ -14,17 +15,22 @@ if TYPE_CHECKING:
     from landscape_service.api.surfaces import create_random_direction as create_random_direction
     from landscape_service.core.errors import JobError as JobError
     from landscape_service.core.errors import RunError as RunError
+    from landscape_service.report.exports import export as export
+    from landscape_service.report.figures import plot as plot
     from landscape_service.store.reading import open_directions as open_directions
     from landscape_service.store.reading import open_landscape as open_landscape
 
 _HOMES = {
     "JobError": "core.errors",
     "RunError": "core.errors",
+    "analyze": "analysis.findings",
     "compute_loss_surface_1d": "api.surfaces",
     "compute_loss_surface_2d": "api.surfaces",
     "create_random_direction": "api.surfaces",
+    "export": "report.exports",
     "open_directions": "store.reading",
     "open_landscape": "store.reading",
+    "plot": "report.figures",
     "run": "api.running",
     "sweep": "api.notebook",
 }

@@ -1,0 +1,130 @@
+"""`analyze`: everything that can be said of one metric, as plain data."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from landscape_service.analysis.convexity import chord_test
+from landscape_service.analysis.minima import find_minima
+from landscape_service.analysis.profiles import basin, path_statistics
+from landscape_service.analysis.surface import Source, metrics_of, source_of, space_of, surface_of
+from landscape_service.core.errors import JobError
+from landscape_service.core.grid import Floats, Integers
+
+_MOST_POINTS = {1: (1 << 22) + 1, 2: 2049}
+_BAND_ROWS = 512
+
+
+def analyze(dataset: xr.Dataset, metric: str | None = None, rise: float = 0.1) -> dict[str, Any]:
+    """Minima, convexity, the basin around the centre and, for a line, the path's statistics.
+
+    The basin reaches as far as the metric stays within `rise` of its value at the centre.
+    """
+    if not 0 < rise < math.inf:
+        raise JobError(f"rise must be a positive number, not {rise}.")
+    source = source_of(dataset, metric)
+    most = _MOST_POINTS[len(source.nodes)]
+    surface = surface_of(source, most)
+    chords = chord_test(_as_plane(surface.values), surface.axes, source.error)
+    remarks = [source.remark]
+    if surface.values.shape != tuple(map(len, source.nodes)):
+        size = " x ".join(map(str, surface.values.shape))
+        remarks.append(f"Chords and passes are taken at {size}; each minimum is at full resolution")
+    findings = {
+        "metric": source.metric,
+        "basis": source.basis,
+        "remark": ". ".join(filter(None, remarks)),
+        "not_finite": float((~np.isfinite(surface.values) & ~surface.missing).mean()),
+        "minima": minima_of(source, most),
+        "convex": not chords["failed"] if chords["tested"] else None,
+        "chords": chords,
+        "centre": _centre(source, rise),
+    }
+    if len(source.nodes) == 1:
+        paths = {name: _path(source_of(dataset, name), most) for name in metrics_of(dataset)}
+        findings |= {"barrier": paths[source.metric]["barrier"], "path": paths}
+    return dict(_with_nulls(findings))
+
+
+def _as_plane(values: Floats) -> Floats:
+    return values.reshape(len(values), -1)
+
+
+def minima_of(source: Source, most: int) -> list[dict[str, Any]]:
+    lowest, rows, columns = _pooled(source, most)
+    evaluated = source.dataset["evaluated"].transpose(*source.dimensions).values
+    axes = [source.dataset[name].values for name in source.dimensions]
+    found = []
+    for minimum in find_minima(lowest, source.error):
+        index = (int(rows[minimum.index]), int(columns[minimum.index]))[: len(axes)]
+        found.append(
+            {name: float(axis[i]) for name, axis, i in zip("xy", axes, index, strict=False)}
+            | {
+                "value": minimum.value,
+                "depth": minimum.depth,
+                "global": bool(minimum.is_global),
+                "on_border": any(
+                    i in (0, len(a) - 1) for i, a in zip(index, axes, strict=True) if len(a) > 1
+                ),
+                "measured": bool(evaluated[index]),
+            }
+        )
+    return found
+
+
+def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
+    """The least value in each block of a large grid, with the row and column where it lies."""
+    down, across = (*source.nodes, np.zeros(1, dtype=np.int64))[:2]
+    height, width = (max(1, math.ceil((len(nodes) - 1) / (most - 1))) for nodes in (down, across))
+    step = height * max(1, _BAND_ROWS * 8192 // (height * len(across)))
+    parts = []
+    for start in range(0, len(down), step):
+        rows = down[start : start + step]
+        band = _as_plane(source.read((rows, across)[: len(source.nodes)]))
+        margins = [(0, -len(rows) % height), (0, -len(across) % width)]
+        padded = np.pad(np.where(np.isfinite(band), band, np.inf), margins, constant_values=np.inf)
+        squares = padded.reshape(len(padded) // height, height, -1, width).swapaxes(1, 2)
+        blocks = squares.reshape(*squares.shape[:2], -1)
+        inner_rows, inner_columns = np.divmod(blocks.argmin(2), width)
+        first_rows, first_columns = np.ix_(
+            np.arange(0, len(rows), height), np.arange(0, len(across), width)
+        )
+        parts.append(
+            (blocks.min(2), rows[first_rows + inner_rows], across[first_columns + inner_columns])
+        )
+    lowest, at_rows, at_columns = map(np.concatenate, zip(*parts, strict=True))
+    return lowest, at_rows, at_columns
+
+
+def _centre(source: Source, rise: float) -> dict[str, Any] | None:
+    """None where the model's own weights lie outside the grid."""
+    axes, wanted = source.coordinates(source.nodes), space_of(source.dataset).centre
+    if not all(axis.min() <= at <= axis.max() for axis, at in zip(axes, wanted, strict=False)):
+        return None
+    nearest = [int(np.abs(axis - at).argmin()) for axis, at in zip(axes, wanted, strict=False)]
+    point = [nodes[index : index + 1] for nodes, index in zip(source.nodes, nearest, strict=True)]
+    centre: dict[str, Any] = {"value": float(source.read(tuple(point)).item()), "rise": rise}
+    for number, name in enumerate(source.dimensions):
+        line = source.read((*point[:number], source.nodes[number], *point[number + 1 :])).ravel()
+        at = float(axes[number][nearest[number]])
+        centre[name] = {"at": at, **basin(axes[number], line, nearest[number], rise)}
+    return centre
+
+
+def _path(source: Source, most: int) -> dict[str, Any]:
+    line = surface_of(source, most)
+    known, is_accuracy = ~line.missing, source.metric.endswith("_accuracy")
+    return path_statistics(
+        line.axes[0][known], line.values[known], space_of(source.dataset), is_accuracy
+    )
+
+
+def _with_nulls(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_nulls, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

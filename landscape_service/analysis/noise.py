@@ -1,0 +1,39 @@
+"""How large a difference between nearby values may be put down to rounding."""
+
+import numpy as np
+
+from landscape_service.core.grid import Floats
+
+ROUNDING = 1e-6
+"""Relative: a few units in the last place of float32."""
+
+_BLOCK = 16
+_ORDER = 6
+_SIGMA_PER_MEDIAN = 1 / (0.6745 * 924**0.5)  # The squares of the sixth binomial row add up to 924.
+_SIGMAS = 10  # From the lowest of many noisy values to the highest.
+
+
+@np.errstate(all="ignore")
+def roughness(values: Floats) -> Floats:
+    """The spread of the noise around each point of a plane or of a one-column line.
+
+    Sixth differences all but remove a smooth surface, and their median ignores creases.
+    """
+    estimates = []
+    for axis in (a for a in range(2) if values.shape[a] >= _BLOCK):
+        margins = [(_ORDER // 2, _ORDER // 2) if a == axis else (0, 0) for a in range(2)]
+        differences = np.pad(np.abs(np.diff(values, _ORDER, axis)), margins, "reflect")
+        estimates.append(_block_medians(np.nan_to_num(differences, posinf=0)))
+    if not estimates:
+        return np.zeros(values.shape)
+    return np.asarray(np.minimum.reduce(estimates) * _SIGMA_PER_MEDIAN * _SIGMAS)
+
+
+def _block_medians(values: Floats) -> Floats:
+    height, width = (_BLOCK, _BLOCK) if values.shape[1] > 1 else (4 * _BLOCK, 1)
+    padded = np.pad(
+        values, [(0, -len(values) % height), (0, -values.shape[1] % width)], "symmetric"
+    )
+    blocks = padded.reshape(len(padded) // height, height, -1, width)
+    medians = np.median(blocks, axis=(1, 3)).repeat(height, 0).repeat(width, 1)
+    return np.asarray(medians[: len(values), : values.shape[1]])

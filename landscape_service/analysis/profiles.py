@@ -1,0 +1,76 @@
+"""Findings along one line of values."""
+
+from typing import Any
+
+import numpy as np
+
+from landscape_service.core.curves import blend
+from landscape_service.core.grid import Floats
+from landscape_service.core.space import Space
+
+
+def basin(x: Floats, values: Floats, centre: int, rise: float) -> dict[str, float | None]:
+    """The second derivative at `centre`, and how far around it the values rise by under `rise`."""
+    # On a fine grid, the nearest neighbours differ by little more than rounding.
+    step = min(max(len(x) // 200, 1), centre, len(x) - 1 - centre)
+    around = [centre - step, centre, centre + step]
+    curvature = None
+    if step and np.isfinite(values[around]).all():
+        slopes = np.diff(values[around]) / np.diff(x[around])
+        curvature = float(2 * (slopes[1] - slopes[0]) / (x[around[2]] - x[around[0]]))
+    limit = values[centre] + rise
+    left, right = (_edge(x[centre::way], values[centre::way], limit) for way in (-1, 1))
+    return {
+        "curvature": curvature,
+        "width": None if left is None or right is None else right - left,
+    }
+
+
+def _edge(x: Floats, values: Floats, limit: float) -> float | None:
+    outside = np.flatnonzero(~(values <= limit))
+    if not len(outside) or not outside[0]:
+        return None
+    pair = slice(outside[0] - 1, outside[0] + 1)
+    if not np.isfinite(values[pair]).all():
+        return float(x[pair][0])
+    return float(np.interp(limit, values[pair], x[pair]))
+
+
+@np.errstate(all="ignore")
+def path_statistics(
+    x: Floats, values: Floats, space: Space, higher_is_better: bool
+) -> dict[str, Any]:
+    """Between the two landmarks of a line or curve, as far as it is swept; else from end to end."""
+    if space.kind in ("checkpoints", "curve") and x[0] < 1 and x[-1] > 0:
+        ends = max(x[0], 0), min(x[-1], 1)
+        between = np.unique([*ends, *x[(x > ends[0]) & (x < ends[1])]])
+        x, values = between, np.interp(between, x, values)
+    distance, length_ratio = _distances(x, space)
+
+    def mean_over(along: Floats) -> float:
+        return (
+            float(np.trapezoid(values, along) / np.ptp(along)) if len(x) > 1 else float(values[0])
+        )
+
+    signed = -values if higher_is_better else values
+    return {
+        "start": float(values[0]),
+        "end": float(values[-1]),
+        "min": float(values.min()),
+        "max": float(values.max()),
+        "mean": mean_over(x),
+        "mean_over_length": mean_over(distance),
+        "barrier": float(signed.max() - max(signed[0], signed[-1])),
+        "length_ratio": length_ratio,
+    }
+
+
+def _distances(x: Floats, space: Space) -> tuple[Floats, float]:
+    """The arc length up to each x, and the whole curve's length over that of the segment."""
+    if space.curve is None:
+        return x, 1.0
+    gram = np.array(space.facts["gram"])
+    t = np.linspace(0, 1, 600 * len(gram) + 1)  # With a point on every bend of a chain.
+    steps = np.diff(blend(space.curve, len(gram) + 1, t)[:, 1:], axis=0)
+    arc = np.concatenate([[0], np.sqrt(((steps @ gram) * steps).sum(1).clip(0)).cumsum()])
+    return np.interp(x, t, arc), float(arc[-1] / np.sqrt(gram[-1, -1]))

@@ -1,0 +1,136 @@
+"""The best whole picture of one metric that a result holds, finished or not."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.grid import Floats, Integers, Mask, levels
+from landscape_service.core.space import Space
+
+_NEARLY_ALL = 0.99  # A few points that killed their workers should not cost a whole level.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which array to read, and at which indices, for a picture without holes."""
+
+    dataset: xr.Dataset
+    metric: str
+    variable: str
+    nodes: tuple[Integers, ...]
+    basis: Literal["measured", "estimated"]
+    remark: str
+    """What a reader must know about it. Empty if every point is measured."""
+    error: float = 0.0
+    """The relative error that an estimate is known to keep."""
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return tuple(name for name in ("x", "y") if name in self.dataset.dims)
+
+    def coordinates(self, nodes: tuple[Integers, ...]) -> list[Floats]:
+        return [self.dataset[d].values[i] for d, i in zip(self.dimensions, nodes, strict=True)]
+
+    def read(self, nodes: tuple[Integers, ...], variable: str | None = None) -> Any:
+        array = self.dataset[variable or self.variable].transpose(*self.dimensions)
+        return array.isel(dict(zip(self.dimensions, nodes, strict=True))).values
+
+    def thinned(self, most: int) -> tuple[Integers, ...]:
+        """At most `most` nodes an axis, evenly spaced but for the last."""
+        strides = (max(1, math.ceil((len(kept) - 1) / (most - 1))) for kept in self.nodes)
+        return tuple(np.union1d(k[::s], k[-1:]) for k, s in zip(self.nodes, strides, strict=True))
+
+
+@dataclass(frozen=True)
+class Surface:
+    """A source, read at a size that can be drawn."""
+
+    source: Source
+    axes: list[Floats]
+    values: Floats
+    missing: Mask
+    remark: str
+
+    @property
+    def metric(self) -> str:
+        return self.source.metric
+
+    @property
+    def finite(self) -> Floats:
+        return np.asarray(self.values[np.isfinite(self.values)])
+
+
+def metrics_of(dataset: xr.Dataset) -> list[str]:
+    if "evaluated" not in dataset or "metrics" not in dataset.attrs:
+        raise JobError("This Dataset is not a landscape. Open one with open_landscape().")
+    return [name for name in json.loads(dataset.attrs["metrics"]) if name in dataset]
+
+
+def losses_of(dataset: xr.Dataset) -> list[str]:
+    return [name for name in metrics_of(dataset) if name in json.loads(dataset.attrs["losses"])]
+
+
+def space_of(dataset: xr.Dataset) -> Space:
+    return Space(**json.loads(dataset.attrs["space"]))
+
+
+def name_of(dataset: xr.Dataset) -> str:
+    return PurePath(dataset.encoding.get("source", "landscape")).name.removesuffix(".zarr")
+
+
+def source_of(
+    dataset: xr.Dataset, metric: str | None = None, measured_only: bool = False
+) -> Source:
+    """By default the first split's loss. With `measured_only`, the whole grid, holes and all."""
+    valid = metrics_of(dataset)
+    metric = metric or (losses_of(dataset) or valid)[0]
+    if metric not in valid:
+        nearest = suggest(metric, valid)
+        listing = f" Its metrics are: {', '.join(valid)}." if nearest.startswith("Did") else ""
+        raise JobError(f"{name_of(dataset)} has no metric '{metric}'. {nearest}{listing}")
+    mask = dataset["evaluated"].transpose("x", "y", missing_dims="ignore").values
+    share = np.count_nonzero(mask) / mask.size
+    if not share:
+        raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
+    every = tuple(map(np.arange, mask.shape))
+    remark = "" if share == 1 else f"{share:.2%} of the points measured"
+    if share == 1 or measured_only:
+        return Source(dataset, metric, metric, every, "measured", remark)
+    if f"{metric}_estimate" in dataset:
+        record = json.loads(dataset.attrs.get("estimate", "{}"))
+        error = record.get("audit", {}).get(metric, {}).get("max")
+        audited = "" if error is None else f"; audited error at most {error:.2%}"
+        bound = max(error or 0.0, record.get("tolerance", 0.0))
+        remark = f"Estimated, with {remark}{audited}"
+        return Source(dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound)
+    finest = None
+    for nodes in levels(mask.shape):
+        if math.prod(map(len, nodes)) * _NEARLY_ALL > share * mask.size:
+            break
+        if mask[np.ix_(*nodes)].mean() >= _NEARLY_ALL:
+            finest = nodes
+    if finest is not None and tuple(map(len, finest)) != mask.shape:
+        remark += f"; shown from its finest complete level, {_shape(finest)}"
+    return Source(dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}")
+
+
+def surface_of(source: Source, most: int) -> Surface:
+    nodes = source.thinned(most)
+    missing = ~source.read(nodes, "evaluated") & (source.basis == "measured")
+    remarks = [source.remark]
+    if _shape(nodes) != _shape(source.nodes):
+        remarks.append(f"Downsampled from {_shape(source.nodes)} to {_shape(nodes)}")
+    values = np.where(missing, np.nan, source.read(nodes))
+    return Surface(
+        source, source.coordinates(nodes), values, missing, ". ".join(filter(None, remarks))
+    )
+
+
+def _shape(nodes: tuple[Integers, ...]) -> str:
+    return " x ".join(str(len(kept)) for kept in nodes)

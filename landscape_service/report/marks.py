@@ -1,0 +1,43 @@
+"""What is drawn over a plane: checkpoints, paths and minima."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from landscape_service.analysis.findings import minima_of
+from landscape_service.analysis.surface import Surface, space_of
+from landscape_service.core.grid import Floats
+
+_MOST_NAMES = 4
+_MOST_MINIMA = 8
+
+
+@dataclass(frozen=True)
+class Marks:
+    paths: dict[str, Floats]
+    points: Floats
+    names: list[str]
+    """Of each point. Along a trajectory, only the ends have one."""
+    minima: Floats
+
+
+def marks_of(surface: Surface) -> Marks:
+    dataset = surface.source.dataset
+    space = space_of(dataset)
+    names = [landmark["name"] for landmark in space.landmarks]
+    if len(names) > _MOST_NAMES:
+        names[1:-1] = [""] * (len(names) - 2)
+    minima = (
+        []
+        if surface.metric.endswith("_accuracy")
+        or not np.ptp(surface.finite if len(surface.finite) else 0)
+        else minima_of(surface.source, 513)
+    )
+    return Marks(
+        {name: np.array(path) for name, path in space.paths.items()},
+        np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),
+        names,
+        np.array([[m["x"], m["y"]] for m in minima if not m["on_border"]][:_MOST_MINIMA]).reshape(
+            -1, 2
+        ),
+    )

@@ -1,0 +1,166 @@
+"""Pictures of a plane, each on one Axes."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib import patheffects, ticker
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
+from matplotlib.patches import Patch
+
+from landscape_service.analysis.surface import Surface, space_of
+from landscape_service.core.grid import Floats
+from landscape_service.report.marks import marks_of
+from landscape_service.report.style import Range
+
+COLOURS = "viridis"
+_NOT_FINITE, _UNMEASURED = "#d6336c", "#d9d9d9"
+_OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="#222222")]
+
+
+def _norm(shown: Range) -> Normalize:
+    return (LogNorm if shown.log else Normalize)(shown.low, shown.high)
+
+
+def _drawable(surface: Surface, shown: Range) -> Any:
+    """Indexed [y, x], as matplotlib wants it, and just outside the range at most."""
+    margin = 1e-6 * (shown.low if shown.log else shown.high - shown.low)
+    values = np.ma.masked_invalid(surface.values.T)
+    return values.clip(
+        shown.low - margin, shown.high * (1 + 1e-6) if shown.log else shown.high + margin
+    )
+
+
+def _levels(shown: Range, count: int) -> Floats:
+    """Round numbers, from one end of the range to the other."""
+    if not shown.log:
+        return np.asarray(
+            ticker.MaxNLocator(count, steps=[1, 2, 2.5, 5, 10]).tick_values(shown.low, shown.high)
+        )
+    steps = shown.steps(count + 1)
+    digits = 2 if steps[1] / steps[0] > 1.1 else 6
+    return np.unique([float(f"{step:.{digits}g}") for step in steps])
+
+
+def extension(shown: Range) -> str:
+    return [["neither", "max"], ["min", "both"]][int(shown.clipped[0])][int(shown.clipped[1])]
+
+
+def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+    values, steps = _drawable(surface, shown), _levels(shown, levels)
+    if min(values.shape) < 2 or not values.count():
+        return draw_heatmap(axes, surface, shown, levels)
+    filled = axes.contourf(
+        *surface.axes,
+        values,
+        steps,
+        norm=_norm(shown),
+        cmap=COLOURS,
+        extend="both",
+        corner_mask=False,
+    )
+    if values.min() < values.max():
+        lines = axes.contour(
+            *surface.axes,
+            values,
+            steps,
+            colors="white",
+            linewidths=0.4,
+            alpha=0.7,
+            corner_mask=False,
+            negative_linestyles="solid",
+        )
+        axes.clabel(lines, lines.levels[1::2], fmt="%.4g", fontsize=7)
+    return filled
+
+
+def draw_heatmap(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+    values = _drawable(surface, shown)
+    return _cells(axes, surface, values, norm=_norm(shown), cmap=COLOURS)
+
+
+def _cells(axes: Any, surface: Surface, values: Any, **options: Any) -> Any:
+    return axes.pcolormesh(*map(_edges, surface.axes), values, rasterized=True, **options)
+
+
+def _edges(centres: Floats) -> Floats:
+    if len(centres) == 1:
+        return np.asarray(centres + np.array([-0.5, 0.5]))
+    return np.concatenate([centres[:1], (centres[1:] + centres[:-1]) / 2, centres[-1:]])
+
+
+def draw_surface(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+    values = _drawable(surface, shown).filled(np.nan)
+    # A 3D axis cannot be logarithmic, so the heights are, and the ticks say the values.
+    height = np.log10 if shown.log else np.asarray
+    limits = float(height(shown.low)), float(height(shown.high))
+    mesh = np.meshgrid(*surface.axes)
+    options = {
+        "rcount": 129,
+        "ccount": 129,
+        "linewidth": 0,
+        "antialiased": False,
+        "rasterized": True,
+    }
+    axes.plot_surface(*mesh, height(values), norm=Normalize(*limits), cmap=COLOURS, **options)
+    axes.set_zlim(*limits)
+    axes.set_box_aspect(None, zoom=0.92)
+    if shown.log:
+        axes.zaxis.set_major_formatter(lambda power, _: f"{10**power:.2g}")
+    return ScalarMappable(_norm(shown), COLOURS)
+
+
+def draw_gaps(axes: Any, surface: Surface) -> list[Any]:
+    """Colours the cells that hold no number, and returns their legend entries."""
+    gaps = {
+        "not measured": (surface.missing, _UNMEASURED),
+        "NaN or infinite": (~np.isfinite(surface.values) & ~surface.missing, _NOT_FINITE),
+    }
+    entries = []
+    for label, (where, colour) in gaps.items():
+        if where.any():
+            _cells(
+                axes,
+                surface,
+                np.ma.masked_equal(where.T.astype(int), 0),
+                cmap=ListedColormap([colour]),
+            )
+            entries.append(Patch(color=colour, label=label))
+    return entries
+
+
+def draw_marks(axes: Any, surface: Surface) -> list[Any]:
+    marks, entries = marks_of(surface), []
+    light = {"color": "white", "path_effects": _OUTLINE, "scalex": False, "scaley": False}
+    for name, path in marks.paths.items():
+        entries += axes.plot(
+            *path.T, "--" if name == "segment" else "-", linewidth=1.2, label=name, **light
+        )
+    axes.plot(*marks.points.T, "o", markersize=4, **light)
+    for name, point in zip(marks.names, marks.points, strict=True):
+        options = {"color": "white", "fontsize": 8, "path_effects": _OUTLINE, "parse_math": False}
+        axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", **options)
+    if len(marks.minima):
+        entries += axes.plot(
+            *marks.minima.T, "*", markersize=7, label="minimum", **light | {"color": "#ffa94d"}
+        )
+    return entries
+
+
+def draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
+    dataset = surface.source.dataset
+    mask = dataset["evaluated"].transpose("x", "y").values
+    # At most one dot for each pixel or so.
+    starts = [np.arange(0, n, -(-n // 1100)) for n in mask.shape]
+    rows, columns = np.nonzero(
+        np.logical_or.reduceat(np.logical_or.reduceat(mask, starts[0], 0), starts[1], 1)
+    )
+    x, y = dataset["x"].values[starts[0][rows]], dataset["y"].values[starts[1][columns]]
+    options = {"color": "black", "markersize": 1, "markeredgewidth": 0, "rasterized": True}
+    return list(axes.plot(x, y, "o", label="measured", scalex=False, scaley=False, **options))
+
+
+def keep_distances(axes: Any, surface: Surface) -> None:
+    width, height = (float(np.ptp(axis)) for axis in surface.axes)
+    if space_of(surface.source.dataset).isometric and width / 5 <= height <= width * 5:
+        axes.set_aspect("equal")

@@ -1,0 +1,87 @@
+"""Findings as text."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+_MOST_MINIMA = 20
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def describe_estimate(estimate: Mapping[str, Any]) -> str:
+    if not estimate["audit"]:
+        return "Every point is measured, so the estimate is exact."
+    rows = [(metric, errors["max"], errors["p99"]) for metric, errors in estimate["audit"].items()]
+    return (
+        f"Estimated from {estimate['share_measured']:.2%} of the points, at tolerance "
+        f"{estimate['tolerance']:g}. Relative error at {estimate['audit_points']} audited points:\n"
+    ) + table(["metric", "largest", "99th percentile"], rows)
+
+
+def describe_findings(findings: Mapping[str, Any]) -> str:
+    return "\n\n".join(_sections(findings))
+
+
+def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
+    gaps = f"{findings['not_finite']:.2%} of the values are not finite, and are left out"
+    opening = [f"{findings['metric']}, from {findings['basis']} values", findings["remark"]]
+    yield ". ".join(filter(None, [*opening, gaps if findings["not_finite"] else ""])) + "."
+    yield _minima(findings["minima"])
+    yield _convexity(findings["convex"], findings["chords"])
+    if centre := findings["centre"]:
+        rows = [(name, *centre[name].values()) for name in "xy" if name in centre]
+        heading = f"At the centre the value is {_cell(centre['value'])}:\n"
+        yield heading + table(
+            ["axis", "at", "curvature", f"width within +{centre['rise']:g}"], rows
+        )
+    if paths := findings.get("path"):
+        names = [name.replace("_", " ") for name in next(iter(paths.values()))]
+        rows = [(metric, *statistics.values()) for metric, statistics in paths.items()]
+        yield "Along the path (the barrier is beyond the worse end):\n" + table(
+            ["metric", *names], rows
+        )
+
+
+def _minima(minima: Sequence[Mapping[str, Any]]) -> str:
+    if not minima:
+        return "No minimum: no value is finite."
+    keys = [key for key in ("x", "y", "value", "depth") if key in minima[0]]
+
+    def notes(minimum: Mapping[str, Any]) -> str:
+        facts = {
+            "global" if minimum["global"] else "local": True,
+            "on the border": minimum["on_border"],
+            "estimated": not minimum["measured"],
+        }
+        return ", ".join(fact for fact, holds in facts.items() if holds)
+
+    rows = [[*(minimum[key] for key in keys), notes(minimum)] for minimum in minima[:_MOST_MINIMA]]
+    count = "1 minimum" if len(minima) == 1 else f"{len(minima):,} minima"
+    shown = f", the lowest {_MOST_MINIMA}" if len(minima) > _MOST_MINIMA else ""
+    return f"{count}{shown} (depth is below the pass to a lower one):\n" + table([*keys, ""], rows)
+
+
+def _convexity(convex: bool | None, chords: Mapping[str, Any]) -> str:
+    if convex is None:
+        return "There are too few finite points to test convexity."
+    if convex:
+        return (
+            f"This slice is convex: all {chords['tested']:,} chords tested lie on or above it. "
+            "That does not prove the loss convex, since other slices may not be."
+        )
+    worst = chords["worst"]
+    start, end = (", ".join(map(_cell, worst[key])) for key in ("from", "to"))
+    return (
+        f"Not convex: {chords['failed']:,} of {chords['tested']:,} chords "
+        f"({chords['share_failed']:.2%}) "
+        f"pass below the surface. The worst, from ({start}) to ({end}), does so by "
+        f"{worst['excess']:.6g}."
+    )

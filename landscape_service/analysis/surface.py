@@ -105,7 +105,7 @@ def source_of(
     if f"{metric}_estimate" in dataset:
         record = json.loads(dataset.attrs.get("estimate", "{}"))
         error = record.get("audit", {}).get(metric, {}).get("max")
-        audited = "" if error is None else f"; audited error at most {error:.2%}"
+        audited = "" if error is None else f"; largest audited error {error:.2%}"
         bound = max(error or 0.0, record.get("tolerance", 0.0))
         remark = f"Estimated, with {remark}{audited}"
         return Source(dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound)

@@ -1,5 +1,6 @@
 """`run`, `resume` and `check`."""
 
+import json
 import math
 import shlex
 from typing import TYPE_CHECKING, Any
@@ -129,4 +130,46 @@ def check(job: str, output: str | None, workers: int | None, settings: list[str]
         click.echo(f"{label:<9}{text}")
 
 
-COMMANDS = [run, resume, check]
+@click.command()
+@options.job
+@click.option("--address", required=True, metavar="URL", help="The cluster's dashboard.")
+@options.output
+@options.workers
+@options.settings
+@options.overwrite
+@click.option("--detach", is_flag=True, help="Return at once, in place of following the log.")
+@click.option("--python", default="python", show_default=True, help="The cluster's interpreter.")
+@click.pass_context
+def submit(
+    context: click.Context,
+    job: str,
+    address: str,
+    output: str | None,
+    workers: int | None,
+    settings: list[str],
+    overwrite: bool,
+    detach: bool,
+    python: str,
+) -> None:
+    """Run a job on a cluster through the Ray Jobs API. Submitting again resumes it."""
+    from landscape_service.api.submitting import submit
+
+    flags = {"output": output, "execution.workers": workers}
+    settings = [*settings, *(f"{k}={json.dumps(v)}" for k, v in flags.items() if v is not None)]
+    jobs, name, store = submit(job, address, settings, overwrite, python)
+    there = ["--address", jobs.address]
+    again = [job, *there, *(word for setting in settings for word in ("--set", setting))]
+    hints = {
+        "Follow": ["ray", "job", "logs", "--follow", name, *there],
+        "Stop": ["ray", "job", "stop", name, *there],
+        "Resume": ["landscape", "submit", *again, *(["--python", python] * (python != "python"))],
+        "Status": ["landscape", "status", store],
+    }
+    click.echo(f"Submitted {name}. It goes on if you leave.")
+    for purpose, words in hints.items():
+        click.echo(f"  {purpose + ':':<8}{shlex.join(words)}")
+    if not detach:
+        context.exit(jobs.follow(name, lambda lines: click.echo(lines, err=True, nl=False)))
+
+
+COMMANDS = [run, resume, check, submit]

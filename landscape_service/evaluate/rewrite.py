@@ -102,6 +102,8 @@ def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Tensor]) -> None:
                 [parts[i][k] if i in parts else a for i, a in enumerate(args)] for k in range(count)
             ]
             products = [_before(node, node.target, *call, **node.kwargs) for call in calls]
+            for product in products:
+                product.meta.update(node.meta)
             _replace(node, affine, row, _before(node, torch.stack, products))
     prune(graph)
 

@@ -57,11 +57,7 @@ def draw_lines(
         entries.append((_mark_gaps(axes, left), "NaN or infinite"))
     shown = choose_range([line.finite for line in left], scale, *limits)
     axes.set_yscale("log" if shown.log else "linear")
-    padded = (
-        (shown.low / 1.1, shown.high * 1.1)
-        if shown.log
-        else np.array([shown.low, shown.high]) + np.array([-0.04, 0.04]) * (shown.high - shown.low)
-    )
+    padded = shown.around(0.04)
     axes.set_ylim(
         *(auto if given is None else given for auto, given in zip(padded, limits, strict=True))
     )

@@ -27,11 +27,9 @@ def marks_of(surface: Surface) -> Marks:
     names = [landmark["name"] for landmark in space.landmarks]
     if len(names) > _MOST_NAMES:
         names[1:-1] = [""] * (len(names) - 2)
+    is_flat = len(np.unique(surface.finite)) < 2
     minima = (
-        []
-        if surface.metric.endswith("_accuracy")
-        or not np.ptp(surface.finite if len(surface.finite) else 0)
-        else minima_of(surface.source, 513)
+        [] if is_flat or surface.metric.endswith("_accuracy") else minima_of(surface.source, 513)
     )
     return Marks(
         {name: np.array(path) for name, path in space.paths.items()},

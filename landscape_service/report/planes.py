@@ -1,5 +1,6 @@
 """Pictures of a plane, each on one Axes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,7 @@ def _norm(shown: Range) -> Normalize:
 
 def _drawable(surface: Surface, shown: Range) -> Any:
     """Indexed [y, x], as matplotlib wants it, and just outside the range at most."""
-    margin = 1e-6 * (shown.low if shown.log else shown.high - shown.low)
-    values = np.ma.masked_invalid(surface.values.T)
-    return values.clip(
-        shown.low - margin, shown.high * (1 + 1e-6) if shown.log else shown.high + margin
-    )
+    return np.ma.masked_invalid(surface.values.T).clip(*shown.around(1e-6))
 
 
 def _levels(shown: Range, count: int) -> Floats:
@@ -39,7 +36,10 @@ def _levels(shown: Range, count: int) -> Floats:
         )
     steps = shown.steps(count + 1)
     digits = 2 if steps[1] / steps[0] > 1.1 else 6
-    return np.unique([float(f"{step:.{digits}g}") for step in steps])
+    units = 10 ** (np.floor(np.log10(steps)) - digits + 1)
+    multiples = np.round(steps / units)
+    multiples[0], multiples[-1] = np.floor(steps[0] / units[0]), np.ceil(steps[-1] / units[-1])
+    return np.unique(multiples * units)
 
 
 def extension(shown: Range) -> str:
@@ -47,7 +47,8 @@ def extension(shown: Range) -> str:
 
 
 def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
-    values, steps = _drawable(surface, shown), _levels(shown, levels)
+    steps = _levels(shown, levels)
+    values = _drawable(surface, replace(shown, low=steps[0], high=steps[-1]))
     if min(values.shape) < 2 or not values.count():
         return draw_heatmap(axes, surface, shown, levels)
     filled = axes.contourf(
@@ -56,7 +57,7 @@ def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
         steps,
         norm=_norm(shown),
         cmap=COLOURS,
-        extend="both",
+        extend=extension(shown),
         corner_mask=False,
     )
     if values.min() < values.max():
@@ -150,6 +151,8 @@ def draw_marks(axes: Any, surface: Surface) -> list[Any]:
 def draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
     dataset = surface.source.dataset
     mask = dataset["evaluated"].transpose("x", "y").values
+    if mask.all():
+        return []
     # At most one dot for each pixel or so.
     starts = [np.arange(0, n, -(-n // 1100)) for n in mask.shape]
     rows, columns = np.nonzero(

@@ -24,6 +24,14 @@ class Range:
     clipped: tuple[bool, bool]
     """Whether there are values below, and above."""
 
+    def around(self, margin: float) -> tuple[float, float]:
+        """The limits, each moved out by this share of the range as it is drawn."""
+        if self.log:
+            factor = (self.high / self.low) ** margin
+            return self.low / factor, self.high * factor
+        room = margin * (self.high - self.low)
+        return self.low - room, self.high + room
+
     def steps(self, count: int) -> Floats:
         return (np.geomspace if self.log else np.linspace)(self.low, self.high, count)
 
@@ -67,7 +75,7 @@ def _limits(values: Floats, log: bool) -> tuple[float, float]:
     if not spread:
         return least, most
     # Minima are what the picture is for, so the low end gets far more room.
-    floor = middle - _MOST_DECADES if log else low - 20 * spread
-    return least if least >= floor else min(
-        low, floor if log else low
-    ), most if most <= high + spread else high
+    bottom = max(least, min(low, middle - _MOST_DECADES)) if log else least
+    if not log and least < low - 20 * spread:
+        bottom = low
+    return bottom, most if most <= high + spread else high

@@ -1,0 +1,81 @@
+"""Checks what can be checked of a job away from its cluster, and sends it there."""
+
+import ast
+import glob
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from landscape_service.cluster.jobs_api import Jobs, entry_point
+from landscape_service.cluster.staging import files_to_upload, staged
+from landscape_service.core.errors import JobError, blame
+from landscape_service.core.urls import is_url
+from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_job
+from landscape_service.job.schema import SweepJob
+
+
+def submit(
+    job: str, address: str, settings: Sequence[str], overwrite: bool, python: str
+) -> tuple[Jobs, str, str]:
+    """Returns the cluster's client, the job's id there, and the store's address."""
+    changes = parse_settings(settings)
+    file = read_job(job, SweepJob, changes)
+    output = changes.get("output", file.job.output) or ""
+    if not (output.startswith("s3://") or os.path.isabs(output)):
+        raise JobError(
+            f"The output '{output}' would vanish with the job's temporary "
+            "folder on the cluster. Give an s3:// URL or an absolute path on shared storage."
+        )
+    uploads = files_to_upload(file.folder)
+    _require_files(file, set(uploads))
+    arguments = ["run", f"./{Path(job).name}", "--address", "auto", *["--overwrite"] * overwrite]
+    for setting in settings:
+        key, value = parse_settings([setting]).popitem()
+        is_input = key in PATH_KEYS and key != "output" and value is not None
+        arguments += [
+            "--set",
+            f"{key}={json.dumps(_uploaded(value, file.folder))}" if is_input else setting,
+        ]
+    jobs = Jobs(address)
+    with staged(file.folder, uploads) as folder:
+        return jobs, jobs.submit(folder, entry_point(arguments, python)), output
+
+
+def _uploaded(path: Any, folder: Path) -> Any:
+    """A path from the command line, as the cluster will find it."""
+    if isinstance(path, list):
+        return [_uploaded(each, folder) for each in path]
+    if is_url(path):
+        return path
+    absolute = Path(path).expanduser().absolute()
+    return str(absolute.relative_to(folder) if absolute.is_relative_to(folder) else absolute)
+
+
+def _inputs(job: SweepJob) -> Iterator[str]:
+    space = job.space.model_dump()
+    yield from filter(None, [job.model.checkpoint, space.get("path"), *space.get("paths", [])])
+
+
+def _require_files(file: JobFile[SweepJob], uploads: set[Path]) -> None:
+    """Absolute paths, URLs and installed modules are the cluster's to find."""
+    present = uploads.union(*(path.parents for path in uploads))
+    for given in _inputs(file.job):
+        if not (is_url(given) or os.path.isabs(given)):
+            matches = [
+                os.path.normpath(file.folder / m) for m in glob.glob(given, root_dir=file.folder)
+            ]
+            if not matches or not present.issuperset(map(Path, matches)) or given.startswith(".."):
+                raise JobError(
+                    f"{given} is not among the files uploaded from {file.folder}. Put it there, "
+                    "or name it by a URL or a shared absolute path."
+                )
+    job = file.job
+    for table in filter(
+        None, (job.model, job.loss, job.measure, *job.data.values(), *job.metrics.values())
+    ):
+        source = file.folder / f"{table.call.partition(':')[0].replace('.', '/')}.py"
+        if source in uploads:
+            with blame(f"Reading {source}"):
+                ast.parse(source.read_bytes(), source)

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from servers import S3, Cluster
+from support import Folder
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path / "job")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """One node with two CPUs and two logical GPUs."""
+    running = Cluster()
+    try:
+        running.add_node(cpus=2, gpus=2)
+        yield running
+    finally:
+        running.close()
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    import boto3
+
+    server = S3()
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    server.client = boto3.client("s3")
+    server.bucket = f"bucket-{os.urandom(4).hex()}"
+    server.client.create_bucket(Bucket=server.bucket)
+    yield server
+    server.stop()

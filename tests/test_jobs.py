@@ -1,0 +1,242 @@
+"""Job files, identity, and the commands that run them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import nets
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from support import CLASSIFIER, Folder, assert_bowl, axis, cli, plain_metrics, seeded, surface_job
+
+from landscape_service import JobError, open_landscape, run, sweep
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"modle": {}}, "unknown key 'modle'. Did you mean 'model'?"),
+        ({"space": {"sead": 1}}, "unknown key 'space.sead'. Did you mean 'seed'?"),
+        ({"space": {"kind": "randon"}}, "Did you mean 'random'?"),
+        ({"data": {"test": {"cal": "nets:batches"}}}, "'data.test.cal'. Did you mean 'call'?"),
+        ({"model": {"call": "nets:mlp", "output": "a"}}, "top of the file"),
+        ({"model": {"call": "nets.mlp"}}, "module:name"),
+        ({"model": {"call": "nest:mlp"}}, "model.call: there is no module 'nest'"),
+        ({"model": {"call": "nets:mpl"}}, "Did you mean 'mlp'?"),
+        ({"model": {"call": "nets:batches"}}, "returned a list"),
+        (
+            {"model": {"call": "nets:mlp", "args": {"depth": 2}}},
+            "unexpected keyword argument 'depth'",
+        ),
+        ({"model": {"call": "nets:mlp", "args": {"token": "hf_123"}}}, "looks like a secret"),
+        ({"model": {"call": "nets:mlp", "checkpoint": "final.pt"}}, "final.pt does not exist"),
+        ({"model": {"call": "mine:net"}, "code": "import absent"}, 'mine.py", line 3'),
+        ({"grid": None}, "'grid' is missing"),
+        ({"grid": {"x": axis(1, -1, 3)}}, "grid.x: min (1) must be below max (-1)"),
+        ({"grid": {"x": {"points": 3}}}, "grid.x needs min and max"),
+        ({"grid": {"x": axis(0, 1, 0)}}, "grid.x.points"),
+        ({"grid": {"x": axis(0, 1, True)}}, "valid integer"),
+        ({"grid": {"x": axis(0, 1, 10**6), "y": axis(0, 1, 10**6)}}, "limit is 2,000,000,000"),
+        *(({"grid": {"x": axis(0, 1, 3), "tolerance": t}}, "grid.tolerance") for t in (0, 1, -0.1)),
+        ({"data": {"../up": {"call": "nets:batches"}}}, "cannot name an array"),
+        ({"data": {"test": {"call": "builtins:list"}}}, "data.test is empty"),
+        ({"measure": {"call": "nets:bowl"}}, "takes the place of [loss]"),
+        ({"output": "runs\new.zarr"}, "Write paths with /"),
+        ({"output": "s3://key:secret@bucket/a"}, "may not hold a password"),
+        ({"numerics": {"batchnorm": "interpolate"}}, "made of checkpoints"),
+    ],
+)
+def test_a_wrong_job_is_refused_with_cause_and_fix(folder, tables, message):
+    assert message in folder.refusal(**tables)
+
+
+def test_a_job_too_large_for_memory_is_refused_with_both_numbers(folder):
+    code = "class Huge(nn.Module):\n def __init__(self):\n  super().__init__()\n  self.w = nn.Parameter(torch.ones(1).expand(10**6, 10**6))"
+    message = folder.refusal(code=code, model={"call": "mine:Huge"})
+    assert "needs 24.0 TB" in message
+    assert "B is available" in message
+
+
+def test_a_file_saved_on_windows_gives_the_same_result(folder):
+    expected = folder.run()
+    text = folder.job.read_text().replace("\n", "\r\n")
+    folder.job.write_bytes(text.encode("utf-8-sig"))
+    np.testing.assert_array_equal(run(folder.job, inline=True).test_loss, expected.test_loss)
+    folder.job.write_bytes(text.encode("utf-16"))
+    with pytest.raises(JobError, match="Save it as UTF-8"):
+        run(folder.job)
+
+
+def test_paths_on_the_command_line_are_the_shells(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(seeded(nets.mlp, 5).state_dict(), "here.pt")
+    settings = "model.checkpoint=here.pt", "grid.y=", "grid.x.points=5"
+    result = cli(
+        "run",
+        folder.write(),
+        "--inline",
+        "--output",
+        "here.zarr",
+        *(f"--set={s}" for s in settings),
+    )
+    assert f"landscape plot {tmp_path / 'here.zarr'}" in result.stdout
+    assert "No checkpoint" not in result.stderr
+    expected = plain_metrics(seeded(nets.mlp, 5), nets.batches())[0]
+    assert open_landscape("here.zarr").test_loss[2] == pytest.approx(expected)
+    assert cli("resume", "here.zarr").exit_code == 0
+
+
+def test_plain_xarray_opens_the_store(folder):
+    result = folder.run()
+    plain = xr.open_zarr(folder.store)
+    assert set(plain.variables) == {"x", "y", "test_loss", "test_accuracy", "evaluated"}
+    assert (plain.test_loss.dtype, plain.evaluated.dtype) == (np.float64, bool)
+    xr.testing.assert_identical(plain.load(), result)
+
+
+def test_any_number_is_a_result(folder):
+    code = "def wild(model, batch):\n    x, y = model.at\n    return x.log() + y * x.abs()"
+    job = folder.write(surface_job("mine:wild", 5, 3), code=code)
+    assert "not finite at the origin" in cli("run", job, "--inline").stderr
+    assert "-inf (not finite)" in cli("check", job).stdout
+    result = open_landscape(folder.store)
+    assert result.evaluated.all()
+    np.testing.assert_array_equal(
+        result.test_loss[[0, 2, 4]], [[np.nan] * 3, [-np.inf] * 3, [-2, 0, 2]]
+    )
+    assert "Nothing is left" in cli("run", job).stderr
+
+
+def test_an_exception_shows_the_users_traceback_and_the_point(folder):
+    result = cli("run", folder.scripted("raise always 0.25 -1.5"), "--inline")
+    assert result.exit_code == 1
+    assert "x = 0.25, y = -1.5" in result.stderr
+    assert 'nets.py", line' in result.stderr
+    assert "ArithmeticError: a scripted failure" in result.stderr
+    assert "landscape_service/" not in result.stderr
+
+
+def test_a_resume_measures_only_what_is_missing(folder):
+    job = folder.scripted("raise once 0.25 -1.75", delay=0.002)
+    assert cli("run", job, "--inline").exit_code == 1
+    stored = assert_bowl(folder.store, complete=False)
+    status = json.loads(cli("status", folder.store, "--json").stdout)
+    assert (status["points"], status["evaluated"], status["state"]) == (
+        153,
+        len(stored),
+        "interrupted",
+    )
+    assert 0 < len(stored) < 153
+    folder.forget_calls()
+    moved = Folder(folder.path.rename(folder.path.with_name("moved")))
+    assert "--job-dir" in cli("resume", moved.store, "--inline").stderr
+    assert cli("resume", moved.store, "--inline", "--job-dir", moved.path).exit_code == 0
+    assert_bowl(moved.store)
+    assert stored.isdisjoint(moved.evaluations())
+    assert set(moved.evaluations().values()) == {1}
+    assert cli("status", moved.store).stdout.startswith("complete: 153 of 153")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"loss": {"call": "torch.nn:NLLLoss"}}, "measure (loss and metrics)"),
+        ({"model": {"call": "nets:mlp", "checkpoint": "other.pt"}}, "weights"),
+        ({"data": {"test": {"call": "nets:batches", "args": {"seed": 1}}}}, "data.test"),
+        ({"space": {"seed": 1}}, "directions (space)"),
+        ({"grid": {"x": axis(-1, 1, 3)}}, "axes (grid)"),
+        ({"numerics": {"precision": "bfloat16"}}, "numerics"),
+    ],
+)
+def test_another_job_on_the_same_store_is_refused(folder, change, named):
+    before = folder.run()
+    torch.save(seeded(nets.mlp, 9).state_dict(), folder.path / "other.pt")
+    result = cli("run", folder.write(**change), "--inline")
+    assert result.exit_code == 2
+    assert f"these differ: {named}" in result.stderr
+    xr.testing.assert_identical(open_landscape(folder.store), before)
+
+
+def test_code_is_identified_by_its_syntax_tree(folder, tmp_path):
+    folder.run()
+    source = folder.path / "nets.py"
+    source.write_text(f"# A comment.\n{source.read_text()}\n\n")
+    copied = shutil.copytree(folder.path, tmp_path / "copy")
+    assert "Nothing is left" in cli("run", copied / "job.toml", "--workers", "7").stderr
+    source.write_text(source.read_text().replace("nn.Tanh()", "nn.ReLU()"))
+    assert "code (nets.py)" in cli("run", folder.job, "--inline").stderr
+
+
+def test_a_change_that_no_fingerprint_sees_is_caught_at_the_known_point(tmp_path):
+    model, scale = nets.mlp(), 1.0
+
+    def go():
+        return sweep(
+            model, nets.batches([8]), lambda z, _: scale * z.sum(), output=tmp_path / "out", y=None
+        )
+
+    xr.testing.assert_identical(go(), go())
+    scale = 2.0
+    with pytest.raises(JobError, match="different job"):
+        go()
+
+
+def test_data_that_cannot_be_drawn_again_is_kept_in_the_store(folder):
+    first = folder.run(data={"test": {"call": "nets:unseeded_batches"}})
+    shutil.rmtree(folder.store / "evaluated" / "c")
+    np.testing.assert_array_equal(run(folder.job, inline=True).test_loss, first.test_loss)
+
+
+def test_overwrite_removes_only_a_store_of_ours(folder):
+    folder.run()
+    (folder.store / "notes.txt").write_text("mine")
+    job = folder.write(data={"other": CLASSIFIER["data"]["test"]})
+    assert "other_loss" in run(job, inline=True, overwrite=True)
+    assert not (folder.store / "test_loss").exists()
+    assert (folder.store / "notes.txt").read_text() == "mine"
+    xr.Dataset({"a": ("t", [1])}).to_zarr(folder.path / "theirs.zarr", consolidated=False)
+    for output in (folder.path, folder.path / "theirs.zarr", folder.path / "nets.py"):
+        before = sorted(folder.path.rglob("*"))
+        assert cli("run", job, "--inline", "--overwrite", "--output", output).exit_code == 2
+        assert sorted(folder.path.rglob("*")) == before
+
+
+def test_check_reports_and_writes_nothing(folder):
+    job = folder.write(
+        code="def net():\n    import nets\n    print('chatter')\n    return nets.mlp()",
+        model={"call": "mine:net"},
+    )
+    before = sorted(folder.path.rglob("*"))
+    report = cli("check", job).stdout
+    assert f"test_loss = {plain_metrics(seeded(nets.mlp), nets.batches())[0]:.6g}" in report
+    assert "56 of 67 weights move" in report
+    assert "chatter" not in report
+    assert sorted(folder.path.rglob("*")) == before
+
+
+def test_check_forecasts_a_sweep_of_days_and_mentions_the_tolerance(folder):
+    job = folder.scripted(delay=0.05, x=10_001, y=10_001, execution={"workers": 1})
+    report = cli("check", job).stdout
+    days = float(report.split("Forecast")[1].split()[0])
+    assert "days for 100,020,001 points" in report
+    assert days >= 0.05 * 10_001**2 / 86400  # Sleeping alone takes this long.
+    assert "tolerance = 0.01" in report
+
+
+def test_reading_imports_neither_torch_nor_ray(folder):
+    folder.run()
+    commands = [
+        ["status"],
+        ["analyze"],
+        *(["plot", "-o", f"a.{e}"] for e in ("png", "html")),
+        ["export", "-o", "a.stl"],
+    ]
+    program = (
+        "import sys; from landscape_service.cli.main import main\n"
+        f"for words in {commands}: assert not main([*words, 'out.zarr'], standalone_mode=False)\n"
+        "assert not {'torch', 'ray'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=folder.path, check=True)

@@ -1,0 +1,335 @@
+"""Every fast path either refuses a model or agrees with float64."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+
+import nets
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import moved
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torch.utils.flop_counter import FlopCounterMode
+
+from landscape_service.core.subspace import statistics_names
+from landscape_service.evaluate.evaluator import evaluator_of
+from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.witness import probe_points
+from landscape_service.inputs.binding import Metric, Scoring, bind
+from landscape_service.spaces.random import random_space
+from landscape_service.spaces.selection import select
+
+POINTS = np.array([[0.3, -0.7], [-0.9, 0.1], [0.0, 0.0], [0.6, 0.8], [-0.2, -0.4]])
+PLANS = [
+    Plan(),
+    Plan(samples=3, channels_last=True),
+    Plan(traced=True),
+    Plan(traced=True, samples=4, linear=True, channels_last=True, fused=True),
+    Plan(traced=True, points=3, linear=True),
+    Plan(traced=True, points=2, samples=3, channels_last=True),
+]
+WIDTH = 8
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@contextmanager
+def evaluating(model, batches, loss=F.cross_entropy, vary=None, device="cpu", **changes):
+    objective = replace(bind(model, {"data": batches}, Scoring(Metric(loss)))[0], **changes)
+    subspace = random_space(model, select(model, vary), 2, biases=True)
+    expected = []
+    with torch.no_grad():
+        for point in POINTS:
+            twin = moved(model, subspace.stacks, *point)
+            outputs = torch.cat([twin(x.double()) for x, _ in batches])
+            expected.append(F.cross_entropy(outputs, torch.cat([y for _, y in batches])).item())
+    with evaluator_of(
+        objective, subspace, torch.device(device), probe_points([(-1, 1)] * 2)
+    ) as evaluator:
+        yield evaluator, expected
+
+
+def images(sizes=(9, 5)):
+    return [(torch.randn(size, WIDTH, 4, 4), torch.randint(3, (size,))) for size in sizes]
+
+
+class Apply(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def conv(**options):
+    return nn.Conv2d(WIDTH, WIDTH, 3, padding=1, **options)
+
+
+def norm(kind=nn.BatchNorm2d, **options):
+    layer = kind(WIDTH, **options)
+    if layer.track_running_stats:
+        layer.running_mean.normal_()
+        layer.running_var.uniform_(0.5, 2)
+    return layer
+
+
+def on_pixels(function):
+    return lambda m, x: function(m, x.flatten(2).mT).mT.reshape(x.shape)
+
+
+def hooked():
+    layer = conv()
+    layer.register_forward_hook(lambda module, _, out: out * module.bias.sum().tanh())
+    return nn.Sequential(layer, norm())
+
+
+def tied():
+    first, second = conv(), conv()
+    second.weight = first.weight
+    return nn.Sequential(first, norm(), second)
+
+
+def write_through_a_view(m, x):
+    y = m.a(x)
+    y[:, 0] *= 2
+    return y
+
+
+def add_into_the_input(m, x):
+    x += m.a(x)
+    return x
+
+
+def read_before_and_after(m, x):
+    y = m.a(x)
+    before = y.sin()
+    return before + y.relu_()
+
+
+BLOCKS = {
+    "convolution": lambda: nn.Sequential(conv(), nn.ReLU(inplace=True)),
+    "folded": lambda: nn.Sequential(conv(bias=False, groups=2), norm(), nn.ReLU()),
+    "no affine": lambda: nn.Sequential(conv(padding_mode="reflect"), norm(affine=False)),
+    "residual": lambda: Apply(lambda m, x: (m.n(m.a(x)) + x).relu(), a=conv(), n=norm()),
+    "doubled": lambda: Apply(lambda m, x: (y := m.a(x)) + y, a=conv()),
+    "branches": lambda: Apply(lambda m, x: (m.a(x) + m.b(x)).relu(), a=conv(), b=conv()),
+    "output also bypasses": lambda: Apply(lambda m, x: m.n(y := m.a(x)) - y, a=conv(), n=norm()),
+    "reused": lambda: Apply(lambda m, x: m.a(m.a(x).tanh()), a=conv()),
+    "tied": tied,
+    "hook": hooked,
+    "parametrised": lambda: parametrizations.weight_norm(conv()),
+    "weight used directly": lambda: Apply(
+        on_pixels(lambda m, x: m.a(x) + x @ m.a.weight.T), a=nn.Linear(WIDTH, WIDTH)
+    ),
+    "weight through .data": lambda: Apply(lambda m, x: m.a(x) * m.a.weight.data.norm(), a=conv()),
+    "norm over another axis": lambda: Apply(
+        lambda m, x: m.n(m.a(x.flatten(2))).view(x.shape),
+        a=nn.Linear(16, 16),
+        n=norm(nn.BatchNorm1d),
+    ),
+    "recurrent": lambda: Apply(
+        on_pixels(lambda m, x: m.a(x)[0]), a=nn.GRU(WIDTH, WIDTH, batch_first=True)
+    ),
+    "attention": lambda: Apply(
+        on_pixels(lambda m, x: m.a(x)), a=nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)
+    ),
+    "batch statistics": lambda: nn.Sequential(conv(), norm(track_running_stats=False)),
+    "through a view": lambda: Apply(write_through_a_view, a=conv()),
+    "into the input": lambda: Apply(add_into_the_input, a=conv()),
+    "in place after use": lambda: Apply(read_before_and_after, a=conv()),
+    "branch on a value": lambda: Apply(
+        lambda m, x: m.a(x) if m.a.bias[0] > 0 else -m.a(x), a=conv()
+    ),
+    "through numpy": lambda: Apply(
+        lambda m, x: m.a(x) * float(m.a.bias.detach().cpu().numpy()[0]), a=conv()
+    ),
+    "through a new tensor": lambda: Apply(
+        lambda m, x: m.a(x) * torch.tensor([m.a.bias.data[0]]).to(x), a=conv()
+    ),
+}
+UNTRACEABLE = {"through a view", "branch on a value", "through numpy", "through a new tensor"}
+
+
+def network(*names):
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 3)
+    return nn.Sequential(*(BLOCKS[name]() for name in names), *head).eval()
+
+
+def accepted_plans(model, plans=PLANS, **options):
+    """Those that took the model. Each must give the float64 values."""
+    accepted = []
+    with evaluating(model, images(), **options) as (evaluator, expected):
+        for plan in plans:
+            try:
+                evaluator.adopt(plan)
+            except (Refusal, RuntimeError, UserWarning):
+                continue
+            np.testing.assert_allclose(
+                evaluator(POINTS)[:, 0], expected, rtol=1e-4, err_msg=str(plan)
+            )
+            accepted.append(plan)
+    return accepted
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkeypatch):
+    monkeypatch.setattr("landscape_service.evaluate.witness.Witness.confirm", lambda *_: None)
+    plans = [replace(plan, samples=None) for plan in PLANS]
+    accepted = accepted_plans(network(name), plans)
+    assert (plans[3] in accepted) == (name not in UNTRACEABLE)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**16))
+def test_random_models(seed):
+    torch.manual_seed(seed)
+    choice = random.Random(seed)
+    model = network(*choice.choices(list(BLOCKS), k=choice.randint(1, 4)))
+    names = [name for name, _ in model.named_parameters()]
+    vary = choice.choice(
+        [None, names[choice.randrange(len(names) - 1) :], [names[-2], choice.choice(names)]]
+    )
+    assert Plan() in accepted_plans(model, vary=vary)
+
+
+def test_plain_networks_take_every_path():
+    assert accepted_plans(network("folded", "residual", "branches")) == PLANS
+
+
+def test_samples_that_depend_on_each_other_are_never_split():
+    accepted = accepted_plans(network("batch statistics"))
+    assert accepted == [plan for plan in PLANS if plan.samples is None]
+
+
+def test_the_check_sees_outputs_that_the_loss_does_not():
+    shifted = Apply(lambda m, x: m.a(x) + x.mean(), a=network("convolution"))  # Softmax hides it.
+    assert all(plan.samples is None for plan in accepted_plans(shifted))
+
+
+def test_a_path_that_is_wrong_only_at_a_corner_is_refused(monkeypatch):
+    from landscape_service.evaluate import traced
+
+    def clipped(row, stack, affine=traced.affine):
+        return affine(torch.cat([row[:1], row[1:].clamp(-0.95, 1)]), stack)
+
+    monkeypatch.setattr(traced, "affine", clipped)
+    assert accepted_plans(network("convolution"), [Plan(traced=True, points=2)]) == []
+
+
+def test_a_loss_that_reads_the_weights_sees_the_moved_ones():
+    model = nets.mlp()
+
+    def decayed(outputs, targets):
+        return F.cross_entropy(outputs, targets) + 1e-5 * model[0].weight.double().square().sum()
+
+    with evaluating(model, nets.batches([16]), decayed) as (evaluator, _):
+        reference = evaluator(POINTS)
+        with pytest.raises(Refusal, match="reads the model's weights"):
+            evaluator.adopt(Plan(traced=True, points=2, linear=True))
+        evaluator.adopt(Plan(traced=True, linear=True))
+        np.testing.assert_allclose(evaluator(POINTS), reference, rtol=1e-6)
+
+
+def flops_per_point(model, batches, plan, **options):
+    with evaluating(model, batches, **options) as (evaluator, _):
+        evaluator.adopt(plan)
+        with FlopCounterMode(display=False) as counter:
+            evaluator(POINTS[:1])
+    return counter.get_total_flops()
+
+
+def test_what_does_not_move_or_is_linear_is_not_computed_again():
+    model = nn.Sequential(
+        nn.Linear(4, 500), nn.Tanh(), nn.Linear(500, 500), nn.Tanh(), nn.Linear(500, 3)
+    )
+    batches, head, middle = nets.batches([16]), 2 * 16 * 500 * 3, 2 * 16 * 500 * 500
+    assert flops_per_point(model, batches, Plan(traced=True), vary=["4.*"]) == head
+    assert flops_per_point(model, batches, Plan(traced=True), vary=["2.*"]) == middle + head
+    assert flops_per_point(model, batches, Plan(traced=True, linear=True), vary=["2.*"]) == 2 * head
+
+
+def test_recomputed_statistics_reach_the_traced_path():
+    model = network("folded", "residual")
+    assert statistics_names(model)
+    with evaluating(model, images(), batchnorm_split="data") as (evaluator, stored):
+        reference = evaluator(POINTS)
+        evaluator.adopt(PLANS[3])
+        np.testing.assert_allclose(evaluator(POINTS)[:, 0], reference[:, 0], rtol=1e-5)
+    assert not np.allclose(reference[:, 0], stored, rtol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "tf32"])
+def test_reduced_precision_is_close_and_restores_the_settings(precision):
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    with evaluating(nets.mlp(), nets.batches(), precision=precision) as (evaluator, expected):
+        for plan in (Plan(), Plan(traced=True, linear=True)):
+            evaluator.adopt(plan)
+            found = evaluator(POINTS)[:, 0]
+            np.testing.assert_allclose(found, expected, rtol=2e-2)
+            assert precision == "tf32" or not np.allclose(found, expected, rtol=1e-6)
+    assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == before
+
+
+def test_tf32_is_off_by_default():
+    with evaluating(nets.mlp(), nets.batches()):
+        assert not torch.backends.cudnn.allow_tf32
+        assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_running_out_of_memory_halves_the_working_size(monkeypatch):
+    def forward(replica, inputs, number=0, real=Replica.forward):
+        if len(inputs[0][0]) > 2000:
+            raise torch.OutOfMemoryError
+        return real(replica, inputs, number)
+
+    monkeypatch.setattr("landscape_service.evaluate.trials._TRIAL_SECONDS", -1)
+    with evaluating(nets.mlp(), nets.batches([4096])) as (evaluator, expected):
+        monkeypatch.setattr(Replica, "forward", forward)
+        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+        assert evaluator.choice.plan.samples <= 2000
+
+
+def test_the_planner_skips_a_small_job_and_explains_a_large_one():
+    with evaluating(network("branch on a value"), images()) as (evaluator, expected):
+        evaluator.tune(9)
+        assert "too small" in evaluator.choice.reason
+        evaluator.tune(20_000)
+        assert "Python reads a value that moves" in evaluator.choice.reason
+        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+
+
+def test_a_known_plan_is_reused_only_if_it_still_agrees():
+    with evaluating(network("batch statistics"), images()) as (evaluator, _):
+        evaluator.tune(9, known=Plan(traced=True))
+        assert evaluator.choice.plan == Plan(traced=True)
+        evaluator.tune(9, known=Plan(traced=True, samples=2))
+        assert evaluator.choice.plan == Plan()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_compiled_path():
+    with evaluating(nets.mlp(), nets.batches([16])) as (evaluator, expected):
+        evaluator.adopt(Plan(traced=True, compiled=True))
+        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+
+
+@needs_gpu
+def test_paths_on_cuda():
+    plans = [replace(plan, fused=False) for plan in PLANS]
+    plans += [replace(plan, cuda_graph=True) for plan in plans if plan.traced]
+    assert accepted_plans(network("folded", "residual"), plans, device="cuda") == plans
+
+
+@needs_gpu
+def test_streaming_to_cuda(monkeypatch):
+    monkeypatch.setattr("landscape_service.evaluate.evaluator.free_memory", lambda _: 0)
+    assert accepted_plans(network("folded"), PLANS[:2], device="cuda") == PLANS[:2]

@@ -97,7 +97,7 @@ def test_a_misfit_is_listed_and_loads_nothing(load, state):
     state |= {"head.weight": torch.ones(1), "4.weight": torch.ones(5, 8)}
     model = nets.batchnorm_net()
     before = model[0].weight.clone()
-    listing = r"(?s)saved.pt.*missing: 0.bias.*extra: head.weight.*4.weight \(\[5, 8\] in the file, \[3, 8\]"
+    listing = r"(?s)saved.pt.*missing: 0.bias.*extra: head.weight.*4.weight \(\[5, 8\].*\[3, 8\]"
     with pytest.raises(JobError, match=listing):
         load(state, model=model)
     assert torch.equal(model[0].weight, before)

@@ -1,4 +1,4 @@
-"""Other people's checkpoints, directions and data, against values from a plain float64 evaluation."""
+"""Other people's checkpoints, directions and data, against plain float64 evaluations."""
 
 import shutil
 

@@ -99,13 +99,19 @@ def test_what_the_starting_grid_cannot_see_fails_the_audit_and_is_refined():
     assert error <= 0.01
 
 
+CREASED = """
+import nets
+def creased(model, batch):
+    return nets.scripted(model, batch) + abs(model.at[0].item() - 0.1)
+"""
+
+
 def tolerant(folder, tolerance, *script):
     folder.scripted(*script, x=257, y=129)
     grid = {"x": axis(-1, 1, 257), "y": axis(-2, 2, 129)} | (
         {"tolerance": tolerance} if tolerance else {}
     )
-    code = "import nets\ndef creased(model, batch):\n    return nets.scripted(model, batch) + abs(model.at[0].item() - 0.1)"
-    return folder.write(surface_job("mine:creased"), grid=grid, code=code)
+    return folder.write(surface_job("mine:creased"), grid=grid, code=CREASED)
 
 
 def points(result):

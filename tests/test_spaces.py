@@ -59,8 +59,8 @@ def test_other_normalisations(normalize, biases):
     stacks = random_space(model, select(model), 1, normalize=normalize, biases=biases).stacks
     assert ("bias" in stacks) == (biases or normalize == "unit")
     for origin, direction in stacks.values():
-        assert direction.norm() == pytest.approx(
-            1 if normalize == "unit" else origin.norm(), rel=1e-5
+        assert direction.norm().item() == pytest.approx(
+            1 if normalize == "unit" else origin.norm().item(), rel=1e-5
         )
 
 
@@ -332,7 +332,7 @@ class TestHessian:
 
         with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
             values, dense = np.linalg.eigh(
-                torch.autograd.functional.hessian(loss, torch.tensor(flat(model)))
+                torch.autograd.functional.hessian(loss, torch.tensor(flat(model))).numpy()
             )
         assert space_of(result)["facts"]["eigenvalues"] == pytest.approx(values[:-3:-1], rel=1e-5)
         np.testing.assert_allclose(np.abs(axes @ dense[:, :-3:-1]), np.eye(2), atol=1e-3)

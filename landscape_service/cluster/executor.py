@@ -39,7 +39,7 @@ class RayExecutor:
     def prepare(self, task: Task) -> None:
         if self._prepared and self._prepared[0] is task:
             return
-        execution = self._execution
+        execution, code = self._execution, CodeBundle.of(self._folder)
         if self._address or (ray.is_initialized() and not self._embedded):
             if not ray.is_initialized():
                 self._held.enter_context(connected(self._address or "auto", {}))
@@ -59,7 +59,7 @@ class RayExecutor:
         self._settings = Settings(
             math.ceil(self._shape.cpus), gpus > 0, min(gpus, 1) or share, home
         )
-        self._prepared = task, Shipment.of(task, CodeBundle.of(self._folder))
+        self._prepared = task, Shipment.of(task, code)
 
     def _join_embedded(self) -> None:
         if self._embedded is None:

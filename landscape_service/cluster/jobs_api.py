@@ -25,7 +25,9 @@ def entry_point(arguments: Sequence[str], python: str) -> str:
         for name in _SETTINGS
         if (value := os.environ.get(name))
     ]
-    return f"{''.join(defaults)}exec {shlex.quote(python)} -P -m landscape_service {shlex.join(arguments)}"
+    return "".join(defaults) + shlex.join(
+        ["exec", python, "-P", "-m", "landscape_service", *arguments]
+    )
 
 
 class Jobs:
@@ -42,12 +44,12 @@ class Jobs:
                 f"{address} is not a dashboard's address, such as http://127.0.0.1:8265."
             )
         require_listening(self.address, 443 if self.address.startswith("https") else 80)
-        logging.getLogger("ray.dashboard").setLevel(logging.WARNING)
         with self._explained(JobError):
             self._client: Any = JobSubmissionClient(self.address)
 
     @contextmanager
     def _explained(self, kind: type[LandscapeError]) -> Iterator[None]:
+        logging.disable(logging.INFO)  # The client's modules each set their own level.
         try:
             # These would override the address that was asked for.
             with ray_environment({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
@@ -62,6 +64,8 @@ class Jobs:
                 "is the "
                 "dashboard's address (port 8265), and that it is still up."
             ) from error
+        finally:
+            logging.disable(logging.NOTSET)
 
     def submit(self, folder: Path, command: str) -> str:
         name = f"landscape-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"

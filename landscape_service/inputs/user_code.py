@@ -33,12 +33,16 @@ def inside(folder: Path) -> Iterator[None]:
     ]
     hidden = {name: sys.modules.pop(name) for name in {*shadowed, *modules_from(folder)}}
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    previous = Path.cwd()
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
-        with contextlib.chdir(folder):
-            yield
+        os.chdir(folder)
+        yield
     finally:
+        # Ray replaces a submitted job's folder when another node on this host unpacks it.
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(previous)
         for name in modules_from(folder):
             del sys.modules[name]
         sys.modules.update(hidden)
@@ -119,7 +123,7 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.meta_path.insert(0, self)
         sys.path += [entry for entry in self.search_path if entry not in sys.path]
         sys.dont_write_bytecode = True
-        if self.folder.is_dir():
+        with contextlib.suppress(OSError):
             os.chdir(self.folder)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench chaos fashion-pca study
 
 install: $(INSTALLED)
 
@@ -31,3 +31,16 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: install
+	$(BIN)/python tests/chaos.py
+
+runs/fashion_trajectory/epoch_12.pt: | install
+	$(BIN)/python jobs/fashion/fashion.py $(@D)
+
+fashion-pca: runs/fashion_trajectory/epoch_12.pt
+	$(LANDSCAPE) run jobs/fashion/pca.toml
+	$(LANDSCAPE) plot runs/fashion_pca.zarr -o runs/fashion_pca.png
+
+study: install
+	$(BIN)/python jobs/fashion/study.py

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from landscape_service.api.surfaces import compute_loss_surface_1d as compute_loss_surface_1d
     from landscape_service.api.surfaces import compute_loss_surface_2d as compute_loss_surface_2d
     from landscape_service.api.surfaces import create_random_direction as create_random_direction
+    from landscape_service.api.training import ensemble as ensemble
+    from landscape_service.api.training import train as train
     from landscape_service.core.errors import JobError as JobError
     from landscape_service.core.errors import RunError as RunError
     from landscape_service.report.exports import export as export
@@ -27,12 +29,14 @@ _HOMES = {
     "compute_loss_surface_1d": "api.surfaces",
     "compute_loss_surface_2d": "api.surfaces",
     "create_random_direction": "api.surfaces",
+    "ensemble": "api.training",
     "export": "report.exports",
     "open_directions": "store.reading",
     "open_landscape": "store.reading",
     "plot": "report.figures",
     "run": "api.running",
     "sweep": "api.notebook",
+    "train": "api.training",
 }
 __all__ = list(_HOMES)
 

@@ -17,8 +17,12 @@ from click.testing import CliRunner
 
 from landscape_service import open_landscape, run
 from landscape_service.cli.main import main
+from landscape_service.core.grid import Axis, Grid
+from landscape_service.core.space import Space
 from landscape_service.store.location import Location
+from landscape_service.store.metadata import Header
 from landscape_service.store.store import Store
+from landscape_service.store.writable import WritableStore
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -168,3 +172,18 @@ def plain_surface(model, stacks, result, metric):
 def seeded(factory, seed=0):
     torch.manual_seed(seed)
     return factory()
+
+
+def stored_surface(path, function, x=(-1, 1, 101), y=(-1, 1, 81), where=None, space=None, **others):
+    """A real store of a formula's values, with only the cells `where` (a mask) measured."""
+    grid = Grid(tuple(Axis(*bounds) for bounds in (x, y) if bounds))
+    space = space or Space("parameters", ["a", "b"][: len(grid.axes)], [0.0] * len(grid.axes))
+    functions = {"test_loss": function, **others}
+    header = Header(grid, space, list(functions), ["test_loss"], {}, None, None, {})
+    store = WritableStore.create(Location(path), lambda: None, header, {}, {})
+    cells = np.sort(grid.cells(*np.nonzero(np.ones(grid.shape) if where is None else where)))
+    with np.errstate(all="ignore"):
+        columns = [f(*grid.coordinates(cells).T) + np.zeros(len(cells)) for f in functions.values()]
+    for chunk, span in grid.runs(cells):
+        store.put(chunk, [(cells[span], np.stack(columns, axis=1)[span])])
+    return open_landscape(path)

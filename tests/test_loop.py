@@ -13,9 +13,9 @@ from landscape_service import RunError
 from landscape_service.cluster import pool as ray_pool
 from landscape_service.cluster import resources
 from landscape_service.core.grid import Axis, Grid
+from landscape_service.core.progress import Progress
 from landscape_service.driver.loop import Driver
 from landscape_service.driver.pool import Done, Lost, Ready
-from landscape_service.driver.progress import Progress
 
 
 class ScriptedPool:

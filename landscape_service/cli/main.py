@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from landscape_service.cli import results, sweeps
+from landscape_service.cli import results, sweeps, training
 from landscape_service.core.errors import LandscapeError
 
 
@@ -46,5 +46,5 @@ def main() -> None:
     """
 
 
-for command in (*sweeps.COMMANDS, *results.COMMANDS):
+for command in (*sweeps.COMMANDS, *training.COMMANDS, *results.COMMANDS):
     main.add_command(command)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from landscape_service.core.errors import RunError, listed
 from landscape_service.core.grid import Floats, Grid, Integers
+from landscape_service.core.progress import Progress
 from landscape_service.driver.backlog import Backlog, Tile
 from landscape_service.driver.pool import Done, Lost, Pool, Ready
-from landscape_service.driver.progress import Progress
 
 TILE_SECONDS = 1.5
 PATIENCE_SECONDS = 30.0

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from landscape_service.core.grid import Floats, Integers
+from landscape_service.core.progress import Progress
 from landscape_service.driver.loop import Driver
 from landscape_service.driver.order import missing_cells
-from landscape_service.driver.progress import Progress
 from landscape_service.refine.refinement import Refined, refine
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer

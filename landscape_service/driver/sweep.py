@@ -15,6 +15,7 @@ from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Grid
 from landscape_service.core.objective import Objective
+from landscape_service.core.progress import progress_display
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.units import duration
@@ -22,7 +23,6 @@ from landscape_service.driver.data import Data
 from landscape_service.driver.loop import Driver
 from landscape_service.driver.measuring import Measuring, write_estimate
 from landscape_service.driver.pool import Pool, Ready
-from landscape_service.driver.progress import progress_display
 from landscape_service.driver.worker import Task, inline_pool
 from landscape_service.refine.refinement import Refined, least_refined_points
 from landscape_service.store import directions

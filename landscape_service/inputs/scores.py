@@ -94,10 +94,10 @@ class Classes:
     """Each position predicts the next label, as in a causal language model."""
 
     def __call__(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        return {self.name: self.criterion(*self._aligned(outputs, targets))}
+        return {self.name: self.criterion(*self.aligned(outputs, targets))}
 
     def accuracy(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        logits, labels = self._aligned(outputs, targets)
+        logits, labels = self.aligned(outputs, targets)
         highest, predicted = logits.max(1)
         hits = (predicted == labels) & (labels != self.criterion.ignore_index) & ~highest.isnan()
         count = self.labelled(targets)
@@ -121,7 +121,7 @@ class Classes:
         # Padding the labels, unlike cutting the logits, copies nothing large.
         return functional.pad(targets[..., 1:], (0, 1), value=self.criterion.ignore_index)
 
-    def _aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits, labels = _logits(outputs), self._labels(targets)
         return (logits.flatten(0, -2), labels.flatten()) if self.classes_last else (logits, labels)
 

@@ -162,7 +162,23 @@ class HessianSpace(Table):
     """Lanczos restarts before giving up."""
 
 
-SpaceTable = RandomSpace | FileSpace | ParameterSpace | CheckpointSpace | PcaSpace | HessianSpace
+class CurveSpace(Table):
+    """With x alone, along a curve. With x and y, the plane through its ends and its one bend."""
+
+    kind: Literal["curve"]
+    path: Location
+    """What `train` wrote."""
+
+
+SpaceTable = (
+    RandomSpace
+    | FileSpace
+    | ParameterSpace
+    | CheckpointSpace
+    | PcaSpace
+    | HessianSpace
+    | CurveSpace
+)
 
 
 class AxisTable(Table):

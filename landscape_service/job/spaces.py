@@ -16,10 +16,12 @@ from landscape_service.core.subspace import Subspace, statistics_names
 from landscape_service.driver.budget import require_room_for_directions
 from landscape_service.evaluate.plain import evaluate_states
 from landscape_service.inputs.checkpoints import read_state
+from landscape_service.inputs.curves import read_curve
 from landscape_service.inputs.digests import digest
 from landscape_service.job import schema
 from landscape_service.job.fetching import Inputs
 from landscape_service.spaces.checkpoints import checkpoint_space
+from landscape_service.spaces.curve import curve_space
 from landscape_service.spaces.file import given_space, read_directions
 from landscape_service.spaces.hessian import LANCZOS_VECTORS, hessian_space
 from landscape_service.spaces.parameters import parameter_space
@@ -72,6 +74,8 @@ def space_recipe(job: schema.SweepJob, model: nn.Module, inputs: Inputs) -> Reci
                 return hessian_space(objective, origin, axes, split, which, seed, restarts)
 
             return Recipe(digest([settings, split]), build)
+        case schema.CurveSpace():
+            return _along_curve(job, model, inputs.path(table.path), settings)
         case _:
             return _between_checkpoints(job, model, inputs.paths(table.paths), settings)
 
@@ -99,13 +103,7 @@ def _between_checkpoints(
         )
         return read_state(path, model, job.model.checkpoint_key, required)
 
-    anchor = read(paths[-1 if is_pca else 0])
-    if job.model.checkpoint:  # It supplies all that does not move.
-        fixed = (set(dict(model.named_parameters(remove_duplicate=False))) - moving) | (
-            set() if interpolate else statistics
-        )
-        anchor = {name: tensor for name, tensor in anchor.items() if name not in fixed}
-    model.load_state_dict(anchor, strict=False)
+    _load_anchor(job, model, read(paths[-1 if is_pca else 0]))
 
     def states(chosen: Sequence[Path]) -> Iterator[Mapping[str, Tensor]]:
         return map(read, chosen)
@@ -119,6 +117,35 @@ def _between_checkpoints(
             return pca_space(span, names, list(evaluate_states(objective, states(paths))), axes)
 
     return Recipe(digest([settings, digest(states(paths))]), build)
+
+
+def _along_curve(job: schema.SweepJob, model: nn.Module, path: Path, settings: Any) -> Recipe:
+    curve, axes = read_curve(path, model), len(job.grid.axes)
+    if axes == 2 and len(curve.nodes) > 3:
+        raise JobError(
+            f"{path} has {len(curve.nodes) - 2} bends, and only a curve with one lies in a plane. "
+            "Remove grid.y to sweep along it."
+        )
+    _load_anchor(job, model, curve.nodes[0])
+
+    def build(_: Objective) -> Subspace:
+        origin, interpolate = select(model, job.model.vary), job.batchnorm == "interpolate"
+        with span_of(model, origin, curve.nodes[1:], interpolate) as span:
+            return curve_space(span, curve.kind, axes)
+
+    return Recipe(digest([settings, curve.contents()]), build)
+
+
+def _load_anchor(job: schema.SweepJob, model: nn.Module, anchor: Mapping[str, Tensor]) -> None:
+    """A checkpoint under [model], if there is one, keeps supplying all that does not move."""
+    fixed: set[str] = set()
+    if job.model.checkpoint:
+        moving = {id(model.get_parameter(name)) for name in select(model, job.model.vary)}
+        fixed = {
+            n for n, p in model.named_parameters(remove_duplicate=False) if id(p) not in moving
+        }
+        fixed.update([] if job.batchnorm == "interpolate" else statistics_names(model))
+    model.load_state_dict({n: t for n, t in anchor.items() if n not in fixed}, strict=False)
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

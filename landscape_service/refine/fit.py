@@ -117,6 +117,8 @@ class Fit:
 
     @np.errstate(all="ignore")
     def _better_scale(self, metric: int, values: Floats) -> _Scale:
+        if metric in self._shares:  # Near zero, a share's relative error would say nothing.
+            return _Scale(1.0, False)
         finite = values[np.isfinite(values)]
         sizes = np.abs(finite[finite != 0])
         plain = _Scale(FLOOR * float(np.median(sizes)) if len(sizes) else FLOOR, False)

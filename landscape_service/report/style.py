@@ -27,7 +27,7 @@ class Range:
     def around(self, margin: float) -> tuple[float, float]:
         """The limits, each moved out by this share of the range as it is drawn."""
         if self.log:
-            factor = (self.high / self.low) ** margin
+            factor = self.high**margin / self.low**margin
             return self.low / factor, self.high * factor
         room = margin * (self.high - self.low)
         return self.low - room, self.high + room

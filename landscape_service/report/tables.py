@@ -22,8 +22,29 @@ def describe_estimate(estimate: Mapping[str, Any]) -> str:
     rows = [(metric, errors["max"], errors["p99"]) for metric, errors in estimate["audit"].items()]
     return (
         f"Estimated from {estimate['share_measured']:.2%} of the points, at tolerance "
-        f"{estimate['tolerance']:g}. Relative error at {estimate['audit_points']} audited points:\n"
+        f"{estimate['tolerance']:g}. Error at {estimate['audit_points']} audited points:\n"
     ) + table(["metric", "largest", "99th percentile"], rows)
+
+
+def describe_ensemble(found: Mapping[str, Any]) -> str:
+    def scores(entry: Mapping[str, Any]) -> list[str]:
+        return [f"{entry['error']:.2%}", f"{entry['nll']:.4f}"]
+
+    header = ["member", "error", "NLL", "so far: error", "NLL", "with the first: error", "NLL"]
+    members = [
+        [m["name"], *scores(m), *scores(m["so_far"]), *scores(m["with_first"])]
+        for m in found["members"]
+    ]
+    totals = [
+        ["ensemble", *scores(found["ensemble"])],
+        ["averaged weights", *scores(found["averaged_weights"])],
+    ]
+    return (
+        "On "
+        f"data.{found['split']}:\n{table(header, members)}\n\n"
+        f"{table(['', 'error', 'NLL'], totals)}\n\n"
+        f"Two members disagree on {found['mean_disagreement']:.2%} of the labels, on average."
+    )
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:

@@ -65,26 +65,26 @@ class Holder:
         return not self.has_exited and time.time() - self.heartbeat < EXPIRY_SECONDS
 
 
-def _key(number: int) -> str:
-    return f"{FOLDER}/{number:08d}"
+def _key(folder: str, number: int) -> str:
+    return f"{folder}/{number:08d}"
 
 
-def _numbers(location: Location) -> list[int]:
-    return [int(name) for name in location.names(FOLDER) if name.isdigit()]
+def _numbers(location: Location, folder: str) -> list[int]:
+    return [int(name) for name in location.names(folder) if name.isdigit()]
 
 
-def holder(location: Location) -> Holder | None:
-    if not (numbers := _numbers(location)):
+def holder(location: Location, folder: str = FOLDER) -> Holder | None:
+    if not (numbers := _numbers(location, folder)):
         return None
-    key, facts = _key(max(numbers)), {}
+    key, facts = _key(folder, max(numbers)), {}
     with suppress(ValueError):  # The holder may have died between creating and filling it.
         facts = json.loads(location.read(key) or b"")
     return Holder(max(numbers), facts, location.modified(key) or 0.0)
 
 
 class Lease:
-    def __init__(self, location: Location) -> None:
-        self._location, self._released = location, threading.Event()
+    def __init__(self, location: Location, folder: str = FOLDER) -> None:
+        self._location, self._folder, self._released = location, folder, threading.Event()
         facts = {
             "host": socket.gethostname(),
             "machine": _machine(),
@@ -96,15 +96,16 @@ class Lease:
         while True:
             previous = self._vacated()
             self._number = previous.number + 1 if previous else 1
+            self._file = _key(folder, self._number)
             with suppress(FileExistsError):
-                location.create(_key(self._number), self._content)
+                location.create(self._file, self._content)
                 break
         self._beating = threading.Thread(target=self._beat, name="lease", daemon=True)
         self._beating.start()
 
     def _vacated(self) -> Holder | None:
         """The last holder, once it is known to be gone."""
-        first = holder(self._location)
+        first = holder(self._location, self._folder)
         if first is None or first.has_exited:
             return first
         if first.is_local and first.is_active:
@@ -112,11 +113,11 @@ class Lease:
         # Clocks differ, so a heartbeat that looks old must also be seen to stand still.
         left = EXPIRY_SECONDS - max(time.time() - first.heartbeat, 0)
         wait = max(left, 2 * HEARTBEAT_SECONDS)
-        log.info("Waiting up to %.0f s to see whether %s still writes this store.", wait, first)
+        log.info("Waiting up to %.0f s to see whether %s is still writing.", wait, first)
         deadline = time.monotonic() + wait
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 6)
-            if (now := holder(self._location)) is None:
+            if (now := holder(self._location, self._folder)) is None:
                 return None
             if now != first:
                 raise self._refusal(now)
@@ -129,19 +130,19 @@ class Lease:
         )
 
     def check(self) -> None:
-        is_newest = max(_numbers(self._location), default=0) == self._number
-        if not is_newest or self._location.read(_key(self._number)) != self._content:
+        is_newest = max(_numbers(self._location, self._folder), default=0) == self._number
+        if not is_newest or self._location.read(self._file) != self._content:
             raise RunError(f"Another driver has taken over {self._location}, so this one stops.")
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(LandscapeError, OSError):  # The next write reports it.
-                self._location.write(_key(self._number), self._content, self.check)
+                self._location.write(self._file, self._content, self.check)
 
     def release(self) -> None:
         self._released.set()
         self._beating.join()
         with suppress(LandscapeError):  # It then expires.
             self.check()
-            for number in _numbers(self._location):
-                self._location.remove(_key(number))
+            for number in _numbers(self._location, self._folder):
+                self._location.remove(_key(self._folder, number))

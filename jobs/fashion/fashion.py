@@ -5,9 +5,10 @@ program, this trains the ResNet and saves its trajectory.
 """
 
 import gzip
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,22 +76,42 @@ def resnet(width: int = 16) -> nn.Module:
     )
 
 
-def save_trajectory(folder: Path, epochs: int = 12, images: int = 10_000) -> None:
-    torch.manual_seed(0)
-    model, loader = resnet(), batches("train", images, shuffle=True)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
+def mlp(width: int = 128) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Flatten(), nn.Linear(784, width), nn.ReLU()),
+        *(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()),
+        nn.Linear(width, 10),
+    )
+
+
+def cnn(width: int = 16) -> nn.Module:
+    return nn.Sequential(
+        *(_convolution(1, width, 2), nn.ReLU(), _convolution(width, 2 * width, 2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(2 * width * 49, 4 * width), nn.BatchNorm1d(4 * width), nn.ReLU()),
+        nn.Linear(4 * width, 10),
+    )
+
+
+def fit(
+    model: nn.Module, loader: Batches, epochs: int, rate: Callable[[float], float], folder: Path
+) -> None:
+    """Plain SGD, saved after each epoch. `rate` takes the share of training that is done."""
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=5e-4)
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(model.state_dict(), folder / "epoch_0.pt")
-    for epoch in range(1, epochs + 1):
-        for inputs, labels in loader:
+    for epoch in range(epochs):
+        for step, (inputs, labels) in enumerate(loader):
+            optimizer.param_groups[0]["lr"] = rate((epoch + step / len(loader)) / epochs)
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs), labels).backward()
             optimizer.step()
-            schedule.step()
-        torch.save(model.state_dict(), folder / f"epoch_{epoch}.pt")
-        print(f"Trained epoch {epoch} of {epochs}")
+        torch.save(model.state_dict(), folder / f"epoch_{epoch + 1}.pt")
+
+
+def cosine(done: float) -> float:
+    return 0.05 * (1 + math.cos(math.pi * done))
 
 
 if __name__ == "__main__":
-    save_trajectory(Path(sys.argv[1]))
+    torch.manual_seed(0)
+    fit(resnet(), batches("train", 10_000, shuffle=True), 12, cosine, Path(sys.argv[1]))

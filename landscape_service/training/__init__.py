@@ -1,0 +1,1 @@
+"""Training a curve or a fast geometric ensemble, and evaluating ensembles."""

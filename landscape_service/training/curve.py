@@ -1,0 +1,108 @@
+"""Trains the bends of a curve between two fixed ends (Garipov et al. 2018)."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.curves import CurveKind, blend
+from landscape_service.core.errors import JobError, listed
+from landscape_service.core.objective import Batch, Objective
+from landscape_service.core.subspace import named_tensors, statistics_names
+from landscape_service.inputs.curves import Curve
+from landscape_service.training.loop import BatchLoss
+from landscape_service.training.schedules import curve_rate
+
+State = Mapping[str, Tensor]
+
+
+def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Collection[str]) -> None:
+    differing = [
+        n
+        for n, _ in model.named_parameters()
+        if not torch.equal(ends[0][n], ends[1][n].to(ends[0][n]))
+    ]
+    if fixed := [name for name in differing if name not in moving]:
+        raise JobError(
+            f"The ends differ in {listed(fixed)}, which model.vary leaves out. Widen it."
+        )
+    if not differing:
+        raise JobError("The two endpoints have identical weights. Give two different checkpoints.")
+
+
+class CurveTraining:
+    rate_key = "train.lr"
+
+    def __init__(
+        self,
+        objective: Objective,
+        kind: CurveKind,
+        ends: Sequence[State],
+        moving: Collection[str],
+        bends: int,
+        lr: float,
+        weight_decay: float,
+        steps: int,
+    ) -> None:
+        self._kind, self._lr, self._weight_decay, self._steps = kind, lr, weight_decay, steps
+        self._loss, self._bends = BatchLoss(objective), bends
+        self._statistics = statistics_names(objective.model)
+        self._ends = {
+            name: [end[name].to(like) for end in ends]
+            for name, like in named_tensors(objective.model).items()
+            if name in ends[0] and (like.is_floating_point() or like.is_complex())
+        }
+        self._places = np.linspace(0, 1, bends + 2)[1:-1].tolist()
+        self.tensors = {
+            name: torch.stack([self._between(name, t) for t in self._places]).requires_grad_()
+            for name in moving
+        }
+        # Other buffers that differ, such as an input's scale, go straight from end to end.
+        self._riding = [
+            name
+            for name, pair in self._ends.items()
+            if name not in (*moving, *self._statistics) and not torch.equal(*pair)
+        ]
+
+    def _between(self, name: str, t: float) -> Tensor:
+        first, last = self._ends[name]
+        if name in self._statistics and name.endswith("_var"):
+            return first ** (1 - t) * last**t
+        return torch.where(first == last, first, torch.lerp(first, last, t))
+
+    def rate(self, step: int) -> float:
+        return curve_rate(self._lr, step, self._steps)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.loss_at(float(torch.rand(())), batch)
+
+    def loss_at(self, t: float, batch: Batch) -> tuple[Tensor, Tensor]:
+        first, *inner, last = blend(self._kind, self._bends + 2, np.array([t]))[0].tolist()
+        point = {}
+        for name, bends in self.tensors.items():
+            fixed = first * self._ends[name][0] + last * self._ends[name][1]
+            point[name] = sum(
+                (share * bend for share, bend in zip(inner, bends, strict=True)), fixed
+            )
+        given = point | {name: self._between(name, t) for name in self._riding}
+        loss = torch.func.functional_call(
+            self._loss, {f"model.{k}": v for k, v in given.items()}, (batch,)
+        )
+        if not self._weight_decay:
+            return loss, loss
+        squares = sum(weight.abs().square().sum() for weight in point.values())
+        return loss, loss + self._weight_decay / 2 * squares
+
+    def after_step(self, step: int, save: Callable[[str, Any], None]) -> None:
+        pass
+
+    def result(self) -> Curve:
+        def bend(index: int, t: float) -> dict[str, Tensor]:
+            between = {name: self._between(name, t) for name in self._ends}
+            trained = {name: bends[index].detach().clone() for name, bends in self.tensors.items()}
+            return {name: tensor.cpu() for name, tensor in (between | trained).items()}
+
+        ends = [{name: pair[side].cpu() for name, pair in self._ends.items()} for side in (0, 1)]
+        return Curve(self._kind, [ends[0], *map(bend, range(self._bends), self._places), ends[1]])

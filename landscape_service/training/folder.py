@@ -1,0 +1,77 @@
+"""The folder that a training job writes: its progress, and its results."""
+
+import io
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from landscape_service.core.errors import JobError, listed
+from landscape_service.store.lease import Lease
+from landscape_service.store.location import Guard, Location
+
+FORMAT = 1
+_PROGRESS, _LEASE = "progress.bin", "training-lease"
+
+
+class TrainingFolder:
+    def __init__(self, location: Location, fingerprints: Mapping[str, str], guard: Guard) -> None:
+        self.location, self._fingerprints, self._guard = location, dict(fingerprints), guard
+
+    def write(self, name: str, contents: Any) -> None:
+        torch.save(contents, buffer := io.BytesIO())
+        self.location.write(name, buffer.getbuffer(), self._guard)
+
+    def save_progress(self, progress: Mapping[str, Any]) -> None:
+        self.write(_PROGRESS, {"format": FORMAT, "fingerprints": self._fingerprints, **progress})
+
+    def progress(self) -> dict[str, Any] | None:
+        if (saved := self.location.read(_PROGRESS)) is None:
+            return None
+        try:
+            found: dict[str, Any] = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
+            theirs, version = found["fingerprints"], found["format"]
+        except Exception as error:
+            raise JobError(
+                f"{self.location}/{_PROGRESS} is damaged. Start afresh with --overwrite."
+            ) from error
+        if version > FORMAT:
+            raise JobError(
+                f"{self.location} was written by a later release. Upgrade landscape-service."
+            )
+        ours = self._fingerprints
+        if differing := [part for part in theirs | ours if theirs.get(part) != ours.get(part)]:
+            raise JobError(
+                f"{self.location} belongs to a different job; these differ: "
+                f"{', '.join(differing)}. "
+                "Choose another output, undo the change, or start afresh with --overwrite."
+            )
+        return found
+
+
+def require_training_folder(location: Location) -> None:
+    location.require_reachable()
+    names = [name for name in location.names() if not name.startswith(".")]
+    if names and not {_PROGRESS, _LEASE} & set(names):
+        raise JobError(
+            f"{location} is not empty ({listed(names, 4)}), and no training job wrote it. It is "
+            "left as it is, also with --overwrite. Choose another output."
+        )
+
+
+@contextmanager
+def training_folder(
+    location: Location, fingerprints: Mapping[str, str], overwrite: bool
+) -> Iterator[TrainingFolder]:
+    require_training_folder(location)
+    lease = Lease(location, _LEASE)
+    try:
+        location.remove_partial_files()
+        for name in location.names() if overwrite else ():
+            if re.fullmatch(rf"{_PROGRESS}|curve\.pt|member_\d+\.pt", name):
+                location.remove(name)
+        yield TrainingFolder(location, fingerprints, lease.check)
+    finally:
+        lease.release()

@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import loss_landscapes
@@ -15,6 +16,8 @@ from torch_secorder.analysis import landscape as secorder
 
 from benchmarks.workloads import Workload, build
 from landscape_service import compute_loss_surface_2d
+
+_MOST_RUNS, _ENOUGH_SECONDS = 5, 60
 
 Directions = list[list[Tensor]]
 
@@ -77,34 +80,50 @@ def peak_flops(device: str) -> float:
     return 2 * side**3 / min(timed(lambda: matrix @ matrix)[0] for _ in range(8))
 
 
-def compare(name: str, device: str, repeats: int) -> None:
+def compare(name: str, device: str) -> None:
+    """The peers run before and after each of our runs, since a shared machine's speed drifts."""
     work = build(name, device)
     directions = work.directions()
+    costs: dict[str, list[float]] = {who: [] for who in PEERS}
+    surfaces = []
+
+    def time_peers() -> None:
+        for who, peer in PEERS.items():
+            private = replace(
+                work, model=copy.deepcopy(work.model)
+            )  # One leaves the weights moved.
+            for _ in range(2):
+                seconds, surface = timed(partial(peer, private, directions))
+                costs[who].append(seconds / work.peer_side**2)
+                surfaces.extend([] if surface is None else [surface])
+
+    peaks, runs = [peak_flops(device)], []
+    time_peers()
+    while len(runs) < _MOST_RUNS and sum(runs) < _ENOUGH_SECONDS:
+        seconds, surface = timed(partial(ours, work, directions))
+        runs.append(seconds)
+        time_peers()
+    stride = (work.side - 1) // (work.peer_side - 1)
+    for theirs in surfaces:
+        torch.testing.assert_close(surface[::stride, ::stride], theirs, rtol=1e-4, atol=1e-6)
+
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         work.model(work.inputs[:4])
     flops = counter.get_total_flops() * len(work.inputs) / 4
-    costs: dict[str, list[float]] = {who: [] for who in ("ours", *PEERS)}
-    stride = (work.side - 1) // (work.peer_side - 1)
-    for _ in range(repeats):
-        seconds, surface = timed(lambda: ours(work, directions))
-        costs["ours"].append(seconds / work.side**2)
-        for who, peer in PEERS.items():
-            private = copy.copy(work)
-            private.model = copy.deepcopy(work.model)  # One peer leaves the weights moved.
-            runs = [timed(partial(peer, private, directions)) for _ in range(2)]
-            costs[who].append(min(seconds for seconds, _ in runs) / work.peer_side**2)
-            if runs[0][1] is not None:
-                torch.testing.assert_close(
-                    surface[::stride, ::stride], runs[0][1], rtol=1e-4, atol=1e-6
-                )
-    own = statistics.median(costs["ours"])
-    share = flops / own / peak_flops(device)
-    print(f"\n{name}, {work.side} x {work.side}: {own * 1e3:.4g} ms a point")
-    print(f"  a plain forward pass at this rate would be {share:.0%} of the matrix-product peak")
-    for who in PEERS:
-        ratios = [theirs / mine for theirs, mine in zip(costs[who], costs["ours"], strict=True)]
+    own = [seconds / work.side**2 for seconds in runs]
+    typical, peak = statistics.median(own), max(*peaks, peak_flops(device))
+    print(
+        f"\n{name}, {work.side} x {work.side}: {typical * 1e3:.4g} ms a point, {len(runs)} "
+        "run(s), values agree"
+    )
+    print(
+        f"  counted as plain forward passes, {flops / typical / peak:.0%} of {peak / 1e9:.0f} "
+        "GFLOP/s"
+    )
+    for who, theirs in costs.items():
         print(
-            f"  {who:<16}{statistics.median(costs[who]) * 1e3:>9.4g} ms a point: we are "
-            f"{statistics.median(ratios):.3g}x as fast ({min(ratios):.3g} to {max(ratios):.3g})",
+            f"  {who:<16}{statistics.median(theirs) * 1e3:>9.4g} ms a point: we are "
+            f"{statistics.median(theirs) / typical:.3g}x as fast "
+            f"({min(theirs) / max(own):.3g} to {max(theirs) / min(own):.3g})",
             flush=True,
         )

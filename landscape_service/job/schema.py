@@ -105,7 +105,7 @@ class MeasureTable(LossTable):
 
 
 class RandomSpace(Table):
-    """Steps along Gaussian directions."""
+    """Steps along Gaussian directions. This is the default space."""
 
     kind: Literal["random"] = "random"
     seed: Seed = 0
@@ -185,16 +185,16 @@ class AxisTable(Table):
     min: float | None = None
     """May be left out where the space has landmarks, which the axis then covers."""
     max: float | None = None
-    """Likewise."""
+    """Like `min`."""
     points: Annotated[int, Field(ge=1)]
     """Evenly spaced, with both ends."""
 
 
 class GridTable(Table):
     x: AxisTable
-    """`{ min, max, points }`. Alone, it gives a line."""
+    """Alone, it gives a line."""
     y: AxisTable | None = None
-    """The second axis of a plane."""
+    """The second axis of a plane, with the same keys."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Measure only where the loss cannot be interpolated to this relative error."""
 
@@ -241,7 +241,7 @@ class Job(Table):
     """What every kind of job has."""
 
     output: Location | None = None
-    """A path or an `s3://` URL. By default `runs/NAME.zarr` for a job file `NAME.toml`."""
+    """A path or an `s3://` URL. By default `runs/JOB.zarr`, or `runs/JOB` for `train`."""
     model: ModelTable
     data: Annotated[dict[Name, DataTable], Field(min_length=1)]
     loss: LossTable | None = None

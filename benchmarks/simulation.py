@@ -1,0 +1,67 @@
+"""The real driver loop and store, with workers that are only simulated."""
+
+import heapq
+import tempfile
+import time
+
+import numpy as np
+
+from landscape_service.core.grid import Axis, Grid, Integers
+from landscape_service.core.progress import Progress
+from landscape_service.core.space import Space
+from landscape_service.driver.loop import Driver
+from landscape_service.driver.measuring import Measuring
+from landscape_service.driver.pool import Done, Event, Ready
+from landscape_service.store.location import Location
+from landscape_service.store.metadata import Header
+from landscape_service.store.writable import WritableStore, leased
+from landscape_service.store.writer import Writer
+
+WORKERS, POINT_SECONDS, SIDE = 256, 0.05, 321
+CALL_SECONDS = 0.0003  # Charged to the driver for each tile, in place of Ray's own work.
+
+
+class SimulatedPool:
+    """Each worker finishes its tiles in order, in real time."""
+
+    def __init__(self) -> None:
+        self._free_at = [0.0] * WORKERS
+        self._finishing: list[tuple[float, int, int]] = []
+        self._news: list[Event] = [Ready(n, "", {}, POINT_SECONDS) for n in range(WORKERS)]
+
+    def submit(self, worker: int, tile: Integers) -> None:
+        time.sleep(CALL_SECONDS)
+        start = max(self._free_at[worker], time.monotonic())
+        self._free_at[worker] = start + len(tile) * POINT_SECONDS
+        heapq.heappush(self._finishing, (self._free_at[worker], worker, len(tile)))
+
+    def poll(self, timeout: float) -> list[Event]:
+        news, self._news = self._news, []
+        if not news:
+            time.sleep(min(timeout, max(0, self._finishing[0][0] - time.monotonic())))
+        while self._finishing and self._finishing[0][0] <= time.monotonic():
+            _, worker, count = heapq.heappop(self._finishing)
+            news.append(Done(worker, np.random.rand(count, 2), count * POINT_SECONDS))
+        return news
+
+    def dismiss(self, worker: int) -> None:
+        pass
+
+    def expect(self, most_workers: int, seconds_of_work: float) -> None:
+        pass
+
+
+def main() -> None:
+    grid, space = Grid((Axis(-1, 1, SIDE),) * 2), Space("random", ["x", "y"], [0, 0])
+    header = Header(grid, space, ["a_loss", "a_accuracy"], ["a_loss"], {}, None, None, {})
+    with tempfile.TemporaryDirectory() as folder, leased(location := Location(folder)) as guard:
+        store, progress = WritableStore.create(location, guard, header, {}, {}), Progress()
+        writer, start = Writer(store), time.monotonic()
+        driver = Driver(SimulatedPool(), grid, 0, progress, lambda _: None, writer.check)
+        Measuring(store, driver, writer, progress).everything()
+        writer.close()
+        busy = store.evaluated * POINT_SECONDS / WORKERS / (time.monotonic() - start)
+    print(
+        f"\nsimulation: {WORKERS} workers at {POINT_SECONDS * 1e3:.0f} ms a point were "
+        f"{busy:.1%} busy"
+    )

@@ -1,0 +1,84 @@
+"""The manual's examples run, and its job reference is the schema."""
+
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from support import ROOT, cli, seeded
+
+from docs.reference import job_reference
+from landscape_service.job.file import read_document, read_job
+from landscape_service.job.schema import SweepJob
+from landscape_service.job.training_schema import EnsembleJob, TrainJob
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SMALL = ["--inline", "--set", "grid.x.points=5"]
+
+
+def test_the_job_reference_is_the_schema():
+    assert job_reference() in (ROOT / "docs" / "job.md").read_text(), (
+        "Run: python docs/reference.py"
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_examples_run(tmp_path, monkeypatch):
+    """In order: a block whose first line names a file is saved, and any other is run.
+
+    Blocks marked `skip` need a download or a cluster.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    ran = 0
+    for page in PAGES:
+        for language, marks, text in BLOCK.findall(page.read_text()):
+            if "skip" in marks:
+                continue
+            if named := re.match(r"# (\S+\.(py|toml))\n", text):
+                (tmp_path / named[1]).write_text(text)
+                if named[1] == "my_model.py":
+                    exec(text, scope := {})
+                    for seed, name in enumerate(
+                        ["final", "a", "b", "c", "epoch_1", "epoch_2", "epoch_3"]
+                    ):
+                        torch.save(seeded(scope["build"], seed).state_dict(), f"{name}.pt")
+            elif language == "python":
+                exec(text, {})
+                ran += 1
+            elif language == "sh":
+                for words in (shlex.split(line, comments=True) for line in text.splitlines()):
+                    if words[:1] == ["landscape"]:
+                        result = cli(*words[1:], *(SMALL if words[1] == "run" else []))
+                        assert result.exit_code == 0, f"{page.name}: {words}: {result.output}"
+                        ran += 1
+    sys.modules.pop("my_model", None)
+    assert ran > 15
+
+
+@pytest.mark.parametrize("job", sorted((ROOT / "jobs").rglob("*.toml")), ids=lambda job: job.stem)
+def test_the_example_jobs_are_valid(job):
+    kinds = {"grid": SweepJob, "train": TrainJob, "ensemble": EnsembleJob}
+    (table,) = kinds.keys() & read_document(job).keys()
+    assert getattr(read_job(job, kinds[table]).job, table)
+
+
+def test_the_wheel_holds_the_whole_package(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = set(wheel.namelist())
+    files = (path for path in (ROOT / "landscape_service").rglob("*.*") if path.suffix != ".pyc")
+    assert {str(path.relative_to(ROOT)) for path in files} <= packed

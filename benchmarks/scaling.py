@@ -43,7 +43,8 @@ def main() -> None:
     print("\nscaling, in points a second, one thread each")
     for name in SIDES:
         inline, two = steady_rate(name, None), steady_rate(name, 2)
-        line = f"  {name:<7} inline {inline:.4g}, two actors {two:.4g}: {two / inline / 2:.0%} of twice inline"
+        line = f"  {name:<7} inline {inline:.4g}, two actors {two:.4g}: "
+        line += f"{two / inline / 2:.0%} of twice inline"
         if name == "resnet":
             line += f", {two / steady_rate(name, 1):.2f}x one actor"
         print(line, flush=True)

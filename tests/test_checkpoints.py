@@ -1,5 +1,6 @@
 import argparse
 import os
+import types
 
 import nets
 import numpy as np
@@ -68,6 +69,16 @@ def test_the_old_format_saved_on_cuda_without_batch_counts(load, state, monkeypa
     monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:0")
     old = {name: tensor for name, tensor in state.items() if "tracked" not in name}
     torch.testing.assert_close(load(old, _use_new_zipfile_serialization=False), state)
+
+
+def test_harmless_extras_load_and_a_newer_pickle_is_explained(load, state):
+    extras = {"torch": torch.__version__, "options": types.SimpleNamespace(lr=0.1)}
+    torch.testing.assert_close(load({"model": state, **extras}), state)
+    with (
+        pytest.raises(JobError, match="newer kind of pickle"),
+        pytest.warns(UserWarning, match="protocol"),
+    ):
+        load(state, pickle_protocol=4)
 
 
 def test_half_precision(load, state):

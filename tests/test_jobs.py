@@ -170,18 +170,53 @@ def test_code_is_identified_by_its_syntax_tree(folder, tmp_path):
     assert "code (nets.py)" in cli("run", folder.job, "--inline").stderr
 
 
-def test_a_change_that_no_fingerprint_sees_is_caught_at_the_known_point(tmp_path):
-    model, scale = nets.mlp(), 1.0
+def test_live_code_is_identified_by_what_it_reads_or_else_by_the_known_point(tmp_path):
+    model, penalty, hidden = nets.mlp(), 1e-6, [1.0]
 
-    def go():
+    def go(metric=lambda z, y: (z.argmax(1) == y).sum()):
+        def loss(outputs, _):
+            return hidden[0] * outputs.sum() + penalty
+
         return sweep(
-            model, nets.batches([8]), lambda z, _: scale * z.sum(), output=tmp_path / "out", y=None
+            model,
+            nets.batches([8]),
+            loss,
+            metrics={"hits": metric},
+            output=tmp_path / "out",
+            y=None,
         )
 
     xr.testing.assert_identical(go(), go())
-    scale = 2.0
-    with pytest.raises(JobError, match="different job"):
+    with pytest.raises(JobError, match="these differ: measure"):
+        go(lambda z, y: (z.argmax(1) != y).sum())
+    hidden[0] = 2.0
+    with pytest.raises(JobError, match="now gives"):
         go()
+    hidden[0], penalty = 1.0, 3e-6
+    with pytest.raises(JobError, match="these differ: measure"):
+        go()
+
+
+@pytest.mark.parametrize("augmented", [False, True])
+def test_changed_data_is_noticed_behind_a_random_loader(tmp_path, augmented):
+    class Loader:
+        def __init__(self, x, y):
+            self.x, self.y = x, y
+
+        def __iter__(self):
+            kept = torch.from_numpy(generator.permutation(500)[:490])
+            noise = torch.from_numpy(generator.normal(0, 0.1 * augmented, (490, 4))).float()
+            yield self.x[kept] + noise, self.y[kept]
+
+    def go(*data):
+        return sweep(
+            model, Loader(*data), torch.nn.CrossEntropyLoss(), output=tmp_path / "out", y=None
+        )
+
+    model, ((x, y),), generator = nets.mlp(), nets.batches([500]), np.random.default_rng(0)
+    xr.testing.assert_identical(go(x, y), go(x, y))
+    with pytest.raises(JobError, match=r"these differ: data\.data"):
+        go(*((2 * x, y) if augmented else (x, y.roll(1))))
 
 
 def test_data_that_cannot_be_drawn_again_is_kept_in_the_store(folder):

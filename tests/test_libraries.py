@@ -80,6 +80,20 @@ def test_a_decoder_gets_its_labels(sequences):
     assert result.data_loss[0] == pytest.approx(model(**padded(sequences)).loss.item(), rel=1e-5)
 
 
+def test_a_decoder_that_also_runs_without_labels_gets_them(sequences):
+    sizes = {
+        f"{side}_{key}": 1
+        for side in ("encoder", "decoder")
+        for key in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.BartConfig(vocab_size=23, d_model=8, init_std=0.5, **sizes)
+    model, batch = transformers.BartForConditionalGeneration(config).eval(), padded(sequences)
+    batch["input_ids"] = (batch["input_ids"] + 1) % 23
+    for loss in (None, nn.CrossEntropyLoss()):
+        found = sweep(model, [batch], loss, **LINE).data_loss[0]
+        assert found == pytest.approx(model(**batch).loss.item(), rel=1e-5)
+
+
 def test_gpt2_is_normalised_per_output_unit_and_stays_tied(sequences, tmp_path):
     model = gpt2()
     result = sweep(model, [padded(sequences)], output=tmp_path / "out", **LINE)
@@ -119,6 +133,12 @@ def test_only_a_lora_adapter_moves_and_is_stored(sequences, tmp_path):
     line = sweep(model, [batch], vary=["*lora_*"], space=space, x=3, y=None)
     np.testing.assert_allclose(line.data_loss[::2], losses, rtol=1e-5)
     assert model(**batch).loss.item() == losses[1]
+
+
+def test_an_untrained_adapter_does_not_give_a_flat_picture(sequences):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    with pytest.raises(JobError, match=r"would be flat.*lora_B"):
+        sweep(peft.get_peft_model(gpt2(), config), [padded(sequences)], vary=["*lora_*"])
 
 
 def test_safetensors_without_the_tied_alias_and_in_shards(tmp_path):

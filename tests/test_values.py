@@ -340,3 +340,77 @@ def test_data_past_the_memory_budget_is_streamed_from_disk(monkeypatch):
     found = sweep(model, nets.batches(), F.cross_entropy, **SMALL)
     assert len(mapped) == 2
     np.testing.assert_array_equal(found.data_loss, expected.data_loss)
+
+
+def test_sorted_data_does_not_pass_a_weighted_mean_off_as_a_plain_one():
+    weights = torch.tensor([0.1, 1.0, 5.0])
+    batches = [(torch.randn(8, 4), torch.full((8,), label)) for label in range(3)]
+    with pytest.raises(JobError, match="combine"):
+        at_origin(nets.mlp(), batches, lambda z, y: F.cross_entropy(z, y, weights))
+
+
+def test_a_mean_that_could_be_over_samples_or_steps_is_refused_unless_torch_says():
+    model = nn.Linear(4, 1)
+    pairs = [(torch.randn(8, steps, 4), torch.rand(8, steps, 1)) for steps in (2, 9)]
+    batches = [{"x": x, "goal": y, "id": torch.arange(8)} for x, y in pairs]
+    with pytest.raises(JobError, match="more than one way"):
+        at_origin(model, batches, measure=lambda m, b: F.mse_loss(m(b["x"]), b["goal"]))
+    x, y = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
+    loss = F.binary_cross_entropy_with_logits
+    assert at_origin(model, pairs, loss) == pytest.approx(loss(model(x), y).item())
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y, index: (x, y, index),
+        lambda x, y, index: (x, y.byte(), ["name"] * len(y)),
+        lambda x, y, index: {"image": x, "label": y, "idx": index},
+    ],
+)
+def test_an_index_is_neither_input_nor_target(form):
+    class Subclass(nn.CrossEntropyLoss):
+        pass
+
+    model, indices = Masked(4, 16), torch.arange(16).split(7)
+    batches = [form(*batch, index) for batch, index in zip(nets.batches(), indices, strict=True)]
+    result = sweep(model, batches, Subclass(torch.ones(16)), **SMALL).isel(x=1, y=1)
+    found = result.data_loss.item(), result.data_accuracy.item()
+    assert found == pytest.approx(plain_metrics(model, nets.batches()))
+
+
+def test_a_mask_under_another_name_is_not_dropped():
+    batches = [{"x": x, "attention_mask": x > 0, "label": y} for x, y in nets.batches()]
+    with pytest.raises(JobError, match="attention_mask"):
+        at_origin(Masked(4, 3), batches, F.cross_entropy)
+
+
+@pytest.mark.parametrize("points", [3, 9001])
+def test_what_a_model_caches_does_not_outlive_its_point(points):
+    class Caching(nn.Linear):
+        def train(self, mode=True):
+            self.cache = {} if mode else self.cache
+            return super().train(mode)
+
+        def forward(self, x):
+            self.penalty = self.bias.square().sum()
+            return x @ self.weight.T + self.cache.setdefault("bias", 2 * self.bias)
+
+    model, x = Caching(4, 1).train().eval(), torch.randn(8, 4)
+    model(x)
+    space = {"kind": "parameters", "names": ["bias"]}
+    result = sweep(
+        model,
+        [x],
+        lambda z, _: 9 + z.mean() + 0.01 * model.penalty,
+        space=space,
+        x=(-1, 1, points),
+        y=None,
+    )
+    expected = 9 + (x @ model.weight.T).mean().item() + 2 * result.x + 0.01 * result.x**2
+    np.testing.assert_allclose(result.data_loss, expected, rtol=1e-6)

@@ -127,6 +127,8 @@ def surface_of(source: Source, most: int) -> Surface:
     if _shape(nodes) != _shape(source.nodes):
         remarks.append(f"Downsampled from {_shape(source.nodes)} to {_shape(nodes)}")
     values = np.where(missing, np.nan, source.read(nodes))
+    if values.size > 1 and (values == values.flat[0]).all():
+        remarks.append(f"Every value is {values.flat[0]:.6g}")
     return Surface(
         source, source.coordinates(nodes), values, missing, ". ".join(filter(None, remarks))
     )

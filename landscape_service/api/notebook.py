@@ -1,6 +1,5 @@
 """A sweep over live objects."""
 
-import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +20,7 @@ from landscape_service.driver.sweep import Sweep, run_sweep
 from landscape_service.inputs.batches import draw
 from landscape_service.inputs.binding import Combine, Metric, Scoring, bind
 from landscape_service.inputs.digests import digest
+from landscape_service.inputs.live_code import describe
 from landscape_service.job.fetching import inputs_of
 from landscape_service.job.file import JobFile, validated
 from landscape_service.job.loading import uncompiled, with_numerics
@@ -116,9 +116,9 @@ def sweep(
         )
         objective = with_numerics(bind(model, data.splits, scoring)[0], job.numerics, job.batchnorm)
         fingerprints = {
-            "model": digest(_described(model)),
+            "model": digest(describe(model)),
             "measure (loss and metrics)": digest(
-                [list(map(_described, (loss, measure, *(metrics or {}).values()))), rules]
+                [list(map(describe, (loss, measure, *(metrics or {}).values()))), rules]
             ),
             **sweep_fingerprints(job, objective, data, recipe),
         }
@@ -164,19 +164,3 @@ def _given(job: SweepJob, model: nn.Module, directions: Sequence[Any]) -> Recipe
     origin = select(model, job.model.vary)
     named = [as_direction(each, model, origin, "The direction") for each in directions]
     return Recipe(digest(named), lambda _: given_space(origin, named))
-
-
-def _described(function: Any) -> Any:
-    """What can be told of a live object. The store's known point catches other changes."""
-    if isinstance(function, nn.Module):
-        settings = {
-            k: v
-            for k, v in vars(function).items()
-            if isinstance(v, int | float | str) and k != "training"
-        }
-        return [type(function).__name__, settings, list(map(_described, function.children()))]
-    if isinstance(function, partial):
-        return [_described(function.func), function.args, function.keywords]
-    if inspect.isfunction(function):
-        return [function.__code__.co_names, function.__code__.co_consts, function.__defaults__]
-    return type(function).__name__

@@ -77,9 +77,10 @@ def _run(
             err=True,
         )
         raise
-    click.echo(f"Stored in {location}")
-    if estimate := Store.open(location.address).state.get("estimate"):
-        click.echo(describe_estimate(estimate))
+    status = Store.open(location.address).status()
+    click.echo(f"Measured {status.evaluated:,} of {status.points:,} points. Stored in {location}")
+    if status.estimate:
+        click.echo(describe_estimate(status.estimate))
     click.echo(f"Plot it with:\n  landscape plot {quoted} -o landscape.png")
 
 

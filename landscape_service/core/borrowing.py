@@ -35,7 +35,7 @@ def borrowed(device: torch.device, *roots: nn.Module) -> Iterator[None]:
         for module, _, buffers in states:
             for name, buffer in buffers.items():
                 module._buffers[name] = copies.get(id(buffer))
-        together.eval()
+        together.train().eval()  # Some models drop what they have cached when they start to train.
         yield
     finally:
         for root, mode in zip(roots, modes, strict=True):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from landscape_service.core.errors import listed
+
 _Builder = Callable[[Iterator[Any]], Any]
 
 
@@ -101,3 +103,15 @@ def joined(trees: Sequence[Any]) -> Any:
         return trees[0]
     build = flatten(trees[0])[1]
     return build([torch.cat(parts) for parts in zip(*map(tensors, trees), strict=True)])
+
+
+def sketch(tree: Any) -> str:
+    """Its form for a message, such as (float32[8, 4], int64[8])."""
+    if isinstance(tree, Tensor):
+        return f"{str(tree.dtype).removeprefix('torch.')}{list(tree.shape)}"
+    if not tensors(tree):
+        return type(tree).__name__
+    parts = (
+        f"{k}: {sketch(v)}" if isinstance(k, str) else sketch(v) for k, v in children(tree).items()
+    )
+    return f"({listed(parts)})"

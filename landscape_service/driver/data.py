@@ -11,7 +11,8 @@ import torch
 
 from landscape_service.core import tree
 from landscape_service.core.errors import JobError
-from landscape_service.inputs.batches import draw, raw_bytes
+from landscape_service.driver.likeness import Summary, resembles
+from landscape_service.inputs.batches import draw
 from landscape_service.inputs.digests import digest
 from landscape_service.store.metadata import SUBGROUP
 from landscape_service.store.store import Store
@@ -51,30 +52,24 @@ def fixed_data(sources: Mapping[str, Source], store: Store | None) -> Data:
         except JobError:  # A spent iterator. If it was random too, a resume is refused.
             again = batches
         if again is not batches and digest(again) != fingerprint:
-            tally = _tally(batches)
-            fingerprint = digest(
-                ["random", source.recipe, tally if tally == _tally(again) else None]
-            )
+            fingerprint = digest(["random", source.recipe])
             data.unrepeatable.append(split)
             log.info(
-                "data.%s differs from one seeded draw to the next, so the store keeps one.", split
+                "data.%s differs between seeded draws, so one draw is kept in the store.", split
             )
             if store and store.metadata.array(f"{SUBGROUP}/{_name(split)}"):
-                batches = _stored(store, split, batches)
+                stored = _stored(store, split, batches)
+                if resembles(*map(Summary.of, (stored, batches, again))):
+                    log.info("Using that draw. After changing the data, use --overwrite.")
+                    batches = stored
+                else:
+                    fingerprint = digest(batches)
         data.splits[split], data.fingerprints[f"data.{split}"] = batches, fingerprint
     return data
 
 
 def _name(split: str) -> str:
     return f"data_{split}"
-
-
-def _tally(batches: list[Any]) -> list[int]:
-    """How often each byte occurs, which shuffling does not change and other data does."""
-    counts = np.zeros(256, dtype=np.int64)
-    for tensor in tree.tensors(batches):
-        counts += np.bincount(np.frombuffer(raw_bytes(tensor), np.uint8), minlength=256)
-    return list(counts.tolist())
 
 
 def _stored(store: Store, split: str, fresh: list[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from landscape_service.core.borrowing import best_device
-from landscape_service.core.errors import JobError, RunError
+from landscape_service.core.errors import JobError, RunError, listed
 from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Grid
 from landscape_service.core.objective import Objective
@@ -149,6 +149,12 @@ def _with_known_point(task: Task) -> Task:
             "The loss is not finite at the origin: %s. That is stored like any result.", at_origin
         )
     task = replace(task, known_point=task.measure_known_point(device))
+    still = task.subspace.space.facts.get("zero_weights")
+    if still and task.known_point and task.known_point["losses"] == at_origin:
+        raise JobError(
+            f"The picture would be flat: {listed(still, 2)} are all zero, as in an untrained "
+            'adapter, so they stay put and the loss does not change. Set normalize = "unit".'
+        )
     if not task.reproduces(again := task.measure_known_point(device)):
         raise JobError(
             f"Evaluating one point twice gave {task.known_point} and then {again}. The model or "

@@ -1,6 +1,6 @@
 """A model that can be moved to any point of a subspace."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,9 @@ from landscape_service.core.subspace import (
     widened,
 )
 from landscape_service.evaluate.numerics import autocast, numerics
+
+_STANDARD = frozenset(vars(torch.nn.Module()))
+_ABSENT = object()
 
 
 def affine(row: Tensor, stack: Tensor) -> Tensor:
@@ -53,6 +56,8 @@ class Replica:
             for name, buffer in module._buffers.items()
             if buffer is not None
         ]
+        self._attributes = [(vars(m), _snapshot(vars(m))) for m in self.model.modules()]
+        self._caches: list[tuple[dict[str, Any], str, Any]] | None = None
         self._versions = [buffer._version for _, _, buffer, _ in self._buffers]
 
     @property
@@ -74,7 +79,7 @@ class Replica:
 
     def move_to(self, row: Tensor, names: Iterable[str] | None = None) -> None:
         """Write one point's weights, always from the origin."""
-        self._undo_forward_passes()
+        self.undo_forward_passes()
         rows = {dtype: row.to(dtype) for dtype in self._dtypes}
         for name in self.stacks if names is None else names:
             matrix, standing = self._products[name]
@@ -82,7 +87,13 @@ class Replica:
             if name in self.logarithmic:
                 standing.exp_()
 
-    def _undo_forward_passes(self) -> None:
+    def undo_forward_passes(self) -> None:
+        """A buffer that a pass changed, or a tensor that it cached, belongs to the last point."""
+        for attributes, name, original in self._caches or ():
+            if original is _ABSENT:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = _copied(original)
         for index, (owner, name, buffer, original) in enumerate(self._buffers):
             owner[name] = buffer
             if buffer._version != self._versions[index]:
@@ -100,6 +111,13 @@ class Replica:
                     outputs = tree.mapped(Tensor.detach, objective.forward(self.model, inputs))
             else:
                 outputs = objective.forward(self.model, inputs)
+        if self._caches is None:
+            self._caches = [
+                (attributes, name, before.get(name, _ABSENT))
+                for attributes, before in self._attributes
+                for name, now in _snapshot(attributes).items()
+                if list(map(id, tree.tensors(now))) != list(map(id, tree.tensors(before.get(name))))
+            ]
         return tree.mapped(widened, outputs)
 
     def recompute_statistics(self, batches: Iterable[Batch], channels_last: bool) -> None:
@@ -114,6 +132,18 @@ class Replica:
         finally:
             for layer in layers:
                 layer.training = False
+
+
+def _snapshot(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's own attributes that could hold a cache."""
+    kinds = (Tensor, dict, list, tuple, type(None))
+    return {
+        k: _copied(v) for k, v in attributes.items() if k not in _STANDARD and isinstance(v, kinds)
+    }
+
+
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, dict | list) else value
 
 
 def private_copy(inputs: Any, channels_last: bool = False) -> Any:

@@ -54,6 +54,7 @@ class TracedPath:
         replica, slices = self._replica, []
         linear = {k: stack for k, stack in replica.stacks.items() if k not in replica.logarithmic}
         for piece in tree.pieces(batch.inputs, self._plan.samples):
+            replica.undo_forward_passes()
             traced = self._trace(partial(replica.forward, private_copy(piece)))
             structure, data = traced.structure(), traced.take_data()
             if structure not in self._programs:

@@ -54,7 +54,7 @@ class Witness:
                 for ours, theirs in zip(found[1:], excerpts, strict=True)
             ):
                 raise Refusal("its outputs differ from the reference's")
-            close = torch.isclose(found[0][index], values[0], 20 * tolerance, 0, equal_nan=True)
+            close = torch.isclose(found[0][index], values[0], tolerance / 2, 0, equal_nan=True)
             if not close[smooth].all():
                 raise Refusal("its metrics differ from the reference's")
 

@@ -1,9 +1,7 @@
 """Joins a model, its batches and its losses into an objective, by trying them on one batch."""
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -16,9 +14,10 @@ from landscape_service.core import tree
 from landscape_service.core.borrowing import best_device, borrowed, random_state, seeded
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.objective import Batch, Objective, Rule, Score
-from landscape_service.inputs.calling import Divider, ModelCall, dividers, entry, whole_batch
-from landscape_service.inputs.combining import disturbed, infer_rules
-from landscape_service.inputs.scores import Classes, Custom, as_torch_loss, scalars, torch_scores
+from landscape_service.inputs.calling import Divider, ModelCall, entry, whole_batch
+from landscape_service.inputs.combining import infer_rules
+from landscape_service.inputs.readings import Readings, own_loss
+from landscape_service.inputs.scores import Custom, as_torch_loss, scalars, torch_scores
 
 Combine = Literal["mean", "sum", "whole"]
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
@@ -110,18 +109,23 @@ class _Binder:
 
     def _supervised(self) -> list[Score]:
         loss, shifted = self.scoring.loss, False
-        criterion = as_torch_loss(loss.function) if loss else None
-        if loss is None or isinstance(criterion, nn.CrossEntropyLoss):
-            own = self._own_cross_entropy()
-            shifted = own is not None and own.shifted
-            loss = loss or (Metric(own.criterion) if own else None)
-        outputs, targets = self._first_reading(needs_own_loss=loss is None)
+        readings = Readings(self.model, self.run, next(iter(self.given.values())))
+        if loss is None or isinstance(as_torch_loss(loss.function), nn.CrossEntropyLoss):
+            is_plain, shifted = readings.own_cross_entropy()
+            # Computed by us, it brings accuracy with it, and batches can be split.
+            loss = loss or (Metric(nn.CrossEntropyLoss()) if is_plain else None)
+        self.divide, outputs = readings.choose(needs_own_loss=loss is None)
+        targets = self.copied(self.divide(self.first).targets)
         scores: list[Score] = []
-        named = {"loss": loss or Metric(_own_loss), **self.scoring.metrics}
+        named = {"loss": loss or Metric(own_loss), **self.scoring.metrics}
         needs_outputs = False
+        given = (
+            f"The first batch is {tree.sketch(self.first)}, and its targets were taken to be "
+            f"{tree.sketch(targets)}. A single batch goes in a list: [(inputs, targets)]."
+        )
         for name, metric in named.items():
             criterion = None if metric.combine else as_torch_loss(metric.function)
-            with blame(f"Evaluating '{name}' at the model's own weights"):
+            with blame(f"Evaluating '{name}' at the model's own weights", given):
                 if criterion is None:
                     custom = _fitting(Custom(name, metric.function), outputs, targets)
                     needs_outputs |= not custom.on_logits
@@ -142,48 +146,6 @@ class _Binder:
                 for s in scores
             ]
         return scores
-
-    def _first_reading(self, needs_own_loss: bool) -> tuple[Any, Any]:
-        """Settle on the first way to call the model that works, and return what it gave."""
-        errors: list[Exception] = []
-        ran = False
-        for divide in dividers(self.model, self.first):
-            inputs, targets = divide(self.first)
-            try:
-                outputs, ran = self.run(inputs), True
-            except Exception as error:
-                errors.append(error)
-                continue
-            if not needs_own_loss or _own_loss(outputs, None) is not None:
-                self.divide = divide
-                return outputs, self.copied(targets)
-        if ran:
-            raise JobError(
-                "The job has no [loss], and the model returns no `loss` of its own. Add [loss] or "
-                "[measure], or put `labels` in the batches of a Hugging Face model."
-            )
-        if errors:
-            with blame("Calling the model on the first batch"):
-                raise errors[0]
-        raise JobError(
-            "The batches do not fit the model's forward(). A batch is (inputs, targets) or a dict "
-            "of arguments and `labels`; for any other form use [measure]."
-        )
-
-    def _own_cross_entropy(self) -> Classes | None:
-        """The cross-entropy of its logits that a model's own loss equals, if there is one."""
-        for divide in dividers(self.model, self.first):
-            inputs, labels = divide(self.first)
-            if "labels" not in inputs[1]:
-                continue
-            with suppress(Exception), disturbed(self.model, 0.1):
-                outputs, labels = self.run(inputs), self.copied(labels)
-                for shifted in (False, True):
-                    ours = Classes("loss", nn.CrossEntropyLoss(), True, shifted)
-                    value = float(ours(outputs, labels)["loss"])
-                    if math.isclose(value, float(entry(outputs, "loss")), rel_tol=1e-5):
-                        return ours
-        return None
 
     def _score(self, call: Any, found: Mapping[str, Tensor], combine: Combine | None) -> Score:
         names = [name for name in found if name != "weight"]
@@ -217,10 +179,6 @@ def _measure(function: Any, requires_grad: list[bool], model: nn.Module, batch: 
 
 def _as_they_are(outputs: Any, _: Any) -> Any:
     return outputs
-
-
-def _own_loss(outputs: Any, _: Any) -> Any:
-    return outputs if isinstance(outputs, Tensor) and outputs.ndim == 0 else entry(outputs, "loss")
 
 
 def _fitting(custom: Custom, outputs: Any, targets: Any) -> Custom:

@@ -1,9 +1,11 @@
 """Finds out how a user's metric combines over batches, by trying it on batches and their parts."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,29 +14,23 @@ from torch import Tensor, nn
 from landscape_service.core import tree
 from landscape_service.core.errors import JobError
 from landscape_service.core.objective import Batch, Count, Rule
-from landscape_service.inputs.calling import entry
+from landscape_service.inputs.calling import TARGET_KEYS, entry
 
 _IGNORED = -100
 _MOST_BATCHES = 6
 _TOLERANCE = 2e-5
 
 
-def _labels(targets: Any) -> Tensor:
-    """The targets themselves, or those inside a whole batch."""
-    labels = entry(targets, "labels")
-    return labels if isinstance(labels, Tensor) else tree.tensors(targets)[-1]
+def _labels(targets: Any) -> list[Tensor]:
+    """The tensors whose entries a mean might be over: the targets, or those in a whole batch."""
+    named = [found for key in TARGET_KEYS if isinstance(found := entry(targets, key), Tensor)]
+    tensors = tree.tensors(targets)
+    return named[:1] or (tensors[-1:] if len(tensors) <= 2 else tensors)
 
 
-def _samples(targets: Any) -> int:
-    return tree.rows(targets)
-
-
-def _unpadded(targets: Any) -> Tensor:
-    return (_labels(targets) != _IGNORED).sum()
-
-
-def _unpadded_after_shift(targets: Any) -> Tensor:
-    return (_labels(targets)[:, 1:] != _IGNORED).sum()
+def _unpadded(which: int, shifted: bool, targets: Any) -> Tensor:
+    labels = _labels(targets)[which]
+    return ((labels[:, 1:] if shifted else labels) != _IGNORED).sum()
 
 
 @dataclass(frozen=True)
@@ -71,16 +67,18 @@ def infer_rules(
 def _counts(batches: Sequence[Batch]) -> dict[Count, Tensor]:
     """The counts that apply to this data, each with its value for every batch."""
     found: dict[Count, Tensor] = {}
-    for count in (_samples, _unpadded, _unpadded_after_shift):
+    options = itertools.product(range(len(_labels(batches[0].targets))), (False, True))
+    candidates: list[Count] = [tree.rows, *(partial(_unpadded, *option) for option in options)]
+    for count in candidates:
         with suppress(IndexError):
             found[count] = torch.tensor([float(count(b.targets)) for b in batches]).double()
     return found
 
 
 def _telling(batches: Sequence[Batch], counts: Mapping[Count, Tensor]) -> Iterator[Batch]:
-    """Batches from all through the data, and the one with the fewest labels for its size."""
+    """Batches from all over the data, the one with the fewest labels for its size, then a mix."""
     spread = torch.linspace(0, len(batches) - 1, min(len(batches), _MOST_BATCHES)).round().long()
-    sparsest = (counts.get(_unpadded, counts[_samples]) / counts[_samples]).argmin()
+    sparsest = ([*counts.values()][:2][-1] / counts[tree.rows]).argmin()
     for index in dict.fromkeys([*spread.tolist(), int(sparsest)]):
         batch = batches[index]
         if tree.rows(batch) < 3:
@@ -88,6 +86,9 @@ def _telling(batches: Sequence[Batch], counts: Mapping[Count, Tensor]) -> Iterat
                 batch = tree.joined(batches[max(index - 2, 0) :][:5])
         if tree.rows(batch) > 1:
             yield batch
+    # In sorted data, a batch's samples may all weigh the same while those of two batches do not.
+    with suppress(RuntimeError):
+        yield tree.joined([tree.sliced(batches[index], 0, 2) for index in spread.tolist()])
 
 
 def _experiments(forward: Callable[[Any], Any], score: Any, batch: Batch) -> Evidence:
@@ -131,7 +132,7 @@ def _only_rule(name: str, evidence: Evidence, counts: Mapping[Count, Tensor]) ->
         finding = "could combine in more than one way"
     raise JobError(
         f"'{name}' {finding}, so its value over several batches is not defined. Say "
-        'combine = "mean" (batches weighted by their samples), "sum" or "whole" (once, on all '
+        'combine = "mean" (each batch weighted by len(targets)), "sum" or "whole" (once, on all '
         'outputs), or return a dict whose "weight" is the number of items that it averages.'
     )
 

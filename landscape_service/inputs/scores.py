@@ -21,6 +21,12 @@ _AS_MODULE: dict[Any, type[nn.Module]] = {
     functional.nll_loss: nn.NLLLoss,
     functional.mse_loss: nn.MSELoss,
     functional.l1_loss: nn.L1Loss,
+    functional.smooth_l1_loss: nn.SmoothL1Loss,
+    functional.huber_loss: nn.HuberLoss,
+    functional.kl_div: nn.KLDivLoss,
+    functional.poisson_nll_loss: nn.PoissonNLLLoss,
+    functional.binary_cross_entropy: nn.BCELoss,
+    functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
 }
 
 
@@ -60,7 +66,8 @@ def as_torch_loss(function: Any) -> Any:
         plain, keywords = function.func, function.keywords
     if module := next((kind for known, kind in _AS_MODULE.items() if known is plain), None):
         return module(**keywords)
-    is_torch_loss = type(function).__module__ == nn.modules.loss.__name__
+    forward = getattr(type(function), "forward", None)
+    is_torch_loss = getattr(forward, "__module__", None) == nn.modules.loss.__name__
     return function if is_torch_loss else None
 
 
@@ -117,7 +124,7 @@ class Classes:
 
     def _labels(self, targets: Tensor) -> Tensor:
         if not self.shifted:
-            return targets
+            return targets.long()
         # Padding the labels, unlike cutting the logits, copies nothing large.
         return functional.pad(targets[..., 1:], (0, 1), value=self.criterion.ignore_index)
 
@@ -135,7 +142,8 @@ def torch_scores(
         raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
     if not isinstance(targets, Tensor):
         raise JobError(
-            f"'{name}' needs a tensor of targets, and the batches have none. A batch is (inputs, "
+            f"'{name}' needs a tensor of targets, not a {type(targets).__name__}. A batch is "
+            "(inputs, "
             "targets) or a dict with `labels`; a single batch goes in a list."
         )
     summed = criterion.reduction == "sum"

@@ -6,6 +6,7 @@ import pickle
 import re
 from collections import OrderedDict
 from pathlib import Path, PosixPath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ _IN_A_FOLDER = (
 _multiarray: Any = np._core.multiarray  # type: ignore[attr-defined]
 _ALLOWED: list[Any] = [
     argparse.Namespace,
+    SimpleNamespace,
     PosixPath,
+    torch.torch_version.TorchVersion,
     np.dtype,
     np.ndarray,
     *{type(np.dtype(code)) for code in "?bBhHiIlLefdU"},
@@ -91,11 +94,14 @@ def _read_shards(index: Path) -> dict[str, Any]:
 
 
 def _explain(path: Path, error: Exception) -> str:
-    needed = re.search(r"GLOBAL (\S+)", str(error))
-    if (isinstance(error, pickle.UnpicklingError) and needed) or "TorchScript" in str(error):
+    needed = re.search(r"GLOBAL (\S+)|(Unsupported operand 149|TorchScript)", str(error))
+    if needed:
+        what = (
+            f"pickled objects ({needed[1]})" if needed[1] else "a script or a newer kind of pickle"
+        )
         return (
-            f"{path} holds pickled objects ({needed[1] if needed else 'TorchScript'}), and loading "
-            "them could run code. If you trust the file, save its weights alone:\n"
+            f"{path} holds {what}, and loading that could run code. If you trust the file, "
+            "save its weights alone, from a program in which its classes are defined:\n"
             f"  torch.save(torch.load({str(path)!r}, weights_only=False).state_dict(), "
             "'weights.pt')\n"
             "If it holds a dict, take the entry with the weights in place of .state_dict()."

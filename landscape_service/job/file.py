@@ -69,8 +69,8 @@ def read_document(path: Path) -> dict[str, Any]:
         raise JobError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise JobError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, paths use /, and "
-            "numbers are written like 0.5."
+            f"{path} is not valid TOML: {error}. Check that line for curly quotes, "
+            "non-breaking spaces, backslashes in a path, or text from around a pasted example."
         ) from error
 
 

@@ -19,6 +19,8 @@ class Marks:
     names: list[str]
     """Of each point. Along a trajectory, only the ends have one."""
     minima: Floats
+    centre: Floats
+    """The model's own weights, where the axes are steps away from them."""
 
 
 def marks_of(surface: Surface) -> Marks:
@@ -36,6 +38,9 @@ def marks_of(surface: Surface) -> Marks:
         np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),
         names,
         np.array([[m["x"], m["y"]] for m in minima if not m["on_border"]][:_MOST_MINIMA]).reshape(
+            -1, 2
+        ),
+        np.array([] if space.landmarks or space.kind == "parameters" else space.centre).reshape(
             -1, 2
         ),
     )

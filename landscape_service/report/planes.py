@@ -8,12 +8,14 @@ from matplotlib import patheffects, ticker
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.patches import Patch
+from scipy import ndimage
 
 from landscape_service.analysis.surface import Surface, space_of
 from landscape_service.core.grid import Floats
 from landscape_service.report.marks import marks_of
 from landscape_service.report.style import Range
 
+_LEAST_CONTOUR_SIDE = 200
 COLOURS = "viridis"
 _NOT_FINITE, _UNMEASURED = "#d6336c", "#d9d9d9"
 _OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="#222222")]
@@ -51,8 +53,9 @@ def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
     values = _drawable(surface, replace(shown, low=steps[0], high=steps[-1]))
     if min(values.shape) < 2 or not values.count():
         return draw_heatmap(axes, surface, shown, levels)
+    *mesh, values = _smoothed(surface, values) if shown.log else (*surface.axes, values)
     filled = axes.contourf(
-        *surface.axes,
+        *mesh,
         values,
         steps,
         norm=_norm(shown),
@@ -62,7 +65,7 @@ def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
     )
     if values.min() < values.max():
         lines = axes.contour(
-            *surface.axes,
+            *mesh,
             values,
             steps,
             colors="white",
@@ -73,6 +76,17 @@ def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
         )
         axes.clabel(lines, lines.levels[1::2], fmt="%.4g", fontsize=7)
     return filled
+
+
+def _smoothed(surface: Surface, values: Any) -> tuple[Any, ...]:
+    """Contours are interpolated linearly, which on a coarse grid bunches them at steep cells."""
+    zoom = [((n - 1) * max(1, _LEAST_CONTOUR_SIDE // n) + 1) / n for n in values.shape]
+    finer = np.exp(ndimage.zoom(np.log(values.filled(np.nan)), zoom, order=1, mode="nearest"))
+    x, y = (
+        ndimage.zoom(a, z, order=1, mode="nearest")
+        for a, z in zip(surface.axes, zoom[::-1], strict=True)
+    )
+    return x, y, np.ma.masked_invalid(finer).clip(values.min(), values.max())
 
 
 def draw_heatmap(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
@@ -141,6 +155,8 @@ def draw_marks(axes: Any, surface: Surface) -> list[Any]:
     for name, point in zip(marks.names, marks.points, strict=True):
         options = {"color": "white", "fontsize": 8, "path_effects": _OUTLINE, "parse_math": False}
         axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", **options)
+    if len(marks.centre):
+        entries += axes.plot(*marks.centre.T, "+", markersize=7, label="model's weights", **light)
     if len(marks.minima):
         entries += axes.plot(
             *marks.minima.T, "*", markersize=7, label="minimum", **light | {"color": "#ffa94d"}

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -28,7 +28,9 @@ def random_space(
     biases: bool = False,
 ) -> Subspace:
     directions = [random_direction(model, origin, normalize, biases, [seed, 0])]
-    facts = {}
+    facts: dict[str, Any] = {}
+    if still := [name for name, part in directions[0].items() if not part.any()]:
+        facts["zero_weights"] = still
     if axes == 2:
         for draw in range(1, _MOST_DRAWS):
             second = random_direction(model, origin, normalize, biases, [seed, draw])

@@ -53,7 +53,8 @@ class Store:
                 "interrupted. Run its job."
             )
         raise JobError(
-            f"{location} is not a landscape store. Give the `output` of a job that has run."
+            f"{location} is not a landscape store. Give the `output` of a job that has run, "
+            "which for JOB.toml is runs/JOB.zarr by default."
         )
 
     @property

@@ -46,6 +46,7 @@ from landscape_service import JobError, open_landscape, run, sweep
         ({"measure": {"call": "nets:bowl"}}, "takes the place of [loss]"),
         ({"output": "runs\new.zarr"}, "Write paths with /"),
         ({"output": "s3://key:secret@bucket/a"}, "may not hold a password"),
+        ({"output": "s3://bucket/run[1].zarr"}, "cannot hold"),
         ({"numerics": {"batchnorm": "interpolate"}}, "made of checkpoints"),
     ],
 )
@@ -117,6 +118,12 @@ def test_an_exception_shows_the_users_traceback_and_the_point(folder):
     assert 'nets.py", line' in result.stderr
     assert "ArithmeticError: a scripted failure" in result.stderr
     assert "landscape_service/" not in result.stderr
+
+
+def test_a_slow_point_or_disk_is_not_taken_for_a_frozen_worker(folder, monkeypatch):
+    monkeypatch.setattr("landscape_service.driver.loop._Worker.is_late", lambda *_: True)
+    run(folder.scripted(delay=0.001), inline=True)
+    assert_bowl(folder.store)
 
 
 def test_a_resume_measures_only_what_is_missing(folder):

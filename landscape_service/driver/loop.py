@@ -67,7 +67,10 @@ class Driver:
         while self._backlog or self._out:
             self._feed()
             self._resize(last)
-            for event in self._pool.poll(0.2):
+            events = self._pool.poll(0.2)
+            # Straight after a poll, so that a pause of the driver is not blamed on the workers.
+            self._end_frozen_workers(heard={event.worker for event in events})
+            for event in events:
                 if isinstance(event, Ready):
                     self._workers[event.worker] = _Worker(
                         event.seconds_per_point, event.points_per_call
@@ -77,7 +80,6 @@ class Driver:
                     self._finish(event, deliver)
                 else:
                     self._recover(event)
-            self._end_frozen_workers()
             self._progress.show(len(self._workers))
             self._on_tick()
 
@@ -155,9 +157,9 @@ class Driver:
             deliver(tile.cells, done.values)
             self._progress.advance(len(tile.cells))
 
-    def _end_frozen_workers(self) -> None:
+    def _end_frozen_workers(self, heard: set[int]) -> None:
         for number, worker in list(self._workers.items()):
-            if worker.tiles:
+            if worker.tiles and number not in heard:
                 # A point may really be slow, so it gets longer each time.
                 allowance = 4 ** worker.tiles[0].losses
                 if worker.is_late(10 * allowance, PATIENCE_SECONDS * allowance):

@@ -1,6 +1,7 @@
 """A folder or an S3 prefix, with the few operations that a store needs."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ class Location:
         self.remote = is_url(text)
         if self.remote and not text.startswith("s3://"):
             raise JobError(f"{text}: a store is a path or an s3:// URL.")
+        if self.remote and glob.has_magic(text):  # s3fs would take it for a pattern.
+            raise JobError(f"{text}: the name of a store on S3 cannot hold *, ? or [.")
         self.address = text.rstrip("/") if self.remote else str(Path(text).expanduser().resolve())
         self.files = filesystem(self.address)
 

@@ -98,6 +98,10 @@ def tied():
     return nn.Sequential(first, norm(), second)
 
 
+def deep_residual():
+    return Apply(lambda m, x: (m.b(m.a(x).relu()) + x).relu(), a=conv(), b=conv())
+
+
 def write_through_a_view(m, x):
     y = m.a(x)
     y[:, 0] *= 2
@@ -120,6 +124,19 @@ BLOCKS = {
     "folded": lambda: nn.Sequential(conv(bias=False, groups=2), norm(), nn.ReLU()),
     "no affine": lambda: nn.Sequential(conv(padding_mode="reflect"), norm(affine=False)),
     "residual": lambda: Apply(lambda m, x: (m.n(m.a(x)) + x).relu(), a=conv(), n=norm()),
+    "two residuals": lambda: nn.Sequential(deep_residual(), deep_residual()),
+    "summand read later": lambda: Apply(
+        lambda m, x: (m.b(m.a(y := x.relu())) + y) * y, a=conv(), b=conv()
+    ),
+    "view of a summand": lambda: Apply(
+        lambda m, x: (y := m.a(x).relu())[:, :1] * (m.b(m.a(y)) + y), a=conv(), b=conv()
+    ),
+    "products": lambda: Apply(
+        lambda m, x: torch.addmm(
+            m.a.bias, torch.addmm(rows := x.reshape(-1, WIDTH), rows.tanh(), m.a.weight), m.a.weight
+        ).view(x.shape),
+        a=nn.Linear(WIDTH, WIDTH),
+    ),
     "doubled": lambda: Apply(lambda m, x: (y := m.a(x)) + y, a=conv()),
     "branches": lambda: Apply(lambda m, x: (m.a(x) + m.b(x)).relu(), a=conv(), b=conv()),
     "output also bypasses": lambda: Apply(lambda m, x: m.n(y := m.a(x)) - y, a=conv(), n=norm()),
@@ -223,6 +240,22 @@ def test_a_path_that_is_wrong_only_at_a_corner_is_refused(monkeypatch):
 
     monkeypatch.setattr(traced, "affine", clipped)
     assert accepted_plans(network("convolution"), [Plan(traced=True, points=2)]) == []
+
+
+@pytest.mark.parametrize("block", ["folded", "residual"])
+@pytest.mark.parametrize("plan", PLANS, ids=str)
+def test_a_nan_that_no_check_meets_still_reaches_the_loss(block, plan):
+    """Only the step (0.3, -0.7) makes one, and it must pass the ReLUs that follow."""
+    gate = Apply(
+        lambda m, x: m.a(x) + 0 * ((m.a.bias - m.hole).square().sum() - 1e-8).sqrt(), a=conv()
+    )
+    model = nn.Sequential(gate, network(block)).eval()
+    stacks = random_space(model, select(model), 2, biases=True).stacks
+    gate.hole = torch.tensor([1, *POINTS[0]], dtype=torch.float32) @ stacks["0.a.bias"]
+    with evaluating(model, images()) as (evaluator, expected):
+        assert np.isnan(expected).tolist() == [True, False, False, False, False]
+        evaluator.adopt(plan)
+        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-4)
 
 
 def test_a_loss_that_reads_the_weights_sees_the_moved_ones():

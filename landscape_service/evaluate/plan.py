@@ -25,7 +25,7 @@ class Plan:
             f"{self.samples} samples a call": self.samples,
             "channels-last": self.channels_last,
             "linear caching": self.linear,
-            "fused convolutions": self.fused,
+            "oneDNN kernels": self.fused,
             "compiled": self.compiled,
             "CUDA graph": self.cuda_graph,
         }

@@ -72,7 +72,7 @@ class _Search:
             samples=samples,
             channels_last=found.convolutional,
             linear=True,
-            fused=found.convolutional and self._device == "cpu",
+            fused=points == 1 and self._device == "cpu",
             cuda_graph=self._device == "cuda",
         )
         yield plan
@@ -103,9 +103,11 @@ class _Search:
         yield sized(samples, plan.points // 2)
         if plan.points < _FEW_POINTS:  # With more, fewer points shrink a call at no cost.
             yield sized(samples // 2, plan.points)
-        yield sized(samples, plan.points * 8)
+        if plan.points > 1 or self._device == "cuda":
+            yield sized(samples, plan.points * 8)
+        if plan.traced and plan.points == 1 and self._device == "cpu":
+            yield replace(plan, fused=not plan.fused)
         if self._survey.convolutional:
-            yield replace(plan, fused=False)
             yield replace(plan, fused=False, channels_last=not plan.channels_last)
         if plan.traced:
             yield replace(plan, linear=not plan.linear)

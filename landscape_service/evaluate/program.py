@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from landscape_service.evaluate import rewrite
+from landscape_service.evaluate.graphs import dependencies, prune
+from landscape_service.evaluate.onednn import use_onednn
 from landscape_service.evaluate.plan import Plan
 
 
@@ -26,17 +28,17 @@ class Program:
     """Runs `per_data` for each slice, `per_point` for each point, and `body` for each pair."""
 
     def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Tensor]) -> None:
-        rewrite.prune(graph)
+        prune(graph)
         if plan.linear:
             rewrite.cache_linear_layers(graph, stacks)
         rewrite.fold_batchnorm(graph)
         if plan.channels_last:
             rewrite.use_channels_last(graph)
         if plan.fused:
-            rewrite.fuse_convolutions(graph)
+            use_onednn(graph)
         rewrite.reuse_memory(graph)
 
-        depends = rewrite.dependencies(graph)
+        depends = dependencies(graph)
         steps = [node for node in graph.nodes if node.op == "call_function"]
         once, per_data, per_point, body = (
             [node for node in steps if depends[node] == set(roles)]

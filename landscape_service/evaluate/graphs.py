@@ -1,0 +1,59 @@
+"""Reading and editing a traced graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+
+def dependencies(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
+    """Which of "weight" and "data" each value depends on."""
+    found: dict[fx.Node, frozenset[str]] = {}
+    for node in graph.nodes:
+        own = frozenset({"weight", "data"} & node.meta.keys())
+        found[node] = own.union(*(found[source] for source in node.all_input_nodes))
+    return found
+
+
+def prune(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if not node.users and node.op != "output":
+            graph.erase_node(node)
+
+
+def operation(node: Any) -> Any:
+    return getattr(getattr(node, "target", None), "overloadpacket", None)
+
+
+def arguments(node: Any) -> list[Any]:
+    """The node's positional arguments, with the defaults filled in."""
+    declared = [argument for argument in node.target._schema.arguments if not argument.kwarg_only]
+    return [*node.args, *(argument.default_value for argument in declared[len(node.args) :])]
+
+
+def insert_before(node: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    with node.graph.inserting_before(node):
+        return node.graph.call_function(function, args, kwargs)
+
+
+def substitute(node: fx.Node, function: Callable[..., Any], *args: Any) -> None:
+    replacement = insert_before(node, function, *args)
+    replacement.meta.update(node.meta)
+    node.replace_all_uses_with(replacement)
+
+
+def sole_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def is_plain_sum(node: fx.Node) -> bool:
+    """Whether `node` adds two different tensors of its own shape and type."""
+    alike = [
+        source
+        for source in node.all_input_nodes
+        if all(source.meta.get(key) == node.meta.get(key) for key in ("shape", "dtype"))
+    ]
+    return node.target is aten.add.Tensor and len(alike) == 2 and not node.kwargs

@@ -75,9 +75,14 @@ def timed(call: Callable[[], Tensor | None]) -> tuple[float, Tensor | None]:
 
 
 def peak_flops(device: str) -> float:
+    """Of a large matrix product. On a CPU, by the faster of BLAS and oneDNN."""
     side = 8192 if device == "cuda" else 1536
     matrix = torch.randn(side, side, device=device)
-    return 2 * side**3 / min(timed(lambda: matrix @ matrix)[0] for _ in range(8))
+    products = [partial(torch.mm, matrix, matrix)]
+    if device == "cpu":
+        onednn = torch.ops.mkldnn._linear_pointwise
+        products.append(partial(onednn, matrix, matrix, None, "none", [], ""))
+    return 2 * side**3 / min(timed(product)[0] for product in products * 8)
 
 
 def compare(name: str, device: str) -> None:
@@ -89,9 +94,8 @@ def compare(name: str, device: str) -> None:
 
     def time_peers() -> None:
         for who, peer in PEERS.items():
-            private = replace(
-                work, model=copy.deepcopy(work.model)
-            )  # One leaves the weights moved.
+            # One of them leaves the weights moved.
+            private = replace(work, model=copy.deepcopy(work.model))
             for _ in range(2):
                 seconds, surface = timed(partial(peer, private, directions))
                 costs[who].append(seconds / work.peer_side**2)

@@ -74,7 +74,8 @@ def test_a_point_that_kills_workers_is_isolated(folder, go):
     stored = assert_bowl(folder.store, complete=False)
     assert len(stored) == 24
     assert (0.5, -1) not in stored
-    assert folder.evaluations()[0.5, -1] in (2, 3)
+    # Twice alone, after at most two tiles that it shared.
+    assert 2 <= folder.evaluations()[0.5, -1] <= 4
 
 
 def test_a_workers_exception_comes_back_with_its_traceback(folder, go):

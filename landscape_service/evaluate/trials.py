@@ -25,12 +25,8 @@ def sample_count(objective: Objective) -> int:
 class Trials:
     def __init__(self, replica: Replica, objective: Objective, probes: Tensor, budget: int) -> None:
         """`probes` are an off-centre point and the corners; `budget` is for cached values."""
-        self.replica, self.objective, self._probes, self._budget = (
-            replica,
-            objective,
-            probes,
-            budget,
-        )
+        self.replica, self.objective = replica, objective
+        self._probes, self._budget = probes, budget
         self.batch_size = max(tree.rows(batches[0]) for batches in objective.splits.values())
         self._total = sample_count(objective)
         self._witnesses: dict[tuple[int, int], Witness] = {}

@@ -14,6 +14,7 @@ Scale = Literal["auto", "linear", "log"]
 
 _LOG_RATIO = 20
 _MOST_DECADES = 6
+_LARGEST_POWER = 100  # Matplotlib's ticks overflow on a much wider range.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def choose_range(
     )
     wide = may_be_log and np.quantile(positive, 0.95) > _LOG_RATIO * positive.min()
     log = scale == "log" or (scale == "auto" and bool(wide))
-    bottom, top = _limits(np.log10(positive), log) if log else _limits(values, log)
+    drawn = np.log10(positive).clip(-_LARGEST_POWER, _LARGEST_POWER) if log else values
+    bottom, top = _limits(drawn, log)
     bottom, top = (10**bottom, 10**top) if log else (bottom, top)
     bottom, top = bottom if low is None else low, top if high is None else high
     if bottom >= top and (low is not None or high is not None):

@@ -39,7 +39,7 @@ def chaos(folder, cluster, kills):
     choice = random.Random(0)
     # Random kills are not the fault of the point that they happen to meet.
     job = folder.scripted(
-        delay=POINT_SECONDS, x=257, y=257, execution={"gpus_per_worker": 0, "retries": 20}
+        delay=POINT_SECONDS, x=257, y=513, execution={"gpus_per_worker": 0, "retries": 20}
     )
     nodes = [cluster.add_node() for _ in range(3)]
 
@@ -67,8 +67,10 @@ def chaos(folder, cluster, kills):
     wait_until(lambda: stored_count(folder.store))
     (reader := Reader(folder.store)).start()
     for number in range(kills):
-        wait_until(active_workers)
-        time.sleep(choice.uniform(0, 2))
+        # Results must flow again first, or most kills would only meet workers that are starting.
+        stored = len(reader.seen)
+        wait_until(lambda stored=stored: reader.failure or len(reader.seen) > stored)
+        time.sleep(choice.uniform(0, 1.5))
         workers = wait_until(active_workers)
         kind = choice.choices(["worker", "node", "driver"], [7, 2, 1])[0]
         hit = [choice.choice(workers)]
@@ -92,7 +94,7 @@ def chaos(folder, cluster, kills):
     driver.terminate()
     driver.wait()
     redone = work_redone(folder.calls(), victims)
-    folder.scripted(x=257, y=257, execution={"gpus_per_worker": 0})
+    folder.scripted(x=257, y=513, execution={"gpus_per_worker": 0})
     finish(start())
     reader.stop.set()
     reader.join()

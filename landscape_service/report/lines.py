@@ -56,11 +56,11 @@ def draw_lines(
     if any((~np.isfinite(line.values) & ~line.missing).any() for line in left):
         entries.append((_mark_gaps(axes, left), "NaN or infinite"))
     shown = choose_range([line.finite for line in left], scale, *limits)
-    axes.set_yscale("log" if shown.log else "linear")
     padded = shown.around(0.04)
     axes.set_ylim(
         *(auto if given is None else given for auto, given in zip(padded, limits, strict=True))
     )
+    axes.set_yscale("log" if shown.log else "linear")
     axes.set_ylabel(metric or "loss", parse_math=False)
     axes.grid(alpha=0.25)
     if right_axes:

@@ -121,7 +121,7 @@ def draw_surface(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
     axes.set_zlim(*limits)
     axes.set_box_aspect(None, zoom=0.92)
     if shown.log:
-        axes.zaxis.set_major_formatter(lambda power, _: f"{10**power:.2g}")
+        axes.zaxis.set_major_formatter(lambda power, _: f"{10**power:.3g}")
     return ScalarMappable(_norm(shown), COLOURS)
 
 

@@ -13,7 +13,7 @@ from landscape_service.core.grid import Floats
 Scale = Literal["auto", "linear", "log"]
 
 _LOG_RATIO = 20
-_MOST_DECADES = 6
+_MOST_DECADES = 3
 _LARGEST_POWER = 100  # Matplotlib's ticks overflow on a much wider range.
 
 

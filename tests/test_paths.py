@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.flop_counter import FlopCounterMode
 
+from landscape_service.core.objective import Batch, start_of
 from landscape_service.core.subspace import statistics_names
 from landscape_service.evaluate.evaluator import evaluator_of
 from landscape_service.evaluate.path import Refusal
@@ -338,6 +339,12 @@ def test_the_planner_skips_a_small_job_and_explains_a_large_one():
         evaluator.tune(20_000)
         assert "Python reads a value that moves" in evaluator.choice.reason
         np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+
+
+def test_trials_cut_flattened_targets_with_their_samples():
+    batch = Batch(((torch.zeros(4, 3),), {}), (torch.arange(12), torch.arange(5)))
+    ((inputs,), _), (flattened, common) = start_of(batch, 2)
+    assert (len(inputs), flattened.tolist(), len(common)) == (2, [0, 1, 2, 3, 4, 5], 5)
 
 
 def test_a_known_plan_is_reused_only_if_it_still_agrees():

@@ -15,7 +15,7 @@ from landscape_service.core import tree
 from landscape_service.core.borrowing import borrowed, random_state, seeded
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import require_size
-from landscape_service.core.objective import Batch, Objective, Score
+from landscape_service.core.objective import Batch, Objective, Score, start_of
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, widened
 from landscape_service.evaluate.evaluator import PointError, evaluator_of
@@ -137,7 +137,7 @@ def _objective(
         warnings.catch_warnings(action="ignore"),
     ):
         before = random_state()
-        for trial in (tree.sliced(batch, 0, 1), batch):  # Not every model takes part of a batch.
+        for trial in (start_of(batch, 1), batch):  # Not every model takes part of a batch.
             with suppress(Exception):
                 copy = tree.mapped(lambda tensor: tensor.to(device, copy=True), trial)
                 score(objective.forward(model, copy.inputs), copy.targets)

@@ -125,12 +125,23 @@ def _weighted(mean: Tensor, count: Tensor | int) -> Tensor:
     return mean * count if count else torch.zeros_like(mean)
 
 
+def start_of(batch: Batch, count: int) -> Batch:
+    """Its first samples, for a trial. Targets may be flattened, with several rows for a sample."""
+    total = tree.rows(batch)
+
+    def cut(targets: Tensor) -> Tensor:
+        divides = targets.ndim and total and len(targets) % total == 0
+        return targets[: len(targets) // total * count] if divides else targets
+
+    return Batch(tree.sliced(batch.inputs, 0, count), tree.mapped(cut, batch.targets))
+
+
 def _head(batches: Iterable[Batch], count: int) -> list[Batch]:
     """Whole batches up to `count` samples, or the start of the first if that is longer."""
     taken: list[Batch] = []
     for batch in batches:
         if tree.rows(batch) > count:
-            return taken or [tree.sliced(batch, 0, count)]
+            return taken or [start_of(batch, count)]
         taken.append(batch)
         count -= tree.rows(batch)
     return taken

@@ -69,13 +69,13 @@ def test_a_straggler_is_duplicated(folder, go, monkeypatch):
 
 
 def test_a_point_that_kills_workers_is_isolated(folder, go):
-    job = folder.scripted("die always 0.5 -1.0", x=5, y=5, execution={"retries": 1})
+    # The delay keeps tiles small enough that one split leaves the point alone, on any machine.
+    job = folder.scripted("die always 0.5 -1.0", delay=0.01, x=5, y=5, execution={"retries": 1})
     assert "Workers kept dying at (x = 0.5, y = -1)" in go(job, status=1)
     stored = assert_bowl(folder.store, complete=False)
     assert len(stored) == 24
     assert (0.5, -1) not in stored
-    # Twice alone, after at most two tiles that it shared.
-    assert 2 <= folder.evaluations()[0.5, -1] <= 4
+    assert folder.evaluations()[0.5, -1] in (2, 3)
 
 
 def test_a_workers_exception_comes_back_with_its_traceback(folder, go):

@@ -8,7 +8,7 @@ from importlib import import_module
 import torch
 
 from benchmarks import peers, workloads
-from landscape_service.evaluate.planner import hardware
+from landscape_service.evaluate.autotune import hardware
 
 # These need Ray or a store, and are imported only if they run.
 _OTHERS = ("scaling", "simulation", "refinement", "resources")

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.workloads import build
 from landscape_service import sweep
-from landscape_service.core.progress import Progress
+from landscape_service.console.progress import Progress
 
 SIDES = {"tiny": 10_001, "mlp": 101, "resnet": 8}
 

@@ -6,16 +6,16 @@ import time
 
 import numpy as np
 
+from landscape_service.console.progress import Progress
 from landscape_service.core.grid import Axis, Grid, Integers
-from landscape_service.core.progress import Progress
 from landscape_service.core.space import Space
-from landscape_service.driver.loop import Driver
-from landscape_service.driver.measuring import Measuring
-from landscape_service.driver.pool import Done, Event, Ready
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import Header
 from landscape_service.store.writable import WritableStore, leased
 from landscape_service.store.writer import Writer
+from landscape_service.sweeps.measuring import Measuring
+from landscape_service.sweeps.pool import Done, Event, Ready
+from landscape_service.sweeps.scheduler import Driver
 
 WORKERS, POINT_SECONDS, SIDE = 256, 0.05, 321
 CALL_SECONDS = 0.0003  # Charged to the driver for each tile, in place of Ray's own work.

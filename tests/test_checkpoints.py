@@ -10,7 +10,7 @@ from support import seeded
 from torch import nn
 
 from landscape_service import JobError
-from landscape_service.inputs.checkpoints import load_checkpoint
+from landscape_service.spaces.state_dicts import load_checkpoint
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 from servers import free_port, kill_tree, wait_until
 from support import assert_bowl, cli, stored_count
 
-from landscape_service.cluster import resources
-from landscape_service.driver import loop
+from landscape_service.sweeps import scheduler as loop
+from landscape_service.workers import resources
 
 POINT = "0.25 -1.5"
 

@@ -128,7 +128,7 @@ NOTEBOOK = """
 import os, numpy as np, torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
-import landscape_service.cluster.shipping
+import landscape_service.workers.transfer
 from landscape_service import sweep
 
 class Net(nn.Module):
@@ -141,7 +141,7 @@ class Net(nn.Module):
     def forward(self, x):
         return self.again(self.last(self.first(x.mul_(2)).tanh()))
 
-landscape_service.cluster.shipping._GROUP_BYTES = 200
+landscape_service.workers.transfer._GROUP_BYTES = 200
 model, environment = Net(), dict(os.environ)
 data = [(torch.randn(n, 4), torch.randint(4, (n,))) for n in (7, 7, 7, 7, 2)]
 here = sweep(model, data, nn.CrossEntropyLoss(), x=(-1, 1, 5))

@@ -121,7 +121,7 @@ def test_an_exception_shows_the_users_traceback_and_the_point(folder):
 
 
 def test_a_slow_point_or_disk_is_not_taken_for_a_frozen_worker(folder, monkeypatch):
-    monkeypatch.setattr("landscape_service.driver.loop._Worker.is_late", lambda *_: True)
+    monkeypatch.setattr("landscape_service.sweeps.scheduler._Worker.is_late", lambda *_: True)
     run(folder.scripted(delay=0.001), inline=True)
     assert_bowl(folder.store)
 

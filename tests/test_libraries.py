@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from landscape_service import JobError, open_directions, sweep
-from landscape_service.inputs.checkpoints import load_checkpoint
+from landscape_service.spaces.state_dicts import load_checkpoint
 
 LINE = {"x": (0, 1, 3), "y": None}
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from ray.exceptions import OutOfMemoryError
 
 from landscape_service import RunError
-from landscape_service.cluster import pool as ray_pool
-from landscape_service.cluster import resources
+from landscape_service.console.progress import Progress
 from landscape_service.core.grid import Axis, Grid
-from landscape_service.core.progress import Progress
-from landscape_service.driver.loop import Driver
-from landscape_service.driver.pool import Done, Lost, Ready
+from landscape_service.sweeps.pool import Done, Lost, Ready
+from landscape_service.sweeps.scheduler import Driver
+from landscape_service.workers import ray_pool as ray_pool
+from landscape_service.workers import resources
 
 
 class ScriptedPool:

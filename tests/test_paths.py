@@ -16,14 +16,14 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.flop_counter import FlopCounterMode
 
-from landscape_service.core.objective import Batch, start_of
 from landscape_service.core.subspace import statistics_names
 from landscape_service.evaluate.evaluator import evaluator_of
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica
-from landscape_service.evaluate.witness import probe_points
-from landscape_service.inputs.binding import Metric, Scoring, bind
+from landscape_service.evaluate.verify import probe_points
+from landscape_service.objective.inference import Metric, Scoring, bind
+from landscape_service.objective.objective import Batch, start_of
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 
@@ -200,7 +200,7 @@ def accepted_plans(model, plans=PLANS, **options):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkeypatch):
-    monkeypatch.setattr("landscape_service.evaluate.witness.Witness.confirm", lambda *_: None)
+    monkeypatch.setattr("landscape_service.evaluate.verify.Witness.confirm", lambda *_: None)
     plans = [replace(plan, samples=None) for plan in PLANS]
     accepted = accepted_plans(network(name), plans)
     assert (plans[3] in accepted) == (name not in UNTRACEABLE)
@@ -234,7 +234,7 @@ def test_the_check_sees_outputs_that_the_loss_does_not():
 
 
 def test_a_path_that_is_wrong_only_at_a_corner_is_refused(monkeypatch):
-    from landscape_service.evaluate import traced
+    from landscape_service.evaluate.tracer import traced
 
     def clipped(row, stack, affine=traced.affine):
         return affine(torch.cat([row[:1], row[1:].clamp(-0.95, 1)]), stack)
@@ -325,7 +325,7 @@ def test_running_out_of_memory_halves_the_working_size(monkeypatch):
             raise torch.OutOfMemoryError
         return real(replica, inputs, number)
 
-    monkeypatch.setattr("landscape_service.evaluate.trials._TRIAL_SECONDS", -1)
+    monkeypatch.setattr("landscape_service.evaluate.timing._TRIAL_SECONDS", -1)
     with evaluating(nets.mlp(), nets.batches([4096])) as (evaluator, expected):
         monkeypatch.setattr(Replica, "forward", forward)
         np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)

@@ -10,7 +10,7 @@ from support import assert_bowl, axis, cli, surface_job
 
 from landscape_service import open_landscape, run
 from landscape_service.core.grid import Axis, Grid
-from landscape_service.refine.refinement import refine
+from landscape_service.sweeps.refine.refinement import refine
 
 CLUSTERS = np.random.default_rng(0).normal([-0.5, 0.4], 0.1, (20, 2)).ravel()
 

@@ -20,12 +20,12 @@ from support import ROOT, assert_bowl, cli, surface_job
 from landscape_service import JobError, RunError, open_landscape, run
 from landscape_service.core.grid import Axis, Grid, levels
 from landscape_service.core.space import Space
-from landscape_service.driver.order import missing_cells
 from landscape_service.store import lease
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import Header
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore, leased
+from landscape_service.sweeps.order import missing_cells
 
 
 def header(*points):

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
 from landscape_service import analyze, ensemble, run, train
-from landscape_service.inputs.binding import Metric, Scoring, bind
+from landscape_service.objective.inference import Metric, Scoring, bind
 from landscape_service.training.curve import CurveTraining
 from landscape_service.training.schedules import curve_rate
 

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from landscape_service.core import tree
-from landscape_service.core.borrowing import best_device
 from landscape_service.core.errors import JobError, user_traceback
 from landscape_service.core.execution import Execution, usable_cores
 from landscape_service.core.grid import Grid
 from landscape_service.core.space import Space
-from landscape_service.driver.budget import local_workers, process_bytes, worker_bytes
-from landscape_service.driver.sweep import require_same_job, tolerance_advice
-from landscape_service.driver.worker import Task, Worker
 from landscape_service.evaluate.evaluator import PointError
 from landscape_service.job.file import JobFile
 from landscape_service.job.loading import opened
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.sweeps import load_sweep
-from landscape_service.refine.refinement import least_refined_points
+from landscape_service.objective import tree
+from landscape_service.objective.snapshot import best_device
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
+from landscape_service.sweeps.budget import local_workers, process_bytes, worker_bytes
+from landscape_service.sweeps.refine.refinement import least_refined_points
+from landscape_service.sweeps.sweep import require_same_job, tolerance_advice
+from landscape_service.sweeps.worker import Task, Worker
 
 _RAY_START_SECONDS = 7.0
 _WRITE_SECONDS_PER_VALUE = 2e-8

@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from landscape_service.cluster.embedded import EmbeddedCluster
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution
+from landscape_service.workers.embedded import EmbeddedCluster
 
 if TYPE_CHECKING:
-    from landscape_service.driver.sweep import Executor
+    from landscape_service.sweeps.sweep import Executor
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def executor_for(
     if inline and address:
         raise JobError("--inline uses no cluster, so it cannot go with --address.")
     if inline:
-        from landscape_service.driver.sweep import Inline
+        from landscape_service.sweeps.sweep import Inline
 
         yield Inline(execution)
         return
@@ -32,6 +32,6 @@ def executor_for(
         if start_now and not address and not is_connected:
             embedded = EmbeddedCluster(execution.logical_cpus())
             held.callback(embedded.stop)
-        from landscape_service.cluster.executor import RayExecutor
+        from landscape_service.workers.executor import RayExecutor
 
         yield RayExecutor(execution, address, embedded, folder, held)

@@ -12,27 +12,27 @@ import xarray as xr
 from torch import nn
 
 from landscape_service.api.executors import executor_for
+from landscape_service.console.signals import interruptible
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution
-from landscape_service.driver.data import Data, Source, fixed_data
-from landscape_service.driver.signals import interruptible
-from landscape_service.driver.sweep import Sweep, run_sweep
-from landscape_service.inputs.batches import draw
-from landscape_service.inputs.binding import Combine, Metric, Scoring, bind
-from landscape_service.inputs.digests import digest
-from landscape_service.inputs.live_code import describe
 from landscape_service.job.fetching import inputs_of
 from landscape_service.job.file import JobFile, validated
 from landscape_service.job.loading import uncompiled, with_numerics
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.spaces import Recipe, grid_over, space_recipe
 from landscape_service.job.sweeps import sweep_fingerprints
+from landscape_service.objective.batches import draw
+from landscape_service.objective.digests import digest
+from landscape_service.objective.inference import Combine, Metric, Scoring, bind
+from landscape_service.objective.live_code import describe
 from landscape_service.spaces.file import as_direction, given_space
 from landscape_service.spaces.selection import select
 from landscape_service.store.location import Location
 from landscape_service.store.reading import open_landscape
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
+from landscape_service.sweeps.data import Data, Source, fixed_data
+from landscape_service.sweeps.sweep import Sweep, run_sweep
 
 Function = Callable[[Any, Any], Any]
 AxisRange = tuple[float, float, int] | int

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landscape_service.api.executors import executor_for
+from landscape_service.console.signals import interruptible
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution
-from landscape_service.driver.signals import interruptible
 from landscape_service.job.file import JobFile, read_job, validated, with_changes
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
@@ -62,9 +62,9 @@ def run_file(
         executor_for(execution, address, inline, file.folder, not is_complete) as executor,
     ):
         # Imported here, so that torch loads while the cluster starts.
-        from landscape_service.driver.sweep import run_sweep
         from landscape_service.job.loading import opened
         from landscape_service.job.sweeps import load_sweep
+        from landscape_service.sweeps.sweep import run_sweep
 
         with opened(file) as inputs:
             run_sweep(load_sweep(file, inputs, store), location, executor, overwrite)

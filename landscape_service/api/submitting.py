@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from landscape_service.cluster.jobs_api import Jobs, entry_point
-from landscape_service.cluster.staging import files_to_upload, staged
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.urls import is_url
 from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_job
 from landscape_service.job.schema import SweepJob
+from landscape_service.store.urls import is_url
+from landscape_service.workers.jobs_api import Jobs, entry_point
+from landscape_service.workers.staging import files_to_upload, staged
 
 
 def submit(

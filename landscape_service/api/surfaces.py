@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core import tree
-from landscape_service.core.borrowing import borrowed, random_state, seeded
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import require_size
-from landscape_service.core.objective import Batch, Objective, Score, start_of
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, widened
 from landscape_service.evaluate.evaluator import PointError, evaluator_of
-from landscape_service.evaluate.witness import probe_points
-from landscape_service.inputs.calling import ModelCall
-from landscape_service.inputs.scores import Custom, Plain, as_torch_loss
+from landscape_service.evaluate.verify import probe_points
+from landscape_service.objective import tree
+from landscape_service.objective.batch_format import ModelCall
+from landscape_service.objective.objective import Batch, Objective, Score, start_of
+from landscape_service.objective.scores import Custom, Plain, as_torch_loss
+from landscape_service.objective.snapshot import borrowed, random_state, seeded
 from landscape_service.spaces.file import as_direction
 from landscape_service.spaces.random import Normalize, random_direction
 from landscape_service.spaces.selection import select, stacked

@@ -9,18 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from landscape_service.core.borrowing import best_device, borrowed, seeded
+from landscape_service.console.signals import interruptible
 from landscape_service.core.errors import JobError, blame, suggest
-from landscape_service.core.objective import Objective
 from landscape_service.core.subspace import named_tensors
-from landscape_service.driver.data import Source, fixed_data
-from landscape_service.driver.signals import interruptible
 from landscape_service.evaluate.numerics import numerics
-from landscape_service.inputs import curves
-from landscape_service.inputs.batches import draw
-from landscape_service.inputs.binding import Metric, Scoring, bind
-from landscape_service.inputs.checkpoints import read_state
-from landscape_service.inputs.digests import digest
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import read_job
 from landscape_service.job.loading import (
@@ -33,8 +25,16 @@ from landscape_service.job.loading import (
 from landscape_service.job.spaces import short_names
 from landscape_service.job.sweeps import common_fingerprints, described
 from landscape_service.job.training_schema import CurveTable, EnsembleJob, TrainJob
+from landscape_service.objective.batches import draw
+from landscape_service.objective.digests import digest
+from landscape_service.objective.inference import Metric, Scoring, bind
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.snapshot import best_device, borrowed, seeded
+from landscape_service.spaces import curve_file as curves
 from landscape_service.spaces.selection import select
+from landscape_service.spaces.state_dicts import read_state
 from landscape_service.store.location import Location
+from landscape_service.sweeps.data import Source, fixed_data
 from landscape_service.training import loop
 from landscape_service.training.curve import CurveTraining, require_distinct_ends
 from landscape_service.training.ensemble import Member, evaluate_ensemble

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from landscape_service.cli import options
-from landscape_service.core.units import duration, size
+from landscape_service.console.units import duration, size
 from landscape_service.report.tables import describe_estimate
 
 if TYPE_CHECKING:

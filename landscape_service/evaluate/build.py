@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from landscape_service.core.objective import Objective
 from landscape_service.evaluate.feed import Stream
 from landscape_service.evaluate.path import EagerPath, Path, Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica
-from landscape_service.evaluate.traced import TracedPath
+from landscape_service.evaluate.tracer.traced import TracedPath
+from landscape_service.objective.objective import Objective
 
 
 def build(replica: Replica, objective: Objective, plan: Plan, budget: float) -> Path:

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
-from landscape_service.core.memory import free_memory
-from landscape_service.core.objective import Objective
 from landscape_service.core.subspace import Subspace
+from landscape_service.evaluate.autotune import choose, reason
 from landscape_service.evaluate.feed import placed
 from landscape_service.evaluate.path import EagerPath, Path
 from landscape_service.evaluate.plan import Choice, Plan
-from landscape_service.evaluate.planner import choose, reason
 from landscape_service.evaluate.replica import Replica, replica_of
-from landscape_service.evaluate.trials import Trials
+from landscape_service.evaluate.timing import Trials
+from landscape_service.objective.memory import free_memory
+from landscape_service.objective.objective import Objective
 
 
 class PointError(Exception):

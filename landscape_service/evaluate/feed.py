@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from landscape_service.core import tree
-from landscape_service.core.objective import Batch, Objective
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch, Objective
 
 
 class Stream(Sequence[Batch]):

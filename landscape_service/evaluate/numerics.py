@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from landscape_service.core.borrowing import seeded
-from landscape_service.core.objective import Objective, Precision
+from landscape_service.objective.objective import Objective, Precision
+from landscape_service.objective.snapshot import seeded
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from landscape_service.core import tree
-from landscape_service.core.objective import Batch, Objective
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch, Objective
 
 Results = Iterable[tuple[Any, Any]]
 """The outputs and targets of each batch of one split."""

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from landscape_service.core.borrowing import best_device
 from landscape_service.core.errors import blame
-from landscape_service.core.memory import free_memory
-from landscape_service.core.objective import Objective
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, named_tensors
 from landscape_service.evaluate.feed import placed
 from landscape_service.evaluate.path import EagerPath
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, replica_of
+from landscape_service.objective.memory import free_memory
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.snapshot import best_device
 
 
 @contextmanager

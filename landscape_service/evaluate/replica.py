@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.core import tree
-from landscape_service.core.borrowing import borrowed, seed_all
 from landscape_service.core.grid import Floats
-from landscape_service.core.objective import Batch, Objective
 from landscape_service.core.subspace import (
     Subspace,
     batchnorm_layers,
@@ -20,6 +17,9 @@ from landscape_service.core.subspace import (
     widened,
 )
 from landscape_service.evaluate.numerics import autocast, numerics
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch, Objective
+from landscape_service.objective.snapshot import borrowed, seed_all
 
 _STANDARD = frozenset(vars(torch.nn.Module()))
 _ABSENT = object()

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from landscape_service.core import tree
-from landscape_service.core.objective import Batch
 from landscape_service.evaluate.replica import Replica, private_copy
-from landscape_service.evaluate.trace import Watcher
+from landscape_service.evaluate.tracer.trace import Watcher
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch
 
 
 @dataclass(frozen=True)

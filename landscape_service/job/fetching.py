@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from landscape_service.core.errors import JobError
-from landscape_service.core.urls import filesystem, is_url
 from landscape_service.job.file import JobFile
+from landscape_service.store.urls import filesystem, is_url
 
 
 class Inputs:

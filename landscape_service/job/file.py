@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from landscape_service.core.errors import JobError, suggest
-from landscape_service.core.urls import is_url
 from landscape_service.job.schema import Job
+from landscape_service.store.urls import is_url
 
 MAX_BYTES = 1_000_000
 PATH_KEYS = (

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from landscape_service.core.borrowing import seeded
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.objective import Objective
 from landscape_service.core.subspace import batchnorm_layers, widened
-from landscape_service.inputs.binding import Metric, Scoring
-from landscape_service.inputs.checkpoints import load_checkpoint
-from landscape_service.inputs.user_code import inside, resolve
 from landscape_service.job.fetching import Inputs, inputs_of
 from landscape_service.job.file import JobFile
 from landscape_service.job.schema import Call, Job, LossTable, NumericsTable
+from landscape_service.objective.inference import Metric, Scoring
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.snapshot import seeded
+from landscape_service.objective.user_code import inside, resolve
+from landscape_service.spaces.state_dicts import load_checkpoint
 
 _TENSOR_ARGUMENTS = ("weight", "pos_weight")
 

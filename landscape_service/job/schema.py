@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from landscape_service.core.grid import Axis, Grid, require_size
-from landscape_service.core.urls import require_no_secret
+from landscape_service.store.urls import require_no_secret
 
 _SECRET = re.compile(
     r"(hf_|access_|auth_|use_auth_|(aws_)?session_)?token|.*(secret(_access)?(_key)?|password|api_?key)",

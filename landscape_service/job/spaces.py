@@ -10,18 +10,16 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import Axis, Grid
-from landscape_service.core.objective import Objective
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, statistics_names
-from landscape_service.driver.budget import require_room_for_directions
 from landscape_service.evaluate.plain import evaluate_states
-from landscape_service.inputs.checkpoints import read_state
-from landscape_service.inputs.curves import read_curve
-from landscape_service.inputs.digests import digest
 from landscape_service.job import schema
 from landscape_service.job.fetching import Inputs
+from landscape_service.objective.digests import digest
+from landscape_service.objective.objective import Objective
 from landscape_service.spaces.checkpoints import checkpoint_space
 from landscape_service.spaces.curve import curve_space
+from landscape_service.spaces.curve_file import read_curve
 from landscape_service.spaces.file import given_space, read_directions
 from landscape_service.spaces.hessian import LANCZOS_VECTORS, hessian_space
 from landscape_service.spaces.parameters import parameter_space
@@ -29,6 +27,8 @@ from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 from landscape_service.spaces.span import span_of
+from landscape_service.spaces.state_dicts import read_state
+from landscape_service.sweeps.budget import require_room_for_directions
 
 _MARGIN = 0.2
 

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from landscape_service.core.objective import Objective
 from landscape_service.core.subspace import batchnorm_layers, named_tensors
-from landscape_service.driver.data import Data, Source, fixed_data
-from landscape_service.driver.sweep import Sweep
-from landscape_service.inputs.binding import bind
-from landscape_service.inputs.digests import digest
-from landscape_service.inputs.user_code import code_fingerprints
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile
 from landscape_service.job.loading import data_calls, load_model, load_scoring, with_numerics
 from landscape_service.job.schema import Job, SweepJob, Table
 from landscape_service.job.spaces import Recipe, grid_over, space_recipe
+from landscape_service.objective.digests import digest
+from landscape_service.objective.inference import bind
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.user_code import code_fingerprints
 from landscape_service.store.store import Store
+from landscape_service.sweeps.data import Data, Source, fixed_data
+from landscape_service.sweeps.sweep import Sweep
 
 log = logging.getLogger(__name__)
 

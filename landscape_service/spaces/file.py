@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
-from landscape_service.inputs.checkpoints import match_state
-from landscape_service.inputs.weight_files import read_weight_file, require_file
 from landscape_service.spaces.selection import Direction, cosine, stacked
+from landscape_service.spaces.state_dicts import match_state
+from landscape_service.spaces.weight_files import read_weight_file, require_file
 
 
 def given_space(origin: Direction, directions: Sequence[Direction]) -> Subspace:

@@ -9,15 +9,15 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from landscape_service.core import tree
-from landscape_service.core.borrowing import best_device, borrowed, seed_all
 from landscape_service.core.errors import JobError, RunError, blame
 from landscape_service.core.grid import Floats
-from landscape_service.core.objective import Objective
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Stream
 from landscape_service.evaluate.numerics import numerics
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.snapshot import best_device, borrowed, seed_all
 from landscape_service.spaces.selection import Direction, as_vector, from_vector, stacked
 
 LANCZOS_VECTORS = 16

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from landscape_service.core.errors import JobError, LandscapeError, RunError
-from landscape_service.core.urls import filesystem, is_url
+from landscape_service.store.urls import filesystem, is_url
 
 Guard = Callable[[], None]
 

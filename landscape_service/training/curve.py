@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
-from landscape_service.core.objective import Batch, Objective
 from landscape_service.core.subspace import named_tensors, statistics_names
-from landscape_service.inputs.curves import Curve
+from landscape_service.objective.objective import Batch, Objective
+from landscape_service.spaces.curve_file import Curve
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
 

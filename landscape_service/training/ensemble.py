@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.objective import Objective
 from landscape_service.core.subspace import widened
 from landscape_service.evaluate.feed import Stream
 from landscape_service.evaluate.plain import holding
 from landscape_service.evaluate.replica import private_copy
-from landscape_service.inputs.scores import Classes
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.scores import Classes
 
 State = Mapping[str, Tensor]
 

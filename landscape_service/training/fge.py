@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from landscape_service.core.objective import Batch, Objective
+from landscape_service.objective.objective import Batch, Objective
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import cyclical_rate, lowest_step
 

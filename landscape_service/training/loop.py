@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core import tree
-from landscape_service.core.borrowing import seed_all
+from landscape_service.console.progress import progress_display
 from landscape_service.core.errors import JobError, LandscapeError, RunError, user_traceback
-from landscape_service.core.objective import Batch, Objective
-from landscape_service.core.progress import progress_display
-from landscape_service.inputs.batches import iterate
-from landscape_service.inputs.calling import Divider
-from landscape_service.inputs.digests import digest
+from landscape_service.objective import tree
+from landscape_service.objective.batch_format import Divider
+from landscape_service.objective.batches import iterate
+from landscape_service.objective.digests import digest
+from landscape_service.objective.objective import Batch, Objective
+from landscape_service.objective.snapshot import seed_all
 from landscape_service.training.folder import TrainingFolder
 
 _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.

@@ -1,0 +1,100 @@
+"""Cuts a traced graph into stages, so that each value is computed as seldom as possible."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.tracer import rewrite
+from landscape_service.evaluate.tracer.graphs import dependencies, prune
+from landscape_service.evaluate.tracer.onednn import use_onednn
+
+
+@dataclass(frozen=True)
+class _Stage:
+    inputs: list[str]
+    outputs: list[str]
+    function: Callable[..., Sequence[Any]]
+
+    def extend(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        results = self.function(*(values[name] for name in self.inputs))
+        return {**values, **dict(zip(self.outputs, results, strict=True))}
+
+
+class Program:
+    """Runs `per_data` for each slice, `per_point` for each point, and `body` for each pair."""
+
+    def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Tensor]) -> None:
+        prune(graph)
+        if plan.linear:
+            rewrite.cache_linear_layers(graph, stacks)
+        rewrite.fold_batchnorm(graph)
+        if plan.channels_last:
+            rewrite.use_channels_last(graph)
+        if plan.fused:
+            use_onednn(graph)
+        rewrite.reuse_memory(graph)
+
+        depends = dependencies(graph)
+        steps = [node for node in graph.nodes if node.op == "call_function"]
+        once, per_data, per_point, body = (
+            [node for node in steps if depends[node] == set(roles)]
+            for roles in ((), ("data",), ("weight",), ("data", "weight"))
+        )
+        self._data_stage, self._point_stage = _stage(per_data), _stage(per_point)
+        fixed = {node.name: node.meta["fixed"] for node in graph.nodes if "fixed" in node.meta}
+        self._fixed = _stage(once).extend(fixed)
+        self._shared = set(map(id, self._fixed.values()))
+        self.weights = {n.name: n.meta["weight"] for n in graph.nodes if "weight" in n.meta}
+
+        results: Any = graph.output_node().args[0]
+        needed = _sources(body, results)
+        moving = [node for node in needed if "weight" in depends[node]]
+        still = [node for node in needed if "weight" not in depends[node]]
+        self._moving, self._still = [n.name for n in moving], [n.name for n in still]
+        self.body = _function([*moving, *still], body, results)
+        if plan.compiled:
+            self.body = torch.compile(self.body, dynamic=False)
+
+    def shares(self, value: Any) -> bool:
+        """Whether `value` is the same object for every slice."""
+        return id(value) in self._shared
+
+    def per_data(self, data: Mapping[str, Tensor]) -> list[Any]:
+        """The last arguments of `body`."""
+        values = self._data_stage.extend({**self._fixed, **data})
+        return [values[name] for name in self._still]
+
+    def per_point(self, weights: Mapping[str, Tensor]) -> list[Any]:
+        """The first arguments of `body`."""
+        given = {node: weights[name] for node, name in self.weights.items()}
+        values = self._point_stage.extend({**self._fixed, **given})
+        return [values[name] for name in self._moving]
+
+
+def _sources(steps: list[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:
+    """The values from elsewhere that `steps` and `results` need."""
+    inside = set(steps)
+    used = [*(source for step in steps for source in step.all_input_nodes), *results]
+    return list(dict.fromkeys(node for node in used if node not in inside))
+
+
+def _stage(steps: list[fx.Node]) -> _Stage:
+    inside = set(steps)
+    inputs, outputs = _sources(steps, []), [s for s in steps if not inside.issuperset(s.users)]
+    names = [n.name for n in inputs], [n.name for n in outputs]
+    return _Stage(*names, _function(inputs, steps, outputs))
+
+
+def _function(
+    inputs: Sequence[fx.Node], steps: Sequence[fx.Node], outputs: Sequence[fx.Node]
+) -> Callable[..., Sequence[Any]]:
+    graph = fx.Graph()
+    twins = {node: graph.placeholder(node.name) for node in inputs}
+    for step in steps:
+        twins[step] = graph.node_copy(step, twins.__getitem__)
+    graph.output([twins[node] for node in outputs])
+    return fx.GraphModule(torch.nn.Module(), graph).forward

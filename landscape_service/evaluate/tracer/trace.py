@@ -1,0 +1,225 @@
+"""Records the part of a forward pass that depends on the point.
+
+Every operation passes the dispatcher, hooks and parametrisations included, so no use of a weight
+goes unseen. An operation on values that cannot move simply runs, and its result becomes a constant:
+that is how everything upstream of the first moving weight is computed once. The rest becomes a
+graph with no side effects.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from landscape_service.evaluate.path import Refusal
+from landscape_service.objective import tree
+
+aten = torch.ops.aten
+
+# The graph may run in another memory layout, in which only `reshape` is always possible.
+_LAYOUT_FREE = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
+_LAYOUT_BOUND = {aten.as_strided.default, aten._reshape_alias.default}
+_SHAPED_BY_VALUES = {aten.where.default, aten.argwhere.default, aten.nonzero_numpy.default}
+_LEAVING_TORCH = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "new_tensor"}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph whose placeholders each carry one of `weight`, `fixed` or `data` in their meta."""
+
+    graph: fx.Graph
+    assemble: Callable[[Sequence[Tensor]], Any]
+
+    def take_data(self) -> dict[str, Tensor]:
+        """Hand over the constants that belong to this batch, so that the graph holds none."""
+        nodes = [node for node in self.graph.nodes if "data" in node.meta]
+        data = {node.name: node.meta["data"] for node in nodes}
+        for node in nodes:
+            node.meta["data"] = None
+        return data
+
+    def structure(self) -> str:
+        """Equal for traces that differ only in their data."""
+        return repr(
+            [
+                (node.target, node.args, node.kwargs, node.meta.get("identity"))
+                for node in self.graph.nodes
+            ]
+        )
+
+
+def trace(
+    function: Callable[[], Any],
+    moving: Mapping[str, Tensor],
+    fixed: Sequence[Tensor],
+    gradients: bool = False,
+) -> Trace:
+    recorder = _Recorder(moving, fixed)
+    # In inference mode operations arrive whole (`linear`), not in their parts (`t`, `addmm`).
+    with torch.inference_mode(not gradients), torch.no_grad(), _Border(recorder), recorder:
+        outputs = function()
+    if recorder.refusal:  # The model caught it.
+        raise recorder.refusal
+    leaves, assemble = tree.flatten(outputs)
+    recorder.graph.output([recorder.node(leaf) for leaf in leaves])
+    # A container built around placeholders keeps none of this pass's outputs alive.
+    return Trace(recorder.graph, tree.flatten(assemble([torch.empty(0)] * len(leaves)))[1])
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.storage_offset()
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it means importing it, which takes seconds.
+
+
+class _Recorder(Watcher):
+    def __init__(self, moving: Mapping[str, Tensor], fixed: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.refusal: Refusal | None = None
+        # Values are known by their memory, so that aliases cannot slip through.
+        self._moving: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
+        self._constant: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
+        self._model = {_storage(tensor) for tensor in (*fixed, *moving.values())}
+        for name, tensor in moving.items():
+            node = self._placeholder(tensor, weight=name)
+            self._moving.setdefault(_storage(tensor), {})[_view(tensor)] = node
+
+    def refuse(self, reason: str) -> Refusal:
+        self.refusal = Refusal(reason)
+        return self.refusal
+
+    def moves(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self._moving
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        storage, view = _storage(tensor), _view(tensor)
+        if storage in self._moving:
+            if view not in self._moving[storage]:
+                raise self.refuse("a value is changed in place through another view of it")
+            return self._moving[storage][view]
+        known = self._constant.setdefault(storage, {})
+        if view not in known:
+            role = "fixed" if storage in self._model else "data"
+            known[view] = self._placeholder(tensor, **{role: tensor})
+            known[view].meta["identity"] = (storage.cdata, view) if role == "fixed" else view[:3]
+        return known[view]
+
+    def _placeholder(self, tensor: Tensor, **meta: Any) -> fx.Node:
+        node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
+        node.meta.update(meta, shape=tensor.shape, dtype=tensor.dtype)
+        return node
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = _operands(args, kwargs)
+        moves = any(map(self.moves, operands))
+        if moves:
+            self._require_fixed_shapes(op, args)
+            nodes = fx.node.map_aggregate(
+                (args, kwargs), lambda a: self.node(a) if isinstance(a, Tensor) else a
+            )
+        written = _written(op, args, kwargs)
+        for tensor in written:
+            self._before_write(tensor)
+        result = op(*args, **kwargs)
+        if moves and written:
+            self._record_in_place(op, nodes, operands, written)
+        elif moves:
+            self._record(op, nodes, operands, result)
+        return result
+
+    def _require_fixed_shapes(self, op: Any, args: Any) -> None:
+        if op is aten.index.Tensor:
+            risky = any(i.dtype == torch.bool and self.moves(i) for i in _operands(args[1], {}))
+        else:
+            risky = torch.Tag.dynamic_output_shape in op.tags or op in _SHAPED_BY_VALUES
+        if risky or op in _LAYOUT_BOUND:
+            raise self.refuse(f"the result of {op} depends on values or on memory layout")
+
+    def _before_write(self, tensor: Tensor) -> None:
+        if _storage(tensor) in self._model:
+            raise self.refuse("the model changes its own weights or buffers")
+        for node in self._constant.pop(_storage(tensor), {}).values():
+            node.meta["data"] = node.meta["data"].clone()
+
+    def _record(self, op: Any, nodes: Any, operands: list[Tensor], result: Any) -> None:
+        parts = [result] if isinstance(result, Tensor) else result
+        if not isinstance(parts, list | tuple) or any(
+            not isinstance(part, Tensor | None) for part in parts
+        ):
+            raise self.refuse(f"Python reads a value that moves ({op})")
+        still = {_storage(operand) for operand in operands if not self.moves(operand)}
+        whole = self.graph.call_function(_LAYOUT_FREE.get(op, op), *nodes)
+        for index, part in enumerate(parts):
+            if part is None or _storage(part) in still:
+                continue
+            node = whole
+            if part is not result:
+                node = self.graph.call_function(operator.getitem, (whole, index))
+            node.meta.update(shape=part.shape, dtype=part.dtype)
+            # An operation that returns its input, such as dropout in eval mode, drops out here.
+            self._moving.setdefault(_storage(part), {}).setdefault(_view(part), node)
+
+    def _record_in_place(
+        self, op: Any, nodes: Any, operands: list[Tensor], written: list[Tensor]
+    ) -> None:
+        name, target = op.overloadpacket.__name__, written[0]
+        pure = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+        if op.namespace != "aten" or not name.endswith("_") or pure is None or len(written) > 1:
+            raise self.refuse(f"{op} writes into one of its arguments")
+        node = self.graph.call_function(pure, *nodes)
+        if any(operand.dtype != target.dtype for operand in operands):
+            node = self.graph.call_function(aten.to.dtype, (node, target.dtype))
+        node.meta.update(shape=target.shape, dtype=target.dtype)
+        # The graph does not update other views of this memory, so they may not be used again.
+        self._moving[_storage(target)] = {_view(target): node}
+
+
+def _operands(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    groups = (a if isinstance(a, list | tuple) else (a,) for a in (*args, *kwargs.values()))
+    return [item for group in groups for item in group if isinstance(item, Tensor)]
+
+
+def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
+    return _operands([given.get(a.name) for a in declared if a.is_write], {})
+
+
+class _Border(TorchFunctionMode):
+    """Catches the ways out of torch that do not pass the dispatcher."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _LEAVING_TORCH:
+            read = args[1:] if name == "new_tensor" else args
+            if any(map(self._recorder.moves, tree.tensors(read))):
+                raise self._recorder.refuse(f"Python reads a value that moves ({name})")
+        return func(*args, **(kwargs or {}))

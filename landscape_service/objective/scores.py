@@ -1,0 +1,167 @@
+"""Losses and metrics as functions from outputs and targets to named scalars."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from landscape_service.core.errors import JobError
+from landscape_service.objective import tree
+from landscape_service.objective.batch_format import entry
+from landscape_service.objective.objective import Rule, Score
+
+_CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_AS_MODULE: dict[Any, type[nn.Module]] = {
+    functional.cross_entropy: nn.CrossEntropyLoss,
+    functional.nll_loss: nn.NLLLoss,
+    functional.mse_loss: nn.MSELoss,
+    functional.l1_loss: nn.L1Loss,
+    functional.smooth_l1_loss: nn.SmoothL1Loss,
+    functional.huber_loss: nn.HuberLoss,
+    functional.kl_div: nn.KLDivLoss,
+    functional.poisson_nll_loss: nn.PoissonNLLLoss,
+    functional.binary_cross_entropy: nn.BCELoss,
+    functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+}
+
+
+@dataclass(frozen=True)
+class Custom:
+    """The user's own function."""
+
+    name: str
+    function: Callable[[Any, Any], Any]
+    on_logits: bool = False
+
+    def __call__(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        given = entry(outputs, "logits") if self.on_logits else outputs
+        # Copies, because it may change them in place.
+        return scalars(self.function(tree.cloned(given), tree.cloned(targets)), self.name)
+
+
+def scalars(result: Any, name: str) -> dict[str, Tensor]:
+    """A scalar, or a dict of them, as a dict of 0-dimensional tensors."""
+    named = result if isinstance(result, Mapping) else {name: result}
+    found = {}
+    for key, value in named.items():
+        if value is None or (isinstance(value, Tensor) and value.numel() != 1):
+            what = "None" if value is None else f"a tensor of shape {list(value.shape)}"
+            raise JobError(f"'{key}' must be one number for a batch, but is {what}. Reduce it.")
+        is_tensor = isinstance(value, Tensor)
+        found[key] = (
+            value.reshape(()) if is_tensor else torch.tensor(float(value), dtype=torch.float64)
+        )
+    return found
+
+
+def as_torch_loss(function: Any) -> Any:
+    """`function` as one of torch's own loss modules, whose reduction is known, or else None."""
+    plain, keywords = function, {}
+    if isinstance(function, partial) and not function.args:
+        plain, keywords = function.func, function.keywords
+    if module := next((kind for known, kind in _AS_MODULE.items() if known is plain), None):
+        return module(**keywords)
+    forward = getattr(type(function), "forward", None)
+    is_torch_loss = getattr(forward, "__module__", None) == nn.modules.loss.__name__
+    return function if is_torch_loss else None
+
+
+def _logits(outputs: Any) -> Tensor:
+    found = outputs if isinstance(outputs, Tensor) else entry(outputs, "logits")
+    if not isinstance(found, Tensor):
+        raise JobError(
+            f"The model returns a {type(outputs).__name__} with no `logits`, but torch's losses "
+            "need a tensor. Give [loss] a function (outputs, targets) that picks it out."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Plain:
+    name: str
+    criterion: Any
+
+    def __call__(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        return {self.name: self.criterion(_logits(outputs), targets)}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Cross-entropy or NLL on class indices, and what follows from it."""
+
+    name: str
+    criterion: Any
+    classes_last: bool = False
+    shifted: bool = False
+    """Each position predicts the next label, as in a causal language model."""
+
+    def __call__(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        return {self.name: self.criterion(*self.aligned(outputs, targets))}
+
+    def accuracy(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        logits, labels = self.aligned(outputs, targets)
+        highest, predicted = logits.max(1)
+        hits = (predicted == labels) & (labels != self.criterion.ignore_index) & ~highest.isnan()
+        count = self.labelled(targets)
+        return {"accuracy": hits.sum(dtype=torch.float64) / count, "weight": count}
+
+    def labelled(self, targets: Tensor) -> Tensor:
+        counted: Tensor = self._labels(targets) != self.criterion.ignore_index
+        return counted.sum()
+
+    def weight(self, targets: Tensor) -> Tensor:
+        if self.criterion.weight is None:
+            return self.labelled(targets)
+        labels = self._labels(targets)
+        counted = labels != self.criterion.ignore_index
+        total: Tensor = (self.criterion.weight[labels * counted].double() * counted).sum()
+        return total
+
+    def _labels(self, targets: Tensor) -> Tensor:
+        if not self.shifted:
+            return targets.long()
+        # Padding the labels, unlike cutting the logits, copies nothing large.
+        return functional.pad(targets[..., 1:], (0, 1), value=self.criterion.ignore_index)
+
+    def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits, labels = _logits(outputs), self._labels(targets)
+        return (logits.flatten(0, -2), labels.flatten()) if self.classes_last else (logits, labels)
+
+
+def torch_scores(
+    name: str, criterion: Any, outputs: Any, targets: Any, shifted: bool
+) -> list[Score]:
+    """The score of one of torch's losses, then accuracy if it comes with it."""
+    logits = _logits(outputs)
+    if criterion.reduction == "none":
+        raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
+    if not isinstance(targets, Tensor):
+        raise JobError(
+            f"'{name}' needs a tensor of targets, not a {type(targets).__name__}. A batch is "
+            "(inputs, "
+            "targets) or a dict with `labels`; a single batch goes in a list."
+        )
+    summed = criterion.reduction == "sum"
+    if isinstance(criterion, _CLASSIFYING) and not targets.is_floating_point():
+        fits_torch = logits.shape[:1] + logits.shape[2:] == targets.shape
+        last = logits.ndim > 2 and logits.shape[:-1] == targets.shape
+        from_sequence_model = not isinstance(outputs, Tensor)
+        classes = Classes(
+            name, criterion, last and (from_sequence_model or not fits_torch), shifted
+        )
+        return [
+            Score(classes, {name: "sum" if summed else classes.weight}),
+            Score(classes.accuracy, {"accuracy": "weight"}, is_share=True),
+        ]
+    if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
+        raise JobError(
+            f"'{name}' would broadcast outputs of shape {list(logits.shape)} against targets of "
+            f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape."
+        )
+    rule: Rule = "sum" if summed else len if criterion.reduction == "batchmean" else torch.numel
+    return [Score(Plain(name, criterion), {name: rule})]

@@ -1,0 +1,95 @@
+"""Ray's Jobs API."""
+
+import asyncio
+import logging
+import os
+import shlex
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from landscape_service.core.errors import JobError, LandscapeError, RunError
+from landscape_service.store.urls import require_no_secret
+from landscape_service.workers.connection import TOKEN_ADVICE, ray_environment, require_listening
+
+# Not secret, and passed on only where the cluster has no value of its own.
+_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+
+
+def entry_point(arguments: Sequence[str], python: str) -> str:
+    defaults = [
+        f'[ -n "${name}" ] || export {name}={shlex.quote(require_no_secret(value))}; '
+        for name in _SETTINGS
+        if (value := os.environ.get(name))
+    ]
+    return "".join(defaults) + shlex.join(
+        ["exec", python, "-P", "-m", "landscape_service", *arguments]
+    )
+
+
+class Jobs:
+    def __init__(self, address: str) -> None:
+        try:
+            from ray.job_submission import JobSubmissionClient
+        except ImportError as error:
+            raise JobError(
+                "Submitting needs Ray's dashboard client: install the `cluster` extra."
+            ) from error
+        self.address = require_no_secret(address if "://" in address else f"http://{address}")
+        if not self.address.startswith(("http://", "https://")):
+            raise JobError(
+                f"{address} is not a dashboard's address, such as http://127.0.0.1:8265."
+            )
+        require_listening(self.address, 443 if self.address.startswith("https") else 80)
+        with self._explained(JobError):
+            self._client: Any = JobSubmissionClient(self.address)
+
+    @contextmanager
+    def _explained(self, kind: type[LandscapeError]) -> Iterator[None]:
+        logging.disable(logging.INFO)  # The client's modules each set their own level.
+        try:
+            # These would override the address that was asked for.
+            with ray_environment({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
+                yield
+        except Exception as error:
+            if any(sign in repr(error) for sign in ("Authenticat", "401", "403")):
+                raise JobError(
+                    f"{self.address} refused the token, or got none. {TOKEN_ADVICE}"
+                ) from error
+            raise kind(
+                f"The Jobs API at {self.address} failed: {str(error)[:300]}\nCheck that this "
+                "is the "
+                "dashboard's address (port 8265), and that it is still up."
+            ) from error
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def submit(self, folder: Path, command: str) -> str:
+        name = f"landscape-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        with self._explained(JobError):
+            environment = {"working_dir": str(folder)}
+            self._client.submit_job(entrypoint=command, submission_id=name, runtime_env=environment)
+        return name
+
+    def follow(self, name: str, show: Callable[[str], None]) -> int:
+        """Show the job's log until it ends, and return its exit status."""
+
+        async def tail() -> None:
+            async for lines in self._client.tail_job_logs(name):
+                show(lines)
+
+        with self._explained(RunError):
+            asyncio.run(tail())
+            while not (job := self._client.get_job_info(name)).status.is_terminal():
+                time.sleep(0.5)
+        if job.status == "SUCCEEDED":
+            return 0
+        if job.status == "STOPPED":
+            return 143
+        if job.driver_exit_code in (1, 2, 130, 143):
+            return int(job.driver_exit_code)
+        show(f"{job.message}\n")
+        return 1

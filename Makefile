@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench chaos fashion-pca study
+.PHONY: install demo test lint bench gpu chaos fashion-pca study
 
 install: $(INSTALLED)
 
@@ -31,6 +31,11 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU.')"
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/python -m benchmarks --seconds 10 tiny mlp resnet resnet-head lm resnet56
 
 chaos: install
 	$(BIN)/python tests/chaos.py

@@ -1,5 +1,6 @@
 """`make bench`, or `make bench ONLY="tiny scaling"` for some of it."""
 
+import argparse
 import platform
 import sys
 from functools import partial
@@ -8,18 +9,17 @@ from importlib import import_module
 import torch
 
 from benchmarks import peers, workloads
-from landscape_service.evaluate.autotune import hardware
+from landscape_service.evaluate.device import hardware
 
 # These need Ray or a store, and are imported only if they run.
 _OTHERS = ("scaling", "simulation", "refinement", "resources")
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], seconds: float) -> None:
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.allow_tf32 = False  # For the peers too.
     compared = workloads.ON_ANY_DEVICE | (workloads.ON_A_GPU if device == "cuda" else {})
-    parts = {name: partial(peers.compare, name, device) for name in compared}
+    parts = {name: partial(peers.compare, name, device, seconds) for name in compared}
     parts |= {
         name: lambda name=name: import_module(f"benchmarks.{name}").main() for name in _OTHERS
     }
@@ -35,4 +35,9 @@ def main(names: list[str]) -> None:
             print(f"\n{name}: skipped, since {error.name} is not installed")
 
 
-main(sys.argv[1:])
+parser = argparse.ArgumentParser()
+parser.add_argument("names", nargs="*")
+parser.add_argument(
+    "--seconds", type=float, default=60, help="stop repeating a workload after this"
+)
+main(**vars(parser.parse_args()))

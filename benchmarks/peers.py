@@ -17,7 +17,7 @@ from torch_secorder.analysis import landscape as secorder
 from benchmarks.workloads import Workload, build
 from landscape_service import compute_loss_surface_2d
 
-_MOST_RUNS, _ENOUGH_SECONDS = 5, 60
+_MOST_RUNS = 5
 
 Directions = list[list[Tensor]]
 
@@ -85,7 +85,7 @@ def peak_flops(device: str) -> float:
     return 2 * side**3 / min(timed(product)[0] for product in products * 8)
 
 
-def compare(name: str, device: str) -> None:
+def compare(name: str, device: str, enough_seconds: float) -> None:
     """The peers run before and after each of our runs, since a shared machine's speed drifts."""
     work = build(name, device)
     directions = work.directions()
@@ -103,13 +103,15 @@ def compare(name: str, device: str) -> None:
 
     peaks, runs = [peak_flops(device)], []
     time_peers()
-    while len(runs) < _MOST_RUNS and sum(runs) < _ENOUGH_SECONDS:
+    while len(runs) < _MOST_RUNS and sum(runs) < enough_seconds:
         seconds, surface = timed(partial(ours, work, directions))
         runs.append(seconds)
         time_peers()
     stride = (work.side - 1) // (work.peer_side - 1)
+    # The peers run at torch's defaults, which on a GPU use TF32 for convolutions.
+    rtol = 2e-2 if device == "cuda" else 1e-4
     for theirs in surfaces:
-        torch.testing.assert_close(surface[::stride, ::stride], theirs, rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(surface[::stride, ::stride], theirs, rtol=rtol, atol=1e-6)
 
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         work.model(work.inputs[:4])

@@ -1,4 +1,4 @@
-"""The real driver loop and store, with workers that are only simulated."""
+"""The real scheduler and store, with workers that are only simulated."""
 
 import heapq
 import tempfile
@@ -9,13 +9,14 @@ import numpy as np
 from landscape_service.console.progress import Progress
 from landscape_service.core.grid import Axis, Grid, Integers
 from landscape_service.core.space import Space
+from landscape_service.core.tally import Tally
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import Header
+from landscape_service.store.metadata import Header, State
 from landscape_service.store.writable import WritableStore, leased
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.measuring import Measuring
-from landscape_service.sweeps.pool import Done, Event, Ready
-from landscape_service.sweeps.scheduler import Driver
+from landscape_service.workers.pool import Done, Event, Ready
+from landscape_service.workers.scheduler import Computation, Scheduler, Speed
 
 WORKERS, POINT_SECONDS, SIDE = 256, 0.05, 321
 CALL_SECONDS = 0.0003  # Charged to the driver for each tile, in place of Ray's own work.
@@ -24,12 +25,14 @@ CALL_SECONDS = 0.0003  # Charged to the driver for each tile, in place of Ray's 
 class SimulatedPool:
     """Each worker finishes its tiles in order, in real time."""
 
+    starting = 0
+
     def __init__(self) -> None:
         self._free_at = [0.0] * WORKERS
         self._finishing: list[tuple[float, int, int]] = []
-        self._news: list[Event] = [Ready(n, "", {}, POINT_SECONDS) for n in range(WORKERS)]
+        self._news: list[Event] = list(map(Ready, range(WORKERS)))
 
-    def submit(self, worker: int, tile: Integers) -> None:
+    def submit(self, worker: int, _: None, tile: Integers) -> None:
         time.sleep(CALL_SECONDS)
         start = max(self._free_at[worker], time.monotonic())
         self._free_at[worker] = start + len(tile) * POINT_SECONDS
@@ -41,7 +44,8 @@ class SimulatedPool:
             time.sleep(min(timeout, max(0, self._finishing[0][0] - time.monotonic())))
         while self._finishing and self._finishing[0][0] <= time.monotonic():
             _, worker, count = heapq.heappop(self._finishing)
-            news.append(Done(worker, np.random.rand(count, 2), count * POINT_SECONDS))
+            tally = Tally(np.random.rand(count, 2), np.ones((1, 2)), np.ones(2, bool))
+            news.append(Done(worker, tally, count * POINT_SECONDS))
         return news
 
     def dismiss(self, worker: int) -> None:
@@ -55,11 +59,12 @@ def main() -> None:
     grid, space = Grid((Axis(-1, 1, SIDE),) * 2), Space("random", ["x", "y"], [0, 0])
     header = Header(grid, space, ["a_loss", "a_accuracy"], ["a_loss"], {}, None, None, {})
     with tempfile.TemporaryDirectory() as folder, leased(location := Location(folder)) as guard:
-        store, progress = WritableStore.create(location, guard, header, {}, {}), Progress()
-        writer, start = Writer(store), time.monotonic()
-        driver = Driver(SimulatedPool(), grid, 0, progress, lambda _: None, writer.check)
-        Measuring(store, driver, writer, progress).everything()
-        writer.close()
+        store, progress = WritableStore.create(location, guard, header, {}, State()), Progress()
+        speeds, start = {n: Speed(POINT_SECONDS) for n in range(WORKERS)}, time.monotonic()
+        computation = Computation(lambda tile: (None, tile.cells), speeds=speeds)
+        with Writer(store) as writer:
+            scheduler = Scheduler(SimulatedPool(), 0, WORKERS)
+            Measuring(store, scheduler, computation, writer, progress).everything()
         busy = store.evaluated * POINT_SECONDS / WORKERS / (time.monotonic() - start)
     print(
         f"\nsimulation: {WORKERS} workers at {POINT_SECONDS * 1e3:.0f} ms a point were "

@@ -1,5 +1,5 @@
 # ray up deploy/cluster.yaml, then ray dashboard deploy/cluster.yaml for a tunnel to port 8265.
-# Set the image and the region. The head's instance role needs access to the store's bucket.
+# Set the Docker image, the region and the AMI. The head's role needs access to the store's bucket.
 cluster_name: landscape
 auth_mode: token
 max_workers: 16
@@ -23,12 +23,19 @@ available_node_types:
     resources: { CPU: 0 } # The head runs the driver alone.
     node_config:
       InstanceType: m6i.xlarge
+      # Ray's default is too old for CUDA 13. Give your region's newest
+      # "Deep Learning Base OSS Nvidia Driver GPU AMI", which also has Docker.
+      ImageId: &ami ami-00000000000000000
+      BlockDeviceMappings: &disk
+        - { DeviceName: /dev/sda1, Ebs: { VolumeSize: 150 } }
   spot_gpu:
     min_workers: 0
     max_workers: 16
     resources: { CPU: 4, GPU: 1 }
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *ami
+      BlockDeviceMappings: *disk
       InstanceMarketOptions: { MarketType: spot }
 
 setup_commands: []

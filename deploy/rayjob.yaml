@@ -35,7 +35,7 @@ spec:
                 limits: { cpu: "4", memory: 16Gi }
     workerGroupSpecs:
       - groupName: spot-gpu
-        replicas: 2
+        replicas: 0 # The job asks for as many as its work is worth.
         minReplicas: 0
         maxReplicas: 16
         rayStartParams: {}

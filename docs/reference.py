@@ -67,7 +67,9 @@ def job_reference() -> str:
                 tables = [
                     part for table in tables_in(field.annotation) for part in _section(name, table)
                 ]
-                parts += tables or [f"`{key}`, before the first table: {field.description}"]
+                parts += tables or [
+                    f"`{key}`, before the first table: {' '.join(field.description.split())}"
+                ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

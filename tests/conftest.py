@@ -30,7 +30,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def cluster():
-    """One node with two CPUs and two logical GPUs."""
+    """One node with two CPUs and two GPUs, simulated ones if the machine has none."""
     running = Cluster()
     try:
         running.add_node(cpus=2, gpus=2)

@@ -30,6 +30,10 @@ def unseeded_batches():
     return batches(seed=int.from_bytes(os.urandom(4)))
 
 
+def note_device(tensor):
+    Path(__file__).with_name(f"ran on {tensor.device.type}").touch()
+
+
 class Point(nn.Module):
     """Its two weights are the coordinates, so a measure can be any known surface."""
 
@@ -64,8 +68,11 @@ def scripted(model, batch):
         if [x, y] == list(map(float, point)) and not os.path.exists(f"done{number}"):
             if when == "once":
                 Path(f"done{number}").touch()
+            if action == "fault":
+                raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
             if action == "raise":
                 raise ArithmeticError("a scripted failure")
             os.kill(os.getpid(), {"die": signal.SIGKILL, "freeze": signal.SIGSTOP}[action])
-    wrong = os.environ.get("BROKEN_NODE")
-    return tilted(x, y) + bool(wrong)
+    if (broken := os.environ.get("BROKEN_NODE")) == "raise":
+        raise OSError("this node lacks a library")
+    return tilted(x, y) + bool(broken)

@@ -1,5 +1,6 @@
 """Real Ray nodes and a real S3 server, on loopback, ended by their process ids."""
 
+import json
 import os
 import secrets
 import shutil
@@ -12,8 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 BIN = Path(sys.executable).parent
+HAS_GPU = torch.cuda.is_available()
+SIMULATED_GPUS = {} if HAS_GPU else {"PYTHONPATH": str(Path(__file__).with_name("simulated_node"))}
 
 
 def free_port():
@@ -39,9 +43,12 @@ def kill_tree(pid):
 
 
 class Cluster:
-    """A head with a token and no CPUs of its own, to which worker nodes can be added."""
+    """A head with a token and no CPUs of its own, to which worker nodes can be added.
 
-    def __init__(self, dashboard=False, environment=None):
+    With `most_nodes`, Ray's autoscaler adds and removes them.
+    """
+
+    def __init__(self, dashboard=False, environment=None, most_nodes=0):
         self.folder = Path(tempfile.mkdtemp(prefix="lt-", dir="/tmp"))
         # Keeps the head from asking cloud metadata servers where it is.
         (self.folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -55,17 +62,64 @@ class Cluster:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         }
         self._environment, self._processes = environment or {}, []
+        scaling = self._autoscaler(most_nodes) if most_nodes else []
         self._start(
-            ["--head", f"--port={port}", "--num-cpus=0", f"--temp-dir={self.folder}"],
+            ["--head", f"--port={port}", "--num-cpus=0", f"--temp-dir={self.folder}", *scaling],
             [f"--include-dashboard={dashboard}", f"--dashboard-port={dashboard_port}"],
         )
 
-    def add_node(self, cpus=1, gpus=0, environment=None):
+    def _autoscaler(self, most_nodes):
+        from ray.autoscaler._private.fake_multi_node import node_provider
+
+        head, switches = node_provider.FAKE_HEAD_NODE_ID, ["use_node_id_as_ip", "launch_multiple"]
+        switches += ["disable_node_updaters", "disable_launch_config_check"]
+        resources = {"CPU": 1, "GPU": 1, "object_store_memory": 100_000_000}
+        steps = ["initialization", "setup", "head_setup", "worker_setup"]
+        steps += ["head_start_ray", "worker_start_ray"]
+        config = {
+            "cluster_name": "test",
+            "max_workers": most_nodes,
+            "idle_timeout_minutes": 0.1,
+            "provider": {
+                "type": "external",
+                "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
+                "head_node_id": head,
+                "gcs_address": self.address,
+                **dict.fromkeys(switches, True),
+            },
+            **{f"{step}_commands": [] for step in steps},
+            **{"file_mounts": {}, "cluster_synced_files": [], "auth": {}, "upscaling_speed": 1.0},
+            "head_node_type": "ray.head.default",
+            "available_node_types": {
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "gpu": {"resources": resources, "node_config": {}, "max_workers": most_nodes},
+            },
+        }
+        (file := self.folder / "autoscaler.yaml").write_text(json.dumps(config))
+        self._environment |= SIMULATED_GPUS | {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_CLOUD_INSTANCE_ID": head,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head,
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        }
+        return [f"--autoscaling-config={file}"]
+
+    def worker_nodes(self):
+        """Those that the autoscaler is running."""
+        count = 0
+        for process in psutil.Process(self._processes[0].pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                count += process.name() == "raylet" and process.status() != psutil.STATUS_ZOMBIE
+        return count - 1
+
+    def add_node(self, cpus=1, gpus=0, environment=None, simulated=True):
+        environment = (SIMULATED_GPUS if gpus and simulated else {}) | (environment or {})
         address = f"127.0.0.{len(self._processes) % 250 + 1}"
         return self._start(
             [f"--address={self.address}", f"--node-ip-address={address}"],
             [f"--num-cpus={cpus}", f"--num-gpus={gpus}"],
-            {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **(environment or {})},
+            {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", **environment},
         )
 
     def _start(self, role, options, environment=None):

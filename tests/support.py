@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -20,9 +21,10 @@ from landscape_service.cli.main import main
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import Header
+from landscape_service.store.metadata import Header, State
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore
+from landscape_service.sweeps.evaluation import check_cells
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -107,8 +109,27 @@ class Folder:
 
     def scripted(self, *script, delay=0.0, x=9, y=17, **tables):
         (self.path / "script").write_text("\n".join(script))
-        (self.path / "delay").write_text(str(delay))
+        self.set_delay(delay)
         return self.write(surface_job("nets:scripted", x, y), **tables)
+
+    def set_delay(self, seconds):
+        (self.path / "next").write_text(str(seconds))
+        (self.path / "next").rename(self.path / "delay")
+
+    def devices(self):
+        """Where the model has run since the last call."""
+        return {mark.unlink() or mark.name.split()[-1] for mark in self.path.glob("ran on *")}
+
+    def check_point(self):
+        """It is evaluated on each path that is verified, and again by every resume."""
+        axes = tomllib.loads(self.job.read_text())["grid"]
+        grid = Grid(tuple(Axis(**axes[name]) for name in "xy"))
+        return tuple(grid.coordinates(np.array([next(check_cells(grid, [0, 0]))]))[0].tolist())
+
+    def workers(self):
+        """The GPUs that each process saw, for those that measured grid points."""
+        counted = self.evaluations()
+        return {process: gpus for process, x, y, gpus in self.calls() if (x, y) in counted}
 
     def calls(self):
         """Each logged evaluation as (process, x, y, visible GPUs)."""
@@ -120,7 +141,7 @@ class Folder:
 
     def evaluations(self):
         """How often each grid point was evaluated, bar the few that loading and planning visit."""
-        probes = {(0, 0), (-1, -2), (-1, 2), (1, -2), (1, 2)}
+        probes = {(0, 0), (-1, -2), (-1, 2), (1, -2), (1, 2), self.check_point()}
         points = ((x, y) for _, x, y, _ in self.calls() if (x * 1024).is_integer())
         return Counter(point for point in points if point not in probes)
 
@@ -180,7 +201,7 @@ def stored_surface(path, function, x=(-1, 1, 101), y=(-1, 1, 81), where=None, sp
     space = space or Space("parameters", ["a", "b"][: len(grid.axes)], [0.0] * len(grid.axes))
     functions = {"test_loss": function, **others}
     header = Header(grid, space, list(functions), ["test_loss"], {}, None, None, {})
-    store = WritableStore.create(Location(path), lambda: None, header, {}, {})
+    store = WritableStore.create(Location(path), lambda: None, header, {}, State())
     cells = np.sort(grid.cells(*np.nonzero(np.ones(grid.shape) if where is None else where)))
     with np.errstate(all="ignore"):
         columns = [f(*grid.coordinates(cells).T) + np.zeros(len(cells)) for f in functions.values()]

@@ -4,11 +4,10 @@ import threading
 from collections import Counter
 
 import pytest
-from servers import free_port, kill_tree, wait_until
+from servers import Cluster, free_port, kill_tree, wait_until
 from support import assert_bowl, cli, stored_count
 
-from landscape_service.sweeps import scheduler as loop
-from landscape_service.workers import resources
+from landscape_service.workers import ray_pool
 
 POINT = "0.25 -1.5"
 
@@ -27,22 +26,16 @@ def go(cluster, monkeypatch):
     return go
 
 
-def workers_of(folder):
-    """The GPUs that each process saw, for those that measured grid points."""
-    counted = folder.evaluations()
-    return {process: gpus for process, x, y, gpus in folder.calls() if (x, y) in counted}
-
-
 def test_each_actor_is_given_its_own_gpu(folder, go):
     go(folder.scripted(delay=0.06), gpus=None)
-    assert sorted(workers_of(folder).values()) == ["0", "1"]
+    assert sorted(folder.workers().values()) == ["0", "1"]
     assert_bowl(folder.store)
     assert max(folder.evaluations().values()) == 1
 
 
 def test_workers_can_share_a_gpu(folder, go):
     go(folder.scripted(delay=0.06), "--workers", 2, gpus=0.5)
-    assert sorted(workers_of(folder).values()) == ["0", "0"]
+    assert sorted(folder.workers().values()) == ["0", "0"]
 
 
 def test_a_killed_worker_is_replaced_and_its_tile_redone(folder, go):
@@ -51,31 +44,33 @@ def test_a_killed_worker_is_replaced_and_its_tile_redone(folder, go):
     counts = folder.evaluations()
     assert counts[0.25, -1.5] == max(counts.values()) == 2
     assert Counter(counts.values())[2] < 153 / 3
-    assert len(workers_of(folder)) == 2
+    assert len(folder.workers()) == 2
 
 
 def test_a_frozen_worker_is_replaced(folder, go, monkeypatch):
-    monkeypatch.setattr(loop, "PATIENCE_SECONDS", 3)
+    monkeypatch.setattr(ray_pool, "PATIENCE_SECONDS", 3)
     assert "stopped answering" in go(folder.scripted(f"freeze once {POINT}"), "--workers", 1)
     assert_bowl(folder.store)
     assert folder.evaluations()[0.25, -1.5] == 2
 
 
 def test_a_straggler_is_duplicated(folder, go, monkeypatch):
-    monkeypatch.setattr(loop, "PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(ray_pool, "PATIENCE_SECONDS", 1000)
     assert "Lost a worker" not in go(folder.scripted(f"freeze once {POINT}"), "--workers", 2)
     assert_bowl(folder.store)
     assert folder.evaluations()[0.25, -1.5] == max(folder.evaluations().values()) == 2
 
 
-def test_a_point_that_kills_workers_is_isolated(folder, go):
+@pytest.mark.parametrize("point", [(-0.5, 1.0), (0.5, -1.0)], ids=["any", "the check point"])
+def test_a_point_that_kills_workers_is_isolated(folder, go, point):
     # The delay keeps tiles small enough that one split leaves the point alone, on any machine.
-    job = folder.scripted("die always 0.5 -1.0", delay=0.01, x=5, y=5, execution={"retries": 1})
-    assert "Workers kept dying at (x = 0.5, y = -1)" in go(job, status=1)
+    script = "die always {} {}".format(*point)
+    job = folder.scripted(script, delay=0.01, x=5, y=5, execution={"retries": 1})
+    assert "Workers kept dying at (x = {:g}, y = {:g})".format(*point) in go(job, status=1)
     stored = assert_bowl(folder.store, complete=False)
     assert len(stored) == 24
-    assert (0.5, -1) not in stored
-    assert folder.evaluations()[0.5, -1] in (2, 3)
+    assert point not in stored
+    assert sum((x, y) == point for _, x, y, _ in folder.calls()) in (2, 3)
 
 
 def test_a_workers_exception_comes_back_with_its_traceback(folder, go):
@@ -84,9 +79,11 @@ def test_a_workers_exception_comes_back_with_its_traceback(folder, go):
     assert "raise ArithmeticError" in message
 
 
-def test_a_resource_that_can_never_come_is_named(folder, go, monkeypatch):
-    monkeypatch.setattr(resources, "GRACE_SECONDS", 0.5)
-    assert "Each worker needs 3 GPU" in go(folder.scripted(), gpus=3, status=2)
+def test_a_node_that_does_not_come_is_waited_for_and_then_named(folder, go):
+    job = folder.scripted(execution={"cpus_per_worker": 3, "node_timeout": 2})
+    message = go(job, gpus=1, status=2)
+    assert "Waiting up to 2 s for a node with 1 GPU and 3 CPU" in message
+    assert "Each worker needs 1 GPU and 3 CPU, and no such node came within 2 s" in message
     assert not folder.store.exists()
 
 
@@ -101,12 +98,12 @@ def test_nodes_are_taken_up_as_they_join_if_they_compute_rightly(folder, go, clu
 
     def join_and_leave():
         wait_until(lambda: stored_count(folder.store))
-        nodes.append(cluster.add_node(environment={"BROKEN_NODE": "1"}))
+        wait_until(lambda: len(folder.workers()) == 2)
+        nodes.append(cluster.add_node(environment={"BROKEN_NODE": "raise"}))
         nodes.append(cluster.add_node())
-        wait_until(lambda: len(workers_of(folder)) == 3)
+        wait_until(lambda: len(folder.workers()) == 3)
         kill_tree(nodes[1].pid)
-        (folder.path / "next").write_text("0")
-        (folder.path / "next").rename(folder.path / "delay")
+        folder.set_delay(0)
 
     meddler = threading.Thread(target=join_and_leave)
     meddler.start()
@@ -116,6 +113,22 @@ def test_nodes_are_taken_up_as_they_join_if_they_compute_rightly(folder, go, clu
         meddler.join()
         kill_tree(nodes[0].pid)
     assert "Its results will not be used" in log
+    assert "OSError: this node lacks a library" in log
     assert_bowl(folder.store)
-    assert len(workers_of(folder)) == 3
+    assert len(folder.workers()) == 3
     assert max(folder.evaluations().values()) <= 2
+
+
+def test_two_workers_that_disagree_end_the_run(folder, monkeypatch):
+    divided = Cluster()
+    try:
+        for environment in ({}, {"BROKEN_NODE": "1"}):
+            divided.add_node(environment=environment)
+        for name, value in divided.client_environment.items():
+            monkeypatch.setenv(name, value)
+        job = folder.scripted(delay=0.5, execution={"gpus_per_worker": 0})
+        result = cli("run", job, "--address", divided.address)
+    finally:
+        divided.close()
+    assert result.exit_code == 1
+    assert "at a point where the first got" in result.stderr

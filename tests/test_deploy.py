@@ -37,6 +37,7 @@ def test_the_launcher_file_fits_rays_schema():
     jsonschema.validate(
         config, json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
     )
+    assert all("ImageId" in kind["node_config"] for kind in config["available_node_types"].values())
     assert config["auth_mode"] == "token"
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 

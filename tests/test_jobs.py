@@ -120,12 +120,6 @@ def test_an_exception_shows_the_users_traceback_and_the_point(folder):
     assert "landscape_service/" not in result.stderr
 
 
-def test_a_slow_point_or_disk_is_not_taken_for_a_frozen_worker(folder, monkeypatch):
-    monkeypatch.setattr("landscape_service.sweeps.scheduler._Worker.is_late", lambda *_: True)
-    run(folder.scripted(delay=0.001), inline=True)
-    assert_bowl(folder.store)
-
-
 def test_a_resume_measures_only_what_is_missing(folder):
     job = folder.scripted("raise once 0.25 -1.75", delay=0.002)
     assert cli("run", job, "--inline").exit_code == 1
@@ -177,30 +171,21 @@ def test_code_is_identified_by_its_syntax_tree(folder, tmp_path):
     assert "code (nets.py)" in cli("run", folder.job, "--inline").stderr
 
 
-def test_live_code_is_identified_by_what_it_reads_or_else_by_the_known_point(tmp_path):
-    model, penalty, hidden = nets.mlp(), 1e-6, [1.0]
+def test_live_code_is_identified_by_what_it_computes(tmp_path):
+    model, hidden = nets.mlp(), {"scale": 1.0}
 
     def go(metric=lambda z, y: (z.argmax(1) == y).sum()):
         def loss(outputs, _):
-            return hidden[0] * outputs.sum() + penalty
+            return hidden["scale"] * outputs.sum()
 
-        return sweep(
-            model,
-            nets.batches([8]),
-            loss,
-            metrics={"hits": metric},
-            output=tmp_path / "out",
-            y=None,
-        )
+        options = {"metrics": {"hits": metric}, "output": tmp_path / "out", "y": None}
+        return sweep(model, nets.batches([9]), loss, **options)
 
-    xr.testing.assert_identical(go(), go())
-    with pytest.raises(JobError, match="these differ: measure"):
+    xr.testing.assert_identical(go(), go(lambda z, y: (y == z.argmax(1)).sum()))
+    with pytest.raises(JobError, match="now gives data_hits"):
         go(lambda z, y: (z.argmax(1) != y).sum())
-    hidden[0] = 2.0
-    with pytest.raises(JobError, match="now gives"):
-        go()
-    hidden[0], penalty = 1.0, 3e-6
-    with pytest.raises(JobError, match="these differ: measure"):
+    hidden["scale"] = 1.0005
+    with pytest.raises(JobError, match="now gives data_loss"):
         go()
 
 

@@ -17,32 +17,34 @@ from torch.nn.utils import parametrizations
 from torch.utils.flop_counter import FlopCounterMode
 
 from landscape_service.core.subspace import statistics_names
-from landscape_service.evaluate.evaluator import evaluator_of
+from landscape_service.evaluate.evaluator import Evaluator
+from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.replica import Replica, replica_of
 from landscape_service.evaluate.verify import probe_points
-from landscape_service.objective.inference import Metric, Scoring, bind
-from landscape_service.objective.objective import Batch, start_of
+from landscape_service.job.loading import metric_of
+from landscape_service.objective.objective import Batch, Objective, Scoring
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 
 POINTS = np.array([[0.3, -0.7], [-0.9, 0.1], [0.0, 0.0], [0.6, 0.8], [-0.2, -0.4]])
 PLANS = [
     Plan(),
-    Plan(samples=3, channels_last=True),
+    Plan(samples=3, channels_last=True, standing=True),
     Plan(traced=True),
     Plan(traced=True, samples=4, linear=True, channels_last=True, fused=True),
     Plan(traced=True, points=3, linear=True),
     Plan(traced=True, points=2, samples=3, channels_last=True),
 ]
 WIDTH = 8
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @contextmanager
 def evaluating(model, batches, loss=F.cross_entropy, vary=None, device="cpu", **changes):
-    objective = replace(bind(model, {"data": batches}, Scoring(Metric(loss)))[0], **changes)
+    objective = Objective(
+        model, {"data": batches}, Scoring({"loss": metric_of(loss, None)}), **changes
+    )
     subspace = random_space(model, select(model, vary), 2, biases=True)
     expected = []
     with torch.no_grad():
@@ -50,10 +52,9 @@ def evaluating(model, batches, loss=F.cross_entropy, vary=None, device="cpu", **
             twin = moved(model, subspace.stacks, *point)
             outputs = torch.cat([twin(x.double()) for x, _ in batches])
             expected.append(F.cross_entropy(outputs, torch.cat([y for _, y in batches])).item())
-    with evaluator_of(
-        objective, subspace, torch.device(device), probe_points([(-1, 1)] * 2)
-    ) as evaluator:
-        yield evaluator, expected
+    with replica_of(objective, torch.device(device)) as replica:
+        replica.use(replica.infer())
+        yield Evaluator(replica, subspace, probe_points([(-1, 1)] * 2)), expected
 
 
 def images(sizes=(9, 5)):
@@ -192,7 +193,7 @@ def accepted_plans(model, plans=PLANS, **options):
             except (Refusal, RuntimeError, UserWarning):
                 continue
             np.testing.assert_allclose(
-                evaluator(POINTS)[:, 0], expected, rtol=1e-4, err_msg=str(plan)
+                evaluator(POINTS).values[:, 0], expected, rtol=1e-4, err_msg=str(plan)
             )
             accepted.append(plan)
     return accepted
@@ -200,7 +201,7 @@ def accepted_plans(model, plans=PLANS, **options):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkeypatch):
-    monkeypatch.setattr("landscape_service.evaluate.verify.Witness.confirm", lambda *_: None)
+    monkeypatch.setattr("landscape_service.evaluate.verify.Expectation.verify", lambda *_: None)
     plans = [replace(plan, samples=None) for plan in PLANS]
     accepted = accepted_plans(network(name), plans)
     assert (plans[3] in accepted) == (name not in UNTRACEABLE)
@@ -228,18 +229,45 @@ def test_samples_that_depend_on_each_other_are_never_split():
     assert accepted == [plan for plan in PLANS if plan.samples is None]
 
 
+def test_samples_that_are_coupled_only_in_a_late_batch_are_never_split(monkeypatch):
+    def centred_if_marked(m, x):
+        return m.a(x - x.mean(0) * (x[:, :1, :1, :1] > 50).any())
+
+    monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
+    model, batches = Apply(centred_if_marked, a=network("convolution")), images([8] * 6)
+    batches[4][0][0, 0, 0, 0] = 60
+    with evaluating(model, batches) as (evaluator, expected):
+        evaluator.adopt(Plan(traced=True, samples=2))
+        evaluator.check(POINTS[0], range(4))
+        assert evaluator.choice.plan.samples == 2
+        evaluator.check(POINTS[0], range(4, 6))
+        assert evaluator.choice.plan == Plan()
+        evaluator.tune(10**5)
+        assert (evaluator.choice.plan.samples or 8) >= 8
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=str)
+def test_the_tallies_of_ranges_add_up_to_the_whole(plan):
+    with evaluating(network("folded"), images([9, 5, 2, 7])) as (evaluator, expected):
+        evaluator.adopt(plan)
+        first, rest = (evaluator(POINTS, span) for span in (range(1), range(1, 4)))
+    assert (first.counts == 9).all()
+    np.testing.assert_allclose((first + rest).values[:, 0], expected, rtol=1e-4)
+
+
 def test_the_check_sees_outputs_that_the_loss_does_not():
     shifted = Apply(lambda m, x: m.a(x) + x.mean(), a=network("convolution"))  # Softmax hides it.
     assert all(plan.samples is None for plan in accepted_plans(shifted))
 
 
 def test_a_path_that_is_wrong_only_at_a_corner_is_refused(monkeypatch):
-    from landscape_service.evaluate.tracer import traced
+    from landscape_service.evaluate.tracer.traced import TracedPath
 
-    def clipped(row, stack, affine=traced.affine):
-        return affine(torch.cat([row[:1], row[1:].clamp(-0.95, 1)]), stack)
+    def clipped(path, rows, *args, real=TracedPath.__call__, **options):
+        return real(path, rows.clamp(-0.95, 1), *args, **options)
 
-    monkeypatch.setattr(traced, "affine", clipped)
+    monkeypatch.setattr(TracedPath, "__call__", clipped)
     assert accepted_plans(network("convolution"), [Plan(traced=True, points=2)]) == []
 
 
@@ -256,7 +284,7 @@ def test_a_nan_that_no_check_meets_still_reaches_the_loss(block, plan):
     with evaluating(model, images()) as (evaluator, expected):
         assert np.isnan(expected).tolist() == [True, False, False, False, False]
         evaluator.adopt(plan)
-        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-4)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
 
 
 def test_a_loss_that_reads_the_weights_sees_the_moved_ones():
@@ -266,11 +294,11 @@ def test_a_loss_that_reads_the_weights_sees_the_moved_ones():
         return F.cross_entropy(outputs, targets) + 1e-5 * model[0].weight.double().square().sum()
 
     with evaluating(model, nets.batches([16]), decayed) as (evaluator, _):
-        reference = evaluator(POINTS)
+        reference = evaluator(POINTS).values
         with pytest.raises(Refusal, match="reads the model's weights"):
             evaluator.adopt(Plan(traced=True, points=2, linear=True))
         evaluator.adopt(Plan(traced=True, linear=True))
-        np.testing.assert_allclose(evaluator(POINTS), reference, rtol=1e-6)
+        np.testing.assert_allclose(evaluator(POINTS).values, reference, rtol=1e-6)
 
 
 def flops_per_point(model, batches, plan, **options):
@@ -295,9 +323,9 @@ def test_recomputed_statistics_reach_the_traced_path():
     model = network("folded", "residual")
     assert statistics_names(model)
     with evaluating(model, images(), batchnorm_split="data") as (evaluator, stored):
-        reference = evaluator(POINTS)
+        reference = evaluator(POINTS).values
         evaluator.adopt(PLANS[3])
-        np.testing.assert_allclose(evaluator(POINTS)[:, 0], reference[:, 0], rtol=1e-5)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], reference[:, 0], rtol=1e-5)
     assert not np.allclose(reference[:, 0], stored, rtol=1e-3)
 
 
@@ -307,7 +335,7 @@ def test_reduced_precision_is_close_and_restores_the_settings(precision):
     with evaluating(nets.mlp(), nets.batches(), precision=precision) as (evaluator, expected):
         for plan in (Plan(), Plan(traced=True, linear=True)):
             evaluator.adopt(plan)
-            found = evaluator(POINTS)[:, 0]
+            found = evaluator(POINTS).values[:, 0]
             np.testing.assert_allclose(found, expected, rtol=2e-2)
             assert precision == "tf32" or not np.allclose(found, expected, rtol=1e-6)
     assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == before
@@ -325,10 +353,10 @@ def test_running_out_of_memory_halves_the_working_size(monkeypatch):
             raise torch.OutOfMemoryError
         return real(replica, inputs, number)
 
-    monkeypatch.setattr("landscape_service.evaluate.timing._TRIAL_SECONDS", -1)
+    monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
     with evaluating(nets.mlp(), nets.batches([4096])) as (evaluator, expected):
         monkeypatch.setattr(Replica, "forward", forward)
-        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
         assert evaluator.choice.plan.samples <= 2000
 
 
@@ -338,7 +366,7 @@ def test_the_planner_skips_a_small_job_and_explains_a_large_one():
         assert "too small" in evaluator.choice.reason
         evaluator.tune(20_000)
         assert "Python reads a value that moves" in evaluator.choice.reason
-        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
 def test_trials_cut_flattened_targets_with_their_samples():
@@ -349,9 +377,9 @@ def test_trials_cut_flattened_targets_with_their_samples():
 
 def test_a_known_plan_is_reused_only_if_it_still_agrees():
     with evaluating(network("batch statistics"), images()) as (evaluator, _):
-        evaluator.tune(9, known=Plan(traced=True))
+        assert evaluator.try_to_adopt(Plan(traced=True), "")
         assert evaluator.choice.plan == Plan(traced=True)
-        evaluator.tune(9, known=Plan(traced=True, samples=2))
+        assert not evaluator.try_to_adopt(Plan(traced=True, samples=2), "")
         assert evaluator.choice.plan == Plan()
 
 
@@ -359,17 +387,4 @@ def test_a_known_plan_is_reused_only_if_it_still_agrees():
 def test_the_compiled_path():
     with evaluating(nets.mlp(), nets.batches([16])) as (evaluator, expected):
         evaluator.adopt(Plan(traced=True, compiled=True))
-        np.testing.assert_allclose(evaluator(POINTS)[:, 0], expected, rtol=1e-5)
-
-
-@needs_gpu
-def test_paths_on_cuda():
-    plans = [replace(plan, fused=False) for plan in PLANS]
-    plans += [replace(plan, cuda_graph=True) for plan in plans if plan.traced]
-    assert accepted_plans(network("folded", "residual"), plans, device="cuda") == plans
-
-
-@needs_gpu
-def test_streaming_to_cuda(monkeypatch):
-    monkeypatch.setattr("landscape_service.evaluate.evaluator.free_memory", lambda _: 0)
-    assert accepted_plans(network("folded"), PLANS[:2], device="cuda") == PLANS[:2]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)

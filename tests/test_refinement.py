@@ -146,11 +146,11 @@ def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     straight = run(tolerant(folder, 0.002), inline=True, output=folder.path / "straight.zarr")
     late = max(points(straight) - points(straight.isel(x=slice(None, None, 4))))
     assert (
-        cli("run", tolerant(folder, 0.002, "raise once {} {}".format(*late)), "--inline").exit_code
+        cli("run", tolerant(folder, 0.002, "raise always {} {}".format(*late)), "--inline").exit_code
         == 1
     )
     assert "test_loss_estimate" not in open_landscape(folder.store)
-    result = run(folder.job, inline=True)
+    result = run(tolerant(folder, 0.002), inline=True)
     xr.testing.assert_equal(result, straight)
     for tolerance in (0.01, 0.0005, None):
         stored = points(result)

@@ -22,7 +22,7 @@ from landscape_service.core.grid import Axis, Grid, levels
 from landscape_service.core.space import Space
 from landscape_service.store import lease
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import Header
+from landscape_service.store.metadata import Header, State
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore, leased
 from landscape_service.sweeps.order import missing_cells
@@ -35,7 +35,7 @@ def header(*points):
 
 
 def create(path, *points):
-    return WritableStore.create(Location(path), lambda: None, header(*points), {}, {})
+    return WritableStore.create(Location(path), lambda: None, header(*points), {}, State())
 
 
 def truth(cells):
@@ -79,7 +79,7 @@ class StoreMachine(RuleBasedStateMachine):
                 store = (
                     WritableStore(found, guard)
                     if found
-                    else WritableStore.create(self.location, guard, self.HEADER, {}, {})
+                    else WritableStore.create(self.location, guard, self.HEADER, {}, State())
                 )
                 for _, span in self.grid.runs(cells):
                     self.possible |= set(cells[span].tolist())
@@ -187,7 +187,7 @@ def test_damage_to_a_complete_store_is_repaired(folder, array):
     folder.forget_calls()
     run(folder.job, inline=True)
     xr.testing.assert_identical(xr.open_zarr(folder.store).load(), expected)
-    assert len(folder.evaluations()) == 148 * redone
+    assert len(folder.evaluations()) == 147 * redone
 
 
 def test_only_a_damaged_chunk_is_redone(folder):

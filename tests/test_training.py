@@ -2,6 +2,7 @@ import itertools
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import nets
 import numpy as np
@@ -14,7 +15,8 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
 from landscape_service import analyze, ensemble, run, train
-from landscape_service.objective.inference import Metric, Scoring, bind
+from landscape_service.objective.inference import infer
+from landscape_service.objective.objective import Metric, Objective, Scoring
 from landscape_service.training.curve import CurveTraining
 from landscape_service.training.schedules import curve_rate
 
@@ -103,7 +105,11 @@ def test_the_bends_gradient_agrees_with_finite_differences(kind):
         return model
 
     (x, y), model = nets.batches()[0], tied()
-    objective, divide = bind(model, {"train": [(x.double(), y)]}, Scoring(Metric(F.cross_entropy)))
+    objective = Objective(
+        model, {"train": [(x.double(), y)]}, Scoring({"loss": Metric(nn.CrossEntropyLoss())})
+    )
+    objective = replace(objective, tried=infer(objective, torch.device("cpu"), lambda: None))
+    divide = objective.inferred.divide
     ends, t, names = [tied().state_dict() for _ in range(2)], 0.3, dict(model.named_parameters())
     training = CurveTraining(objective, kind, ends, names, 1, 0.1, 0.05, 10)
     training.loss_at(t, divide((x.double(), y)))[1].backward()
@@ -325,6 +331,7 @@ def test_an_lstm_and_a_transformer_train_a_curve(folder, recurrent):
         ({"train": {"kind": "fge", "epochs": 2, "lr1": 0.1, "lr2": 0.01}}, "model.checkpoint"),
         ({"train": None, "grid": CLASSIFIER["grid"]}, "landscape run"),
         ({"output": "."}, "not empty"),
+        ({"execution": {"workers": 2}}, "runs on one worker"),
     ],
 )
 def test_a_wrong_training_job_is_refused(folder, tables, message):
@@ -358,3 +365,55 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_state(folder):
     kept = torch.load(folder.path / "curve" / "progress.bin")["tensors"]
     assert all(tensor.abs().max() < 10 for tensor in kept.values())
     assert not (folder.path / "curve" / "curve.pt").exists()
+
+
+def test_other_splits_and_metrics_are_measured_on_what_was_trained(folder):
+    save_ends(folder)
+    log = cli("train", folder.write(BASE, output="curve", train=CURVE)).stderr
+    expected = plain_metrics(mixture(nodes(folder), [0.25, 0.5, 0.25]), nets.batches())[0]
+    found = log.partition("At the middle of the curve:")[2].partition("test_loss = ")[2]
+    assert float(found.split(",")[0]) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("command", ["train", "ensemble"])
+def test_execution_is_followed(folder, command):
+    save_ends(folder)
+    tables = {"train": CURVE} if command == "train" else {"ensemble": {"paths": ["a.pt", "b.pt"]}}
+    code = "import nets\ndef net():\n    model = nets.batchnorm_net()\n"
+    code += (
+        "    model.register_forward_hook(lambda *_: print(torch.get_num_threads(), 'threads'))\n"
+    )
+    tables |= {"code": code + "    return model", "model": {"call": "mine:net"}}
+    assert (
+        "3 threads"
+        in cli(command, folder.write(BASE, execution={"cpus_per_worker": 3}, **tables)).stderr
+    )
+    if not torch.cuda.is_available():
+        result = cli(
+            command, folder.write(BASE, execution={"gpus_per_worker": 1}, output="b", **tables)
+        )
+        assert result.exit_code == 2
+
+
+def test_an_ensemble_keeps_its_report_and_refuses_what_it_would_ignore(folder):
+    save_ends(folder)
+    table = {"paths": ["a.pt", "b.pt"]}
+    found = ensemble(folder.write(BASE, ensemble=table, output="report"))
+    assert json.loads((folder.path / "report" / "ensemble.json").read_text()) == found
+    assert (
+        "points are" in cli("ensemble", folder.write(BASE, ensemble=table | {"points": 3})).stderr
+    )
+    job = folder.write(BASE, ensemble=table, metrics={"other": BASE["loss"]})
+    assert "Remove [metrics]" in cli("ensemble", job).stderr
+
+
+@pytest.mark.parametrize("policy", ["recompute", "stored", "interpolate"])
+def test_an_ensemble_has_the_points_of_the_sweep_along_its_curve(folder, policy):
+    for name, model in zip("ab", save_ends(folder), strict=True):
+        model(torch.randn(9, 4) * 3)
+        torch.save(model.state_dict(), folder.path / f"{name}.pt")
+    trained(folder)
+    tables = {"numerics": {"batchnorm": policy}}
+    job = folder.write(BASE, ensemble={"curve": "curve", "points": 5}, output=None, **tables)
+    members = [member["nll"] for member in ensemble(job)["members"]]
+    np.testing.assert_allclose(members, along(folder, **tables).test_loss, rtol=1e-5)

@@ -330,7 +330,7 @@ def test_a_model_that_keeps_state_between_calls_is_refused():
 def test_data_past_the_memory_budget_is_streamed_from_disk(monkeypatch):
     model = nets.mlp()
     expected = sweep(model, nets.batches(), F.cross_entropy, **SMALL)
-    for module in ("objective.batches", "evaluate.evaluator"):
+    for module in ("objective.batches", "evaluate.replica"):
         monkeypatch.setattr(f"landscape_service.{module}.free_memory", lambda _: 800)
     monkeypatch.setattr("landscape_service.objective.batches._SEGMENT_BYTES", 10)
     mapped = []

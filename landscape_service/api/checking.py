@@ -2,29 +2,26 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from landscape_service.core.errors import JobError, user_traceback
-from landscape_service.core.execution import Execution, usable_cores
-from landscape_service.core.grid import Grid
+from landscape_service.api.running import loaded_with_workers
+from landscape_service.core.errors import JobError
+from landscape_service.core.execution import usable_cores
+from landscape_service.core.grid import Grid, Integers
 from landscape_service.core.space import Space
-from landscape_service.evaluate.evaluator import PointError
+from landscape_service.evaluate.plan import Choice
 from landscape_service.job.file import JobFile
-from landscape_service.job.loading import opened
 from landscape_service.job.schema import SweepJob
-from landscape_service.job.sweeps import load_sweep
 from landscape_service.objective import tree
-from landscape_service.objective.snapshot import best_device
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
-from landscape_service.sweeps.budget import local_workers, process_bytes, worker_bytes
-from landscape_service.sweeps.refine.refinement import least_refined_points
-from landscape_service.sweeps.sweep import require_same_job, tolerance_advice
-from landscape_service.sweeps.worker import Task, Worker
+from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.sweep import Sweep, tolerance_advice
+from landscape_service.sweeps.task import evaluate_origin, time_points
+from landscape_service.workers.sizing import local_workers, model_bytes, process_bytes
 
 _RAY_START_SECONDS = 7.0
 _WRITE_SECONDS_PER_VALUE = 2e-8
@@ -39,8 +36,7 @@ class Forecast:
     moving_weights: int
     samples: dict[str, int]
     origin: dict[str, float]
-    path: str
-    reason: str
+    choice: Choice
     seconds_per_point: float
     workers: int
     device: str
@@ -50,81 +46,70 @@ class Forecast:
     warnings: list[str]
 
 
-def forecast(file: JobFile[SweepJob]) -> Forecast:
+def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
+    """Without an `address`, this process stands in for one of the workers of a `run`."""
     started, notes = time.perf_counter(), []
-    location = Location(file.output())
-    require_ours(location)
+    require_ours(location := Location(file.output()))
     store = Store.find(location)
-    with opened(file) as inputs:
-        sweep = load_sweep(file, inputs, store)
-        task = sweep.task()
-        left = task.grid.size
+    with loaded_with_workers(file, address, inline=not address) as (loaded, launcher):
+        sweep, evaluated = Sweep.of(loaded, store), 0
+        shared, workers = model_bytes(sweep.objective) + sweep.subspace_bytes, None
+        if not address:
+            workers, cpus, gpus = local_workers(launcher.execution, sweep.objective, shared)
+            execution = replace(launcher.execution, cpus_per_worker=cpus, gpus_per_worker=gpus)
+            launcher = replace(launcher, execution=execution)
         if store:
             try:
-                require_same_job(store, sweep)
-                left -= store.status().evaluated
+                sweep.identity.require_same(store.header.fingerprints, location)
+                evaluated = store.status().evaluated
             except JobError as error:
                 notes.append(str(error))
-        if sweep.tolerance:
-            left = min(left, least_refined_points(task.grid))
-            notes.append("With a tolerance this is the least: a rougher surface needs more points.")
-        objective, subspace = task.objective, task.subspace
-        workers, cpus, gpus = local_workers(
-            Execution(**file.job.execution.model_dump()), objective, subspace
-        )
-        device = best_device() if gpus else torch.device("cpu")
-        threads = torch.get_num_threads()
-        torch.set_num_threads(math.ceil(cpus))
-        worker = Worker(task, device, 1 / workers)
-        try:
-            ready = worker.tune(0, math.ceil(max(left, 1) / workers), {})
-            setup = time.perf_counter() - started + _RAY_START_SECONDS
-            origin = _at_origin(worker, task)
-            cost = _cost(worker, task, ready.seconds_per_point, ready.points_per_call)
-        finally:
-            worker.close()
-            torch.set_num_threads(threads)
-    writing = len(objective.columns) * _WRITE_SECONDS_PER_VALUE
-    parallel = workers if gpus else min(workers, max(1, usable_cores() // math.ceil(cpus)))
-    data = sum(tree.byte_count(batch) for split in sweep.data.splits.values() for batch in split)
-    seconds = setup + left * (cost / parallel + writing)
-    if not sweep.tolerance and (advice := tolerance_advice(task.grid, seconds)):
+        with sweep.client(launcher) as client:
+            task = sweep.task(client)
+            left, objective = sweep.points_left(task.grid, evaluated), client.objective
+            evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
+            evaluation.check()
+            setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
+            origin = client.once(evaluation.computation(evaluate_origin)).values[0]
+            hardware, choice = next(iter(evaluation.verified.items()))
+            cost = _cost(evaluation, choice)
+            parallel = workers = workers or client.scheduler.workers
+    if not (address or gpus):
+        parallel = min(workers, max(1, usable_cores() // math.ceil(cpus)))
+    seconds = setup + left * (cost / parallel + len(origin) * _WRITE_SECONDS_PER_VALUE)
+    if sweep.tolerance:
+        notes.append("With a tolerance this is the least: a rougher surface needs more points.")
+    elif advice := tolerance_advice(task.grid, seconds):
         notes.append(advice)
+    divide = objective.inferred.divide
     return Forecast(
         task.grid,
-        subspace.space,
+        task.subspace.space,
         sum(tensor.numel() for tensor in objective.model.parameters()),
-        sum(int(stack[1:].ne(0).any(0).sum()) for stack in subspace.stacks.values()),
-        {name: sum(map(tree.rows, split)) for name, split in objective.splits.items()},
-        origin,
-        ready.choice["path"],
-        ready.choice["reason"],
+        sum(int(stack[1:].ne(0).any(0).sum()) for stack in task.subspace.stacks.values()),
+        {
+            name: sum(tree.rows(divide(b)) for b in split)
+            for name, split in objective.splits.items()
+        },
+        dict(zip(objective.columns, origin.tolist(), strict=True)),
+        choice,
         cost,
         workers,
-        ready.hardware,
+        hardware,
         left,
         seconds,
         # The driver and the object store each hold the job once.
-        2 * (worker_bytes(objective, subspace) + data)
-        + (workers + 1) * process_bytes(objective, subspace),
+        2 * (shared + tree.byte_count(objective.splits)) + (workers + 1) * process_bytes(objective),
         notes,
     )
 
 
-def _at_origin(worker: Worker, task: Task) -> dict[str, float]:
-    try:
-        values = worker.evaluator(
-            task.subspace.coefficients(np.array([task.subspace.space.centre]))
-        )
-    except PointError as error:
-        cause = error.__cause__ or error
-        raise JobError(f"Evaluation failed at the origin:\n{user_traceback(cause)}") from cause
-    return dict(zip(task.objective.columns, values[0].tolist(), strict=True))
-
-
-def _cost(worker: Worker, task: Task, estimate: float, points_per_call: int) -> float:
+def _cost(evaluation: Evaluation, choice: Choice) -> float:
     """Seconds per point, measured at points spread over the grid."""
-    calls = max(1, int(min(_TIMING_SECONDS / estimate, task.grid.size, 1 << 20) / points_per_call))
+    grid, unit = evaluation.task.grid, choice.plan.points
+    calls = max(1, int(min(_TIMING_SECONDS / choice.seconds_per_point, grid.size, 1 << 20) / unit))
     generator = np.random.default_rng(0)
-    rows, columns = (generator.integers(n, size=calls * points_per_call) for n in task.grid.shape)
-    return worker.evaluate(task.grid.cells(rows, columns))[1] / len(rows)
+    cells: Integers = grid.cells(*(generator.integers(n, size=calls * unit) for n in grid.shape))
+    computation = evaluation.computation(time_points)
+    computation.call = lambda tile: (time_points, cells, tile.batches)
+    return float(evaluation.client.once(computation)) / len(cells)

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,28 +10,15 @@ from typing import Any
 import xarray as xr
 from torch import nn
 
-from landscape_service.api.executors import executor_for
-from landscape_service.console.signals import interruptible
+from landscape_service.api.running import run_file
 from landscape_service.core.errors import JobError
-from landscape_service.core.execution import Execution
-from landscape_service.job.fetching import inputs_of
+from landscape_service.job.data import Loader
 from landscape_service.job.file import JobFile, validated
-from landscape_service.job.loading import uncompiled, with_numerics
+from landscape_service.job.loading import UserObjects, metric_of
 from landscape_service.job.schema import SweepJob
-from landscape_service.job.spaces import Recipe, grid_over, space_recipe
-from landscape_service.job.sweeps import sweep_fingerprints
-from landscape_service.objective.batches import draw
-from landscape_service.objective.digests import digest
-from landscape_service.objective.inference import Combine, Metric, Scoring, bind
-from landscape_service.objective.live_code import describe
-from landscape_service.spaces.file import as_direction, given_space
-from landscape_service.spaces.selection import select
-from landscape_service.store.location import Location
+from landscape_service.objective.objective import Combine, Scoring
 from landscape_service.store.reading import open_landscape
-from landscape_service.store.store import Store
-from landscape_service.store.writable import require_ours
-from landscape_service.sweeps.data import Data, Source, fixed_data
-from landscape_service.sweeps.sweep import Sweep, run_sweep
+from landscape_service.torch_internals import uncompiled
 
 Function = Callable[[Any, Any], Any]
 AxisRange = tuple[float, float, int] | int
@@ -71,8 +57,8 @@ def sweep(
     if directions is not None and space is not None:
         raise JobError("Give `space` or `directions`, not both.")
     loaders = dict(loader) if isinstance(loader, Mapping) else {"data": loader}
-    live = {"call": "live:object"}
-    document = {
+    live = {"call": "builtins:object"}  # The objects themselves take the place of each call.
+    document: dict[str, Any] = {
         "model": live | {"vary": vary if isinstance(vary, str | None) else list(vary)},
         "data": dict.fromkeys(loaders, live),
         "space": _plain(space or {}),
@@ -80,57 +66,20 @@ def sweep(
         "numerics": dict(numerics or {}),
         "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
     }
-    job = validated(document, SweepJob, "sweep()")
     rules = combine if isinstance(combine, Mapping) else {"loss": combine}
+    functions = ({} if loss is None else {"loss": loss}) | dict(metrics or {})
     scoring = Scoring(
-        None if loss is None else Metric(loss, rules.get("loss")),
-        None if measure is None else Metric(measure, rules.get("loss")),
-        {name: Metric(function, rules.get(name)) for name, function in (metrics or {}).items()},
+        {name: metric_of(function, rules.get(name)) for name, function in functions.items()},
+        None if measure is None else metric_of(measure, rules.get("loss")),
         gradients,
     )
-    model, execution = uncompiled(model), Execution(**job.execution.model_dump())
-    with ExitStack() as stack:
-        location = Location(output or stack.enter_context(tempfile.TemporaryDirectory()))
-        require_ours(location)
-        store = None if overwrite else Store.find(location)
-        stack.enter_context(interruptible())
+    splits = {name: Loader(partial(_itself, each)) for name, each in loaders.items()}
+    objects = UserObjects(uncompiled(model), splits, scoring, directions)
+    with tempfile.TemporaryDirectory() as scratch:
+        document["output"] = os.fspath(output or scratch)
+        file = JobFile(validated(document, SweepJob, "sweep()"), Path.cwd(), "sweep")
         inline = workers is None and address is None
-        executor = stack.enter_context(
-            executor_for(execution, address, inline, None, store is None)
-        )
-        if job.has_landmarks:  # The space's anchor is about to be loaded into the model.
-            stack.callback(
-                model.load_state_dict, {k: v.clone() for k, v in model.state_dict().items()}
-            )
-        inputs = stack.enter_context(inputs_of(JobFile(job, Path.cwd(), "sweep")))
-        recipe = (
-            space_recipe(job, model, inputs)
-            if directions is None
-            else _given(job, model, directions)
-        )
-        sources = {name: Source(partial(_itself, each)) for name, each in loaders.items()}
-        data = (
-            fixed_data(sources, store)
-            if output
-            else Data({n: draw(s.call, n) for n, s in sources.items()})
-        )
-        objective = with_numerics(bind(model, data.splits, scoring)[0], job.numerics, job.batchnorm)
-        fingerprints = {
-            "model": digest(describe(model)),
-            "measure (loss and metrics)": digest(
-                [list(map(describe, (loss, measure, *(metrics or {}).values()))), rules]
-            ),
-            **sweep_fingerprints(job, objective, data, recipe),
-        }
-        plan = Sweep(
-            objective,
-            data,
-            fingerprints,
-            partial(recipe.build, objective),
-            partial(grid_over, job.grid),
-            tolerance,
-        )
-        run_sweep(plan, location, executor, overwrite)
+        location = run_file(file, address, inline, overwrite, objects, is_kept=bool(output))
         dataset = open_landscape(location.address)
         if not output:
             del dataset.load().encoding["source"]
@@ -156,11 +105,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _given(job: SweepJob, model: nn.Module, directions: Sequence[Any]) -> Recipe:
-    if len(directions) != len(job.grid.axes):
-        raise JobError("Give one direction for each axis. For a line, pass y=None.")
-    origin = select(model, job.model.vary)
-    named = [as_direction(each, model, origin, "The direction") for each in directions]
-    return Recipe(digest(named), lambda _: given_space(origin, named))

@@ -1,22 +1,26 @@
 """Running and resuming job files."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from landscape_service.api.executors import executor_for
 from landscape_service.console.signals import interruptible
 from landscape_service.core.errors import JobError
-from landscape_service.core.execution import Execution
-from landscape_service.job.file import JobFile, read_job, validated, with_changes
+from landscape_service.job.fetching import inputs_of
+from landscape_service.job.file import JobFile, Kind, read_job, validated, with_changes
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
+from landscape_service.workers.launch import Launcher, launcher
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from landscape_service.job.loading import LoadedJob, UserObjects
 
 Place = str | os.PathLike[str]
 
@@ -49,25 +53,46 @@ def changes(
     return {**settings, **{key: value for key, value in flags.items() if value is not None}}
 
 
+@contextmanager
+def loaded_with_workers(
+    file: JobFile[Kind], address: str | None, inline: bool, live: "UserObjects | None" = None
+) -> Iterator[tuple["LoadedJob[Kind]", Launcher]]:
+    """What is wrong with the job's files is found before Ray starts."""
+    folder = None if live else file.folder
+    with (
+        interruptible(),
+        inputs_of(file) as inputs,
+        launcher(file.job.execution.plain(), address, inline, folder) as workers,
+    ):
+        # Imported here, so that torch loads while the cluster starts.
+        from landscape_service.job.loading import load
+
+        with load(file, inputs, live) as loaded:
+            yield loaded, workers
+
+
 def run_file(
-    file: JobFile[SweepJob], address: str | None, inline: bool, overwrite: bool
+    file: JobFile[SweepJob],
+    address: str | None,
+    inline: bool,
+    overwrite: bool,
+    live: "UserObjects | None" = None,
+    is_kept: bool = True,
 ) -> Location:
     location = Location(file.output())
     require_ours(location)
+    location.require_writable()
     store = None if overwrite else Store.find(location)
-    is_complete = store is not None and store.status().state == "complete"
-    execution = Execution(**file.job.execution.model_dump())
-    with (
-        interruptible(),
-        executor_for(execution, address, inline, file.folder, not is_complete) as executor,
-    ):
-        # Imported here, so that torch loads while the cluster starts.
-        from landscape_service.job.loading import opened
-        from landscape_service.job.sweeps import load_sweep
-        from landscape_service.sweeps.sweep import run_sweep
+    is_finished = False
+    if store and not address and store.satisfies(file.job.grid.tolerance, store.sound_count()):
+        # One point is measured again, which takes less than starting Ray.
+        is_finished = inline = True
+    with loaded_with_workers(file, address, inline, live) as (loaded, workers):
+        from landscape_service.sweeps.sweep import Sweep, run_sweep
 
-        with opened(file) as inputs:
-            run_sweep(load_sweep(file, inputs, store), location, executor, overwrite)
+        if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
+            workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))
+        run_sweep(Sweep.of(loaded, store, is_kept), location, workers, overwrite)
     return location
 
 
@@ -76,13 +101,13 @@ def recorded_job(
 ) -> JobFile[SweepJob]:
     """The job that last ran on a store, with that store as its output."""
     store = Store.open(path)
-    document = store.state.get("job") or store.header.job
+    document = store.state.job or store.header.job
     if document is None:
         raise JobError(
             f"{store.location} was made by sweep(), from live objects. Call sweep() again to "
             "resume it."
         )
-    home = Path(folder or store.state.get("job_folder", "")).expanduser()
+    home = Path(folder or store.state.job_folder or "").expanduser()
     if not (folder or home.is_absolute()) or not home.is_dir():
         raise JobError(
             f"The job's folder {home} is not there. Name it with --job-dir, or, for a submitted "

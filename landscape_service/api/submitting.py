@@ -4,13 +4,12 @@ import ast
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_job
-from landscape_service.job.schema import SweepJob
+from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_any_job
 from landscape_service.store.urls import is_url
 from landscape_service.workers.jobs_api import Jobs, entry_point
 from landscape_service.workers.staging import files_to_upload, staged
@@ -18,19 +17,23 @@ from landscape_service.workers.staging import files_to_upload, staged
 
 def submit(
     job: str, address: str, settings: Sequence[str], overwrite: bool, python: str
-) -> tuple[Jobs, str, str]:
-    """Returns the cluster's client, the job's id there, and the store's address."""
+) -> tuple[Jobs, str, str | None]:
+    """Returns the cluster's client, the job's id there, and for a sweep the store's address."""
     changes = parse_settings(settings)
-    file = read_job(job, SweepJob, changes)
+    command, file = read_any_job(job, changes)
     output = changes.get("output", file.job.output) or ""
-    if not (output.startswith("s3://") or os.path.isabs(output)):
+    if (output or command != "ensemble") and not (
+        output.startswith("s3://") or os.path.isabs(output)
+    ):
         raise JobError(
             f"The output '{output}' would vanish with the job's temporary "
             "folder on the cluster. Give an s3:// URL or an absolute path on shared storage."
         )
+    if overwrite and command == "ensemble":
+        raise JobError("An ensemble's report is always written afresh. Remove --overwrite.")
     uploads = files_to_upload(file.folder)
     _require_files(file, set(uploads))
-    arguments = ["run", f"./{Path(job).name}", "--address", "auto", *["--overwrite"] * overwrite]
+    arguments = [command, f"./{Path(job).name}", "--address", "auto", *["--overwrite"] * overwrite]
     for setting in settings:
         key, value = parse_settings([setting]).popitem()
         is_input = key in PATH_KEYS and key != "output" and value is not None
@@ -40,7 +43,11 @@ def submit(
         ]
     jobs = Jobs(address)
     with staged(file.folder, uploads) as folder:
-        return jobs, jobs.submit(folder, entry_point(arguments, python)), output
+        return (
+            jobs,
+            jobs.submit(folder, entry_point(arguments, python)),
+            output if command == "run" else None,
+        )
 
 
 def _uploaded(path: Any, folder: Path) -> Any:
@@ -53,15 +60,10 @@ def _uploaded(path: Any, folder: Path) -> Any:
     return str(absolute.relative_to(folder) if absolute.is_relative_to(folder) else absolute)
 
 
-def _inputs(job: SweepJob) -> Iterator[str]:
-    space = job.space.model_dump()
-    yield from filter(None, [job.model.checkpoint, space.get("path"), *space.get("paths", [])])
-
-
-def _require_files(file: JobFile[SweepJob], uploads: set[Path]) -> None:
+def _require_files(file: JobFile[Any], uploads: set[Path]) -> None:
     """Absolute paths, URLs and installed modules are the cluster's to find."""
     present = uploads.union(*(path.parents for path in uploads))
-    for given in _inputs(file.job):
+    for given in file.job.input_files:
         if not (is_url(given) or os.path.isabs(given)):
             matches = [
                 os.path.normpath(file.folder / m) for m in glob.glob(given, root_dir=file.folder)
@@ -71,10 +73,7 @@ def _require_files(file: JobFile[SweepJob], uploads: set[Path]) -> None:
                     f"{given} is not among the files uploaded from {file.folder}. Put it there, "
                     "or name it by a URL or a shared absolute path."
                 )
-    job = file.job
-    for table in filter(
-        None, (job.model, job.loss, job.measure, *job.data.values(), *job.metrics.values())
-    ):
+    for table in file.job.calls.values():
         source = file.folder / f"{table.call.partition(':')[0].replace('.', '/')}.py"
         if source in uploads:
             with blame(f"Reading {source}"):

@@ -15,20 +15,22 @@ from landscape_service.core.errors import JobError
 from landscape_service.core.grid import require_size
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, widened
-from landscape_service.evaluate.evaluator import PointError, evaluator_of
+from landscape_service.evaluate.evaluator import Evaluator, PointError
+from landscape_service.evaluate.feed import start_of
+from landscape_service.evaluate.replica import Replica, private_copy, replica_of
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import ModelCall
-from landscape_service.objective.objective import Batch, Objective, Score, start_of
+from landscape_service.objective.objective import Batch, Inferred, Metric, Objective, Score, Scoring
 from landscape_service.objective.scores import Custom, Plain, as_torch_loss
-from landscape_service.objective.snapshot import borrowed, random_state, seeded
+from landscape_service.objective.seeding import random_state
 from landscape_service.spaces.file import as_direction
 from landscape_service.spaces.random import Normalize, random_direction
 from landscape_service.spaces.selection import select, stacked
 
 Loss = Callable[[Any, Any], Any]
 Direction = Sequence[Tensor] | Mapping[str, Tensor]
-Range = tuple[float, float]
+Bounds = tuple[float, float]
 
 _BLOCK = 1 << 16
 
@@ -39,7 +41,7 @@ def compute_loss_surface_1d(
     inputs: Any,
     targets: Any,
     direction: Direction,
-    alpha_range: Range = (-1.0, 1.0),
+    alpha_range: Bounds = (-1.0, 1.0),
     num_points: int = 50,
 ) -> tuple[Tensor, Tensor]:
     """The steps along `direction`, and `loss_fn(model(inputs), targets)` at each, in eval mode."""
@@ -56,8 +58,8 @@ def compute_loss_surface_2d(
     targets: Any,
     direction1: Direction,
     direction2: Direction,
-    alpha_range: Range = (-1.0, 1.0),
-    beta_range: Range = (-1.0, 1.0),
+    alpha_range: Bounds = (-1.0, 1.0),
+    beta_range: Bounds = (-1.0, 1.0),
     num_points: int = 25,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The steps along each direction, and the losses indexed [alpha, beta], in eval mode."""
@@ -90,7 +92,7 @@ def _surface(
     inputs: Any,
     targets: Any,
     directions: Sequence[Direction],
-    ranges: Sequence[Range],
+    ranges: Sequence[Bounds],
     count: int,
 ) -> tuple[list[Tensor], Tensor]:
     if count < 1 or not all(math.isfinite(high - low) for low, high in ranges):
@@ -103,8 +105,9 @@ def _surface(
     dtype = torch.promote_types(next(iter(origin.values())).real.dtype, torch.float32)
     axes = [torch.linspace(*bounds, count, dtype=dtype, device="cpu") for bounds in ranges]
     losses = torch.empty(total, dtype=dtype, device="cpu")
-    objective = _objective(model, loss_fn, inputs, targets, first.device)
-    with evaluator_of(objective, subspace, first.device, probe_points(ranges)) as evaluator:
+    with replica_of(_objective(model, loss_fn, inputs, targets), first.device) as replica:
+        replica.use(replace(replica.objective.inferred, random=_draws_random_numbers(replica)))
+        evaluator = Evaluator(replica, subspace, probe_points(ranges))
         evaluator.tune(total)
         steps = [axis.numpy() for axis in axes]
         width = total // count  # The points that share an alpha.
@@ -114,32 +117,31 @@ def _surface(
                 steps[0][start : start + rows], *steps[1:], indexing="ij", copy=False
             )
             try:
-                values = evaluator(np.stack(mesh).reshape(len(steps), -1).T)
+                tally = evaluator(np.stack(mesh).reshape(len(steps), -1).T)
             except PointError as error:
                 raise error.__cause__ or error from None
-            losses.numpy()[start * width : (start + rows) * width] = values[:, 0]
+            losses.numpy()[start * width : (start + rows) * width] = tally.totals[:, 0]
     return axes, losses.reshape([count] * len(ranges))
 
 
-def _objective(
-    model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any, device: torch.device
-) -> Objective:
+def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Objective:
+    """Nothing is inferred: these functions promise `loss_fn(model(inputs), targets)`."""
     batch = tree.mapped(lambda t: widened(t.detach()), Batch(((inputs,), {}), targets))
-    criteria = [loss_fn] if isinstance(loss_fn, nn.Module) else []
-    score = Plain("loss", loss_fn) if as_torch_loss(loss_fn) is loss_fn else Custom("loss", loss_fn)
-    objective = Objective(
-        model, ModelCall(), [Score(score, {"loss": "sum"})], {"data": [batch]}, criteria
+    call = Plain("loss") if as_torch_loss(loss_fn) is loss_fn else Custom("loss")
+    on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
+    if len(on_host) == len(tree.tensors(batch)):
+        on_host = frozenset()
+    known = Inferred(
+        Batch._make, ModelCall(), [Score("loss", call, {"loss": "sum"})], False, on_host
     )
-    with (
-        seeded(),
-        borrowed(device, model, *criteria),
-        torch.no_grad(),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        before = random_state()
-        for trial in (start_of(batch, 1), batch):  # Not every model takes part of a batch.
-            with suppress(Exception):
-                copy = tree.mapped(lambda tensor: tensor.to(device, copy=True), trial)
-                score(objective.forward(model, copy.inputs), copy.targets)
-                break
-        return replace(objective, random=random_state() != before)
+    return Objective(model, {"data": [batch]}, Scoring({"loss": Metric(loss_fn)}), tried=known)
+
+
+def _draws_random_numbers(replica: Replica) -> bool:
+    objective, before, batch = replica.objective, random_state(), replica.splits["data"][0]
+    for inputs, targets in (start_of(batch, 1), batch):  # Not every model takes part of a batch.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            replica.load()
+            objective.loss_share(replica.forward(private_copy(inputs)), targets)
+            break
+    return random_state() != before

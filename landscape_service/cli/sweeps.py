@@ -88,14 +88,17 @@ def _run(
 @options.job
 @options.output
 @options.workers
+@options.address
 @options.settings
-def check(job: str, output: str | None, workers: int | None, settings: list[str]) -> None:
+def check(
+    job: str, output: str | None, workers: int | None, address: str | None, settings: list[str]
+) -> None:
     """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
     file = read_sweep(job, settings, output, workers)
     from landscape_service.api.checking import forecast
 
     with options.results_only():
-        found = forecast(file)
+        found = forecast(file, address)
     grid = found.grid
     lines = [
         (
@@ -117,12 +120,12 @@ def check(job: str, output: str | None, workers: int | None, settings: list[str]
             ("Origin", f"{name} = {value:.6g}" + ("" if math.isfinite(value) else " (not finite)"))
             for name, value in found.origin.items()
         ),
-        ("Path", f"{found.path} ({found.reason})"),
+        ("Path", f"{found.choice.plan} ({found.choice.reason})"),
         ("Speed", f"{duration(found.seconds_per_point)} a point on {found.device}"),
         (
             "Forecast",
             f"{duration(found.seconds)} for {found.points_left:,} points on {found.workers} "
-            "worker(s) here",
+            f"worker(s) {'there' if address else 'here'}",
         ),
         ("Memory", f"about {size(found.memory)}"),
         *(("Note", warning) for warning in found.warnings),
@@ -152,7 +155,7 @@ def submit(
     detach: bool,
     python: str,
 ) -> None:
-    """Run a job on a cluster through the Ray Jobs API. Submitting again resumes it."""
+    """Run any job on a cluster through the Ray Jobs API. Submitting again resumes it."""
     from landscape_service.api.submitting import submit
 
     flags = {"output": output, "execution.workers": workers}
@@ -164,8 +167,7 @@ def submit(
         "Follow": ["ray", "job", "logs", "--follow", name, *there],
         "Stop": ["ray", "job", "stop", name, *there],
         "Resume": ["landscape", "submit", *again, *(["--python", python] * (python != "python"))],
-        "Status": ["landscape", "status", store],
-    }
+    } | ({"Status": ["landscape", "status", store]} if store else {})
     click.echo(f"Submitted {name}. It goes on if you leave.")
     for purpose, words in hints.items():
         click.echo(f"  {purpose + ':':<8}{shlex.join(words)}")

@@ -1,6 +1,7 @@
 """`train` and `ensemble`."""
 
 import json
+from typing import Any
 
 import click
 
@@ -11,9 +12,10 @@ from landscape_service.report.tables import describe_ensemble
 @click.command()
 @options.job
 @options.output
+@options.address
 @options.settings
 @options.overwrite
-def train(job: str, output: str | None, settings: list[str], overwrite: bool) -> None:
+def train(job: str, output: str | None, settings: list[str], **how: Any) -> None:
     """Train a connecting curve, or collect a fast geometric ensemble. Running again resumes."""
     from landscape_service.api.running import changes
     from landscape_service.api.training import train
@@ -21,9 +23,7 @@ def train(job: str, output: str | None, settings: list[str], overwrite: bool) ->
 
     try:
         with options.results_only():
-            folder = train(
-                job, settings=changes(parse_settings(settings), output, None), overwrite=overwrite
-            )
+            folder = train(job, settings=changes(parse_settings(settings), output, None), **how)
     except KeyboardInterrupt:
         click.echo(
             "Interrupted. Run it again, without --overwrite, to go on from the last epoch.",
@@ -35,15 +35,16 @@ def train(job: str, output: str | None, settings: list[str], overwrite: bool) ->
 
 @click.command()
 @options.job
+@options.address
 @options.settings
 @options.as_json
-def ensemble(job: str, settings: list[str], as_json: bool) -> None:
+def ensemble(job: str, address: str | None, settings: list[str], as_json: bool) -> None:
     """Evaluate an ensemble of checkpoints, or of points on a curve."""
     from landscape_service.api.training import ensemble
     from landscape_service.job.file import parse_settings
 
     with options.results_only():
-        found = ensemble(job, settings=parse_settings(settings))
+        found = ensemble(job, address=address, settings=parse_settings(settings))
     click.echo(json.dumps(found, indent=2) if as_json else describe_ensemble(found))
 
 

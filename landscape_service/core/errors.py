@@ -25,6 +25,10 @@ class RunError(LandscapeError, RuntimeError):
     """A valid job could not be finished."""
 
 
+class WrongWorker(RunError):
+    """A worker does not compute what the others do."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM stopped the run."""
 
@@ -57,6 +61,13 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {listed(choices, most=12)}."
+
+
+def require_exists(path: Path) -> None:
+    if not path.exists():
+        neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
+        advice = suggest(path.name, neighbours) if neighbours else "Check the path."
+        raise JobError(f"{path} does not exist. {advice}")
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

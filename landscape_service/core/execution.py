@@ -14,6 +14,7 @@ class Execution:
     gpus_per_worker: float | None = None
     cpus_per_worker: float | None = None
     retries: int = 2
+    node_timeout: float = 900
 
     def logical_cpus(self) -> int:
         """What an embedded cluster must offer for every worker to get a place."""

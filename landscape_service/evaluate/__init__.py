@@ -1,1 +1,1 @@
-"""From coefficients to metric values: a plain reference, and fast paths checked against it."""
+"""From points to tallies: a plain reference, and fast paths that are verified against it."""

@@ -3,16 +3,15 @@
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import torch
-
 from landscape_service.console.units import duration
-from landscape_service.evaluate.path import Path, Refusal
+from landscape_service.evaluate.candidates import Candidates
+from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.path import EvaluationPath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.survey import survey
-from landscape_service.evaluate.timing import Trials
 from landscape_service.objective import tree
 
 SHARE_OF_RUN = 0.05
@@ -24,45 +23,52 @@ _MOST_POINTS = 1 << 16
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
 
-def choose(trials: Trials, points: int) -> tuple[Choice, Path]:
-    """The best plan for evaluating `points` points that has agreed with the reference."""
+def choose(
+    candidates: Candidates, points: int, verified: Callable[[Plan], EvaluationPath]
+) -> tuple[Choice, EvaluationPath]:
+    """The best plan for evaluating `points` points of those that `verified` lets pass."""
     started = time.perf_counter()
-    reference = trials.reference_cost()
+    reference = candidates.cost(Plan())
     run = reference * points
-    if run < _LEAST_RUN_SECONDS or run * SHARE_OF_RUN < 8 * trials.baseline[1]:
+    if run < _LEAST_RUN_SECONDS or run * SHARE_OF_RUN < 8 * candidates.baseline[1]:
         return Choice(
             Plan(), "the job is too small to repay planning", reference
-        ), trials.confirmed(Plan())
-    search = _Search(trials, points, started)
+        ), candidates.reference
+    search = _Search(candidates, points, started)
     if start := next(filter(search.attempt, search.guesses()), None):
         search.climb(start)
-    return search.winner(reference)
+    return search.winner(reference, verified)
 
 
 def reason(error: Exception) -> str:
+    """Why a path was dropped. A fault of the device is no reason, and is raised again."""
+    if is_device_fault(error):
+        raise error
     if isinstance(error, Refusal):
         return str(error)
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:160]}"
 
 
 class _Search:
-    def __init__(self, trials: Trials, points: int, started: float) -> None:
-        self._trials, self._points, self._started = trials, points, started
-        self._device = trials.replica.device.type
-        self._survey = survey(trials.replica, next(iter(trials.data().splits.values()))[0])
-        self._weight_bytes = tree.byte_count(trials.replica.moving)
+    def __init__(self, candidates: Candidates, points: int, started: float) -> None:
+        self._candidates, self._points, self._started = candidates, points, started
+        self._device = candidates.replica.device.type
+        self._survey = survey(candidates.replica, next(iter(candidates.data().values()))[0])
+        self._weight_bytes = tree.byte_count(candidates.subspace.stacks) // (
+            candidates.subspace.directions + 1
+        )
         self._costs: dict[Plan, float] = {}
         self._refused: dict[Plan, str] = {}
         self._trial_seconds = math.inf
 
     def guesses(self) -> Iterator[Plan]:
         """A plan whose activations fit the cache, then plainer ones for models that defeat it."""
-        found, batch_size = self._survey, self._trials.batch_size
+        found, batch_size = self._survey, self._candidates.batch_size
         # Each slice reads all the weights, so large weights call for large slices.
         working = max(_WORKING_BYTES[self._device], self._weight_bytes)
         fitting = _power_of_two(working / found.bytes_per_sample)
         # Proving a batch's samples independent takes some passes over it.
-        passes = self._points * max(map(len, self._trials.objective.splits.values()))
+        passes = self._points * max(map(len, self._candidates.splits.values()))
         samples = fitting if fitting < batch_size and passes >= 24 else None
         per_point = found.bytes_per_sample * batch_size + self._weight_bytes
         points = 1 if found.convolutional else self._allowed(_power_of_two(working / 2 / per_point))
@@ -79,16 +85,18 @@ class _Search:
         yield (plan := replace(plan, points=1, fused=False, cuda_graph=False))
         yield (plan := replace(plan, linear=False))
         yield replace(plan, samples=None)
-        yield (plan := replace(plan, traced=False))
+        yield (plan := replace(plan, traced=False, standing=True))
         yield replace(plan, channels_last=False)
         yield replace(plan, samples=None)
+        yield Plan(standing=True)
+        yield replace(plan, standing=False)
 
     def _allowed(self, points: int) -> int:
         room = _power_of_two(64 * _WORKING_BYTES[self._device] / self._weight_bytes)
         return max(1, min(points, room, _MOST_POINTS, _power_of_two(self._points)))
 
     def _neighbours(self, plan: Plan) -> Iterator[Plan]:
-        batch_size = self._trials.batch_size
+        batch_size = self._candidates.batch_size
         samples = plan.samples or _power_of_two(2 * batch_size - 1)
 
         def sized(samples: int, points: int) -> Plan:
@@ -119,7 +127,7 @@ class _Search:
             return False
         started = time.perf_counter()
         try:
-            self._costs[plan] = self._trials.cost(plan)
+            self._costs[plan] = self._candidates.cost(plan)
         except Exception as error:  # Whatever stops a fast path, the reference remains.
             self._refused[plan] = reason(error)
             return False
@@ -142,7 +150,9 @@ class _Search:
         if best.traced and best.points == 1 and has_compiler and repays:
             self.attempt(replace(best, compiled=True, fused=False))
 
-    def winner(self, reference: float) -> tuple[Choice, Path]:
+    def winner(
+        self, reference: float, verified: Callable[[Plan], EvaluationPath]
+    ) -> tuple[Choice, EvaluationPath]:
         guesses, failures = self.guesses(), 0
         while self._costs:
             plan = min(self._costs, key=self._costs.__getitem__)
@@ -150,7 +160,7 @@ class _Search:
             if cost > 0.95 * reference:
                 break
             try:
-                path = self._trials.confirmed(plan)
+                path = verified(plan)
             except Exception as error:
                 self._refused[plan] = reason(error)
                 del self._costs[plan]
@@ -166,7 +176,7 @@ class _Search:
             )
             return Choice(plan, why + self._first_refusal(), cost), path
         why = "no other plan was both right and faster" + self._first_refusal()
-        return Choice(Plan(), why, reference), self._trials.confirmed(Plan())
+        return Choice(Plan(), why, reference), self._candidates.reference
 
     def _first_refusal(self) -> str:
         return next((f"; dropped ({plan}): {why}" for plan, why in self._refused.items()), "")
@@ -174,10 +184,3 @@ class _Search:
 
 def _power_of_two(limit: float) -> int:
     return 1 << max(0, math.floor(math.log2(max(limit, 1))))
-
-
-def hardware(device: torch.device) -> str:
-    """Machines that share this name can share a plan."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} thread(s)"

@@ -1,26 +1,28 @@
-"""coefficients[N, K] -> values[N, columns], on the fastest path that is right."""
+"""From points to tallies, on the fastest path that is right."""
 
 import math
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
 from landscape_service.core.subspace import Subspace
+from landscape_service.core.tally import Tally
 from landscape_service.evaluate.autotune import choose, reason
-from landscape_service.evaluate.feed import placed
-from landscape_service.evaluate.path import EagerPath, Path
+from landscape_service.evaluate.candidates import Candidates
+from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
-from landscape_service.evaluate.replica import Replica, replica_of
-from landscape_service.evaluate.timing import Trials
-from landscape_service.objective.memory import free_memory
-from landscape_service.objective.objective import Objective
+from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.verify import Expectation
+from landscape_service.objective import tree
+from landscape_service.objective.memory import require_memory
 
 
 class PointError(Exception):
@@ -31,87 +33,131 @@ class PointError(Exception):
         self.index = index
 
 
-class Evaluator:
-    """Build one with `evaluator_of`. It runs the reference until it is tuned."""
+@contextmanager
+def _at_point(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise PointError(index) from error
 
-    def __init__(self, replica: Replica, probes: Floats, memory_share: float) -> None:
-        # A third each for the data, for cached values, and for activations.
-        budget = int(free_memory(replica.device) * memory_share / 3)
-        self._replica = replica
-        self._objective = placed(replica.objective, replica.device, budget)
-        self._trials = Trials(replica, self._objective, replica.rows(probes), budget)
-        self._reference = EagerPath(replica, self._objective, Plan())
-        self._path: Path = self._reference
+
+class Evaluator:
+    """It runs the reference until it is tuned."""
+
+    def __init__(self, replica: Replica, subspace: Subspace, probes: Floats) -> None:
+        """`probes` are the points at which fast paths are tried: see `probe_points`."""
+        if replica.device.type != "cpu":
+            require_memory(tree.byte_count(subspace.stacks), replica.device, "A worker")
+        self._replica, self._subspace = replica, subspace.to(replica.device)
+        self._probes, self._is_mean = self._subspace.rows(probes), replica.objective.is_mean
+        self._candidates = Candidates(replica, self._subspace, self._probes)
+        self._path: EvaluationPath = self._candidates.reference
         self.choice = Choice(Plan(), "planning was skipped", math.nan)
 
-    def tune(self, points: int, known: Plan | None = None) -> None:
-        """Prepare for `points` points, with a plan known from like hardware if it still holds."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They would be about paths that may not be used.
-            if known and known != Plan():
-                with suppress(Exception):
-                    return self.adopt(known, "chosen earlier on like hardware, and checked again")
+    @property
+    def tolerance(self) -> float:
+        return self._candidates.tolerance
+
+    def tune(self, points: int, on_all_data: bool = True) -> None:
+        """Choose a path for `points` points. Without `on_all_data`, `check` must follow."""
+        verified = self._verified if on_all_data else self._candidates.path
+        with warnings.catch_warnings(action="ignore"):  # They are about paths that may not be used.
             try:
-                self.choice, self._path = choose(self._trials, points)
+                self.choice, self._path = choose(self._candidates, points, verified)
             except Exception as error:
                 # A fault of the user's code comes up again in the sweep, with its point.
-                self.choice = Choice(Plan(), f"planning stopped at {reason(error)}", math.nan)
+                self._fall_back(f"planning stopped at {reason(error)}")
 
-    def adopt(self, plan: Plan, why: str = "asked for", whole_batch: bool = True) -> None:
-        """Use this plan, or raise if it does not agree with the reference."""
-        cost = self._trials.cost(plan)
-        self._path = self._trials.confirmed(plan, whole_batch)
-        self.choice = Choice(plan, why, cost)
+    def _verified(self, plan: Plan) -> EvaluationPath:
+        path = self._candidates.path(plan)
+        self._candidates.verify(plan, path, self._on_all_data)
+        return path
 
-    def _shrink(self) -> bool:
-        plan: Plan | None = self.choice.plan
-        self._path, self.choice = self._reference, replace(self.choice, plan=Plan())
-        while plan and (plan := plan.halved(self._trials.batch_size)):
-            with suppress(Exception):
-                # The whole batch may be what does not fit, so part of it must do as proof.
-                self.adopt(plan, "a larger plan ran out of memory", whole_batch=False)
-                return True
-        return False
+    @cached_property
+    def _on_all_data(self) -> Expectation:
+        return Expectation(self._candidates.reference, self._probes[:1])
 
-    def __call__(self, coefficients: Floats) -> Floats:
-        rows = self._replica.rows(coefficients)
-        values = torch.empty(
-            (len(rows), len(self._objective.columns)), dtype=torch.float64, device=rows.device
-        )
-        done = 0
+    def adopt(self, plan: Plan, why: str = "asked for") -> None:
+        """Use this plan, or raise if it is not right on the start of the data."""
+        with warnings.catch_warnings(action="ignore"):
+            cost = self._candidates.cost(plan)
+            self._path, self.choice = self._candidates.path(plan), Choice(plan, why, cost)
+
+    def try_to_adopt(self, plan: Plan, why: str) -> bool:
+        try:
+            self.adopt(plan, why)
+        except Exception as error:
+            self._fall_back(f"dropped ({plan}): {reason(error)}")
+        return self.choice.plan == plan
+
+    def _fall_back(self, why: str) -> None:
+        self._path = self._candidates.reference
+        self.choice = replace(self.choice, plan=Plan(), reason=why)
+
+    def on_first_batches(self, point: Floats) -> Tally:
+        """Every metric by the reference, quickly, for comparing one evaluation with another."""
+        first = {name: [batches[0]] for name, batches in self._replica.splits.items()}
+        with _at_point(0):
+            found = ReferencePath(self._replica, self._subspace, first)(
+                self._subspace.rows(point[None])
+            )
+        return self._tally([found])
+
+    def check(self, point: Floats, span: range | None = None) -> Tally:
+        """The reference's tally. The path is dropped unless it agrees."""
+        rows, plan = self._subspace.rows(point[None]), self.choice.plan
+        if plan == Plan():
+            return self(point[None], span)
+        try:
+            with _at_point(0):
+                expected = Expectation(self._candidates.reference, rows, span)
+        except PointError as error:
+            if not isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
+            # Only smaller slices fit, so the start of the data must do as their proof.
+            return self(point[None], span)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._candidates.verify(plan, self._path, expected)
+        except Exception as error:
+            self._fall_back(f"dropped ({plan}): {reason(error)}")
+        return self._tally(expected.results[:1])
+
+    def __call__(self, points: Floats, span: range | None = None) -> Tally:
+        rows, done = self._subspace.rows(points), 0
+        results: list[list[Tensor]] = []
         while done < len(rows):
-            span = slice(done, done + self.choice.plan.points)
+            block = rows[done : done + self.choice.plan.points]
             try:
-                values[span] = self._path(rows[span])[0]
+                results.append(self._path(block, span))
             except torch.OutOfMemoryError as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the activations.
                 if self._shrink():
                     continue
                 raise PointError(done) from error
+            except Refusal as refusal:
+                self._fall_back(f"dropped ({self.choice.plan}): {refusal}")
+                continue
             except Exception as error:
-                if self.choice.plan == Plan():
+                if self.choice.plan == Plan() or is_device_fault(error):
                     raise PointError(done) from error
-                self._by_reference(rows, values, span)
-            done = span.stop
-        return values.cpu().numpy()
+                for index, row in enumerate(block, start=done):
+                    with _at_point(index):
+                        results.append(self._candidates.reference(row[None], span))
+            done += len(block)
+        return self._tally(results)
 
-    def _by_reference(self, rows: Tensor, values: Tensor, span: slice) -> None:
-        for index in range(len(rows))[span]:
-            try:
-                values[index] = self._reference(rows[index : index + 1])[0][0]
-            except Exception as error:
-                raise PointError(index) from error
+    def _shrink(self) -> bool:
+        plan: Plan | None = self.choice.plan
+        while plan and (plan := plan.halved(self._candidates.batch_size)):
+            if self.try_to_adopt(plan, "a larger plan ran out of memory"):
+                return True
+        return False
 
-
-@contextmanager
-def evaluator_of(
-    objective: Objective,
-    subspace: Subspace,
-    device: torch.device,
-    probes: Floats | None = None,
-    memory_share: float = 1.0,
-) -> Iterator[Evaluator]:
-    """`probes` are the points at which fast paths are checked: see `probe_points`."""
-    points = np.array([subspace.space.centre]) if probes is None else probes
-    with replica_of(objective, subspace, device) as replica:
-        yield Evaluator(replica, subspace.coefficients(points), memory_share)
+    def _tally(self, results: list[list[Tensor]]) -> Tally:
+        totals, counts = ([result[part] for result in results] for part in (0, 1))
+        if all(count.stride(0) == 0 for count in counts):  # They do not depend on the point.
+            counts = [counts[0][:1]]
+        return Tally(
+            torch.cat(totals).cpu().numpy(), torch.cat(counts).cpu().numpy(), self._is_mean
+        )

@@ -1,58 +1,102 @@
-"""Brings batches to the device: once if they fit, else in every pass."""
+"""Brings batches to the device: once while they fit, else in every pass."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Batch, Objective
+from landscape_service.objective.batches import on_device
+from landscape_service.objective.objective import Batch, Inferred
+
+Splits = Mapping[str, Sequence[Batch]]
 
 
-class Stream(Sequence[Batch]):
-    """Batches that stay where they are. On a GPU each is copied while the one before is in use."""
+@dataclass
+class Room:
+    """Bytes that are still free, for several splits to draw on."""
 
-    def __init__(self, batches: Sequence[Batch], device: torch.device) -> None:
-        self._batches, self._device = batches, device
+    left: float
+
+
+class Feed(Sequence[Batch]):
+    """A split's batches, divided and moved when they are first asked for."""
+
+    def __init__(
+        self, batches: Sequence[Any], inferred: Inferred, device: torch.device, room: Room
+    ) -> None:
+        self._batches, self._inferred, self._device, self._room = batches, inferred, device, room
+        self._resident: dict[int, Batch] = {}
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __getitem__(self, index: Any) -> Any:
-        # A tensor that is both input and target is sent once.
-        return tree.mapped(cache(lambda tensor: tensor.to(self._device)), self._batches[index])
+        if index in self._resident:
+            return self._resident[index]
+        given = self._batches[index]
+        fits = (size := tree.byte_count(given)) <= self._room.left
+        if not fits and self._device.type == "cuda":
+            given = self._overlapped(given)
+        batch = self._inferred.divide(on_device(given, self._device, self._inferred.on_host))
+        if fits:
+            self._resident[index] = batch
+            self._room.left -= size
+        return batch
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self._overlapped() if self._device.type == "cuda" else iter(self._batches)
-
-    def _overlapped(self) -> Iterator[Batch]:
-        computing = torch.cuda.current_stream(self._device)
-        copying = torch.cuda.Stream(self._device)
-        for batch in self._batches:
-            # The kernels of the previous batch are queued by now, and run during this copy.
-            with torch.cuda.stream(copying):
-                arriving = tree.mapped(
-                    lambda tensor: tensor.pin_memory().to(self._device, non_blocking=True), batch
-                )
-            # At most one batch ahead: the host would otherwise queue the whole split.
-            computing.synchronize()
-            computing.wait_stream(copying)
-            for tensor in tree.tensors(arriving):
-                tensor.record_stream(computing)
-            yield arriving
+    def _overlapped(self, batch: Any) -> Any:
+        """The kernels of the previous batch are queued by now, and run during this copy."""
+        computing, copying = torch.cuda.current_stream(), torch.cuda.Stream()
+        tensors, build = tree.flatten(batch)
+        for index, tensor in enumerate(tensors):
+            if not tensor.is_cuda and index not in self._inferred.on_host:
+                with torch.cuda.stream(copying):
+                    tensors[index] = tensor.pin_memory().to(self._device, non_blocking=True)
+                tensors[index].record_stream(computing)
+        computing.synchronize()  # The host would otherwise queue the whole split.
+        computing.wait_stream(copying)
+        return build(tensors)
 
 
-def placed(objective: Objective, device: torch.device, budget: int) -> Objective:
-    """The objective with each split resident on `device` while `budget` bytes last."""
-    splits: dict[str, Sequence[Batch]] = {}
-    for name, batches in objective.splits.items():
-        size = sum(map(tree.byte_count, batches))
-        stream = Stream(batches, device)
-        if size <= budget:
-            budget -= size
-            splits[name] = [stream[index] for index in range(len(stream))]
-        else:
-            splits[name] = stream
-    return replace(objective, splits=splits)
+def batch_count(splits: Mapping[str, Sequence[Any]]) -> int:
+    return sum(map(len, splits.values()))
+
+
+def parts(splits: Splits, span: range | None) -> Iterator[tuple[str, range]]:
+    """Each split's batches within `span`, which counts through one split after another."""
+    start = 0
+    for name, batches in splits.items():
+        numbers = range(len(batches))
+        yield (
+            name,
+            numbers
+            if span is None
+            else numbers[max(span.start - start, 0) : max(span.stop - start, 0)],
+        )
+        start += len(batches)
+
+
+def first_samples(splits: Splits, count: int) -> Splits:
+    """Whole batches up to `count` samples of each split, or the start of a first that is longer."""
+
+    def head(batches: Sequence[Batch]) -> list[Batch]:
+        taken, left = [], count
+        for batch in batches:
+            if (left := left - tree.rows(batch)) < 0:
+                break
+            taken.append(batch)
+        return taken or [start_of(batches[0], count)]
+
+    return {name: head(batches) for name, batches in splits.items()}
+
+
+def start_of(batch: Batch, count: int) -> Batch:
+    """Its first samples, for a trial. Targets may be flattened, with several rows for a sample."""
+    total = tree.rows(batch)
+
+    def cut(targets: torch.Tensor) -> torch.Tensor:
+        divides = targets.ndim and total and len(targets) % total == 0
+        return targets[: len(targets) // total * count] if divides else targets
+
+    return Batch(tree.sliced(batch.inputs, 0, count), tree.mapped(cut, batch.targets))

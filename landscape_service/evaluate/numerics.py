@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from landscape_service.objective.objective import Objective, Precision
-from landscape_service.objective.snapshot import seeded
+from landscape_service.objective.seeding import seeded
 
+_MATMUL = {"tf32": "high", "bf16": "medium"}
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -17,31 +18,33 @@ def numerics(objective: Objective) -> Iterator[None]:
     default_dtype = torch.get_default_dtype()
     torch.set_default_dtype(objective.default_dtype)
     try:
-        with _tf32(objective.precision == "tf32"), seeded(), torch.no_grad():
+        with tf32(objective.precision == "tf32"), seeded(), torch.no_grad():
             yield
     finally:
         torch.set_default_dtype(default_dtype)
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def tf32(allowed: bool) -> Iterator[None]:
     backends: Any = torch.backends
-    cuda, cudnn = backends.cuda, backends.cudnn
-    switches = [cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn]
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    switches = [backends.cuda.matmul, onednn.matmul, cudnn.conv, cudnn.rnn, onednn.conv, onednn.rnn]
+    general, backends.fp32_precision = backends.fp32_precision, "none"  # Others inherit this one.
     saved = [switch.fp32_precision for switch in switches]
 
-    # Torch has two sets of switches and refuses to read either if they disagree. These set both.
-    def allow(matmul: str, convolution: bool) -> None:
-        torch.set_float32_matmul_precision(matmul)
-        cudnn.allow_tf32 = convolution
+    # Torch has two sets of switches, and refuses to read either if they disagree.
+    def choose(precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(_MATMUL.get(precisions[1], "highest"))
+        cudnn.allow_tf32 = precisions[2] == "tf32"
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
 
-    allow("high" if allowed else "highest", allowed)
+    choose(["tf32" if allowed else "ieee"] * len(switches))
     try:
         yield
     finally:
-        allow({"tf32": "high", "bf16": "medium"}.get(saved[1], "highest"), saved[2] == "tf32")
-        for switch, precision in zip(switches, saved, strict=True):
-            switch.fp32_precision = precision
+        choose(saved)
+        backends.fp32_precision = general
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:

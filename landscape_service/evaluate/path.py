@@ -1,66 +1,66 @@
-"""What all evaluation paths share, and the plain one that the others are checked against."""
+"""What all evaluation paths share, and the reference in the form of one."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.replica import Replica, private_copy
+from landscape_service.core.subspace import Subspace
+from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.reference import Predictions, add_up, reference
+from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Batch, Objective
 
-Results = Iterable[tuple[Any, Any]]
-"""The outputs and targets of each batch of one split."""
+_EXCERPT = 128
 
 
 class Refusal(Exception):
     """A fast path cannot serve this job. The message says why."""
 
 
-class Path(Protocol):
-    def __call__(self, rows: Tensor, sketch: bool = False) -> list[Tensor]:
-        """Values [points, columns], then with `sketch` an excerpt of every output tensor."""
+class EvaluationPath(Protocol):
+    def __call__(
+        self, rows: Tensor, span: range | None = None, excerpts: bool = False
+    ) -> list[Tensor]:
+        """Totals and counts [points, columns], then if asked for an excerpt of each output."""
 
 
-def summarise(objective: Objective, splits: Iterable[Results], sketch: bool) -> list[Tensor]:
-    excerpts: list[Tensor] = []
+def summarise(replica: Replica, predictions: Predictions, excerpts: bool) -> list[Tensor]:
+    seen: dict[int, list[Tensor]] = defaultdict(list)
 
-    def watched(results: Results) -> Iterator[tuple[Any, Any]]:
-        for outputs, targets in results:
-            excerpts.extend(map(_excerpt, tree.tensors(outputs)))
-            yield outputs, targets
+    def watched() -> Iterator[tuple[str, Any, Any]]:
+        for split, outputs, targets in predictions:
+            for position, output in enumerate(tree.tensors(outputs)):
+                seen[position].append(_excerpt(output).to(replica.device))
+            yield split, outputs, targets
 
-    values = [v for each in splits for v in objective.tally(watched(each) if sketch else each)]
-    return [torch.stack(values), *excerpts]
+    tally = add_up(replica.objective, watched() if excerpts else predictions, replica.device)
+    return [*tally, *map(torch.cat, seen.values())]
 
 
 def _excerpt(output: Tensor) -> Tensor:
-    """Up to a few hundred evenly spaced entries from every sample."""
-    by_sample = output.reshape(len(output), -1) if output.ndim and output.numel() else output
-    return by_sample[:, :: by_sample.shape[1] // 256 + 1].clone() if by_sample.ndim == 2 else output
+    """Some evenly spaced entries from every sample."""
+    if not (output.ndim and output.numel()):
+        return output.flatten().clone()
+    by_sample = output.reshape(len(output), -1)
+    return by_sample[:, :: by_sample.shape[1] // _EXCERPT + 1].clone().flatten()
 
 
-class EagerPath:
-    """Calls the model itself. Under the default plan this is the reference."""
+@dataclass(frozen=True)
+class ReferencePath:
+    replica: Replica
+    subspace: Subspace
+    splits: Splits
 
-    def __init__(self, replica: Replica, objective: Objective, plan: Plan) -> None:
-        self._replica, self._objective, self._plan = replica, objective, plan
-
-    def __call__(self, rows: Tensor, sketch: bool = False) -> list[Tensor]:
-        (row,), objective = rows, self._objective
-        self._replica.move_to(row)
-        if objective.batchnorm_split:
-            batches = objective.splits[objective.batchnorm_split]
-            self._replica.recompute_statistics(batches, self._plan.channels_last)
-        splits = map(self._results, objective.splits.values())
-        return [result[None] for result in summarise(objective, splits, sketch)]
-
-    def _results(self, batches: Iterable[Batch]) -> Results:
-        for number, (inputs, targets) in enumerate(batches):
-            copies = (
-                private_copy(piece, self._plan.channels_last)
-                for piece in tree.pieces(inputs, self._plan.samples)
-            )
-            yield tree.joined([self._replica.forward(copy, number) for copy in copies]), targets
+    def __call__(
+        self, rows: Tensor, span: range | None = None, excerpts: bool = False
+    ) -> list[Tensor]:
+        (row,), replica = rows, self.replica
+        source = self.splits.get(replica.objective.batchnorm_split or "")
+        weights = partial(self.subspace.weights, row)
+        predictions = reference(replica, weights, self.splits, span, source)
+        return [result[None] for result in summarise(replica, predictions, excerpts)]

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 class Plan:
     """The defaults are the reference: the model itself, one point and one whole batch a call."""
 
+    standing: bool = False
+    """Write only what a point changes, in place of restoring the whole model first."""
     traced: bool = False
     points: int = 1
     samples: int | None = None
@@ -21,6 +23,7 @@ class Plan:
             return "reference"
         traits = {
             "traced" if self.traced else "eager": True,
+            "standing weights": self.standing and not self.traced,
             f"{self.points} points a call": self.points > 1,
             f"{self.samples} samples a call": self.samples,
             "channels-last": self.channels_last,
@@ -37,7 +40,7 @@ class Plan:
             return replace(self, points=self.points // 2)
         if (samples := self.samples or batch_size) > 1:
             return replace(self, samples=samples // 2)
-        return Plan(samples=1) if self.traced else None
+        return Plan(samples=1) if self.traced or self.standing else None
 
 
 @dataclass(frozen=True)

@@ -1,149 +1,116 @@
-"""A model that can be moved to any point of a subspace."""
+"""The one place where weights are put into the model, and where it is run."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.core.grid import Floats
 from landscape_service.core.subspace import (
-    Subspace,
     batchnorm_layers,
     named_tensors,
     statistics_names,
     widened,
 )
-from landscape_service.evaluate.numerics import autocast, numerics
+from landscape_service.evaluate.device import current
+from landscape_service.evaluate.feed import Feed, Room, Splits
+from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Batch, Objective
-from landscape_service.objective.snapshot import borrowed, seed_all
+from landscape_service.objective.inference import infer
+from landscape_service.objective.memory import free_memory, require_memory, weight_bytes
+from landscape_service.objective.objective import Batch, Inferred, Objective
+from landscape_service.objective.seeding import seed_all
+from landscape_service.objective.snapshot import Snapshot, working_copy
+from landscape_service.torch_internals import version
 
-_STANDARD = frozenset(vars(torch.nn.Module()))
-_ABSENT = object()
-
-
-def affine(row: Tensor, stack: Tensor) -> Tensor:
-    """The combination of `stack`'s entries that `row`, which is (1, *coefficients), gives."""
-    row = row.to(stack.dtype)
-    if stack.is_cuda and torch.backends.cuda.matmul.allow_tf32:
-        # TF32 has ten bits, which would round small steps away.
-        return (row.reshape(-1, *[1] * (stack.ndim - 1)) * stack).sum(0)
-    return (row @ stack.reshape(len(stack), -1)).reshape(stack.shape[1:])
+Weights = Iterable[tuple[str, Tensor]]
 
 
 class Replica:
-    """Build one with `replica_of`. Its moving tensors live in standing buffers."""
+    """The model on its device. Build one with `replica_of`."""
 
-    def __init__(self, objective: Objective, subspace: Subspace, device: torch.device) -> None:
+    def __init__(
+        self, objective: Objective, device: torch.device, original: Snapshot, memory_share: float
+    ) -> None:
         self.objective, self.device, self.model = objective, device, objective.model
-        self.logarithmic = subspace.logarithmic
-        self.stacks = {name: stack.to(device) for name, stack in subspace.stacks.items()}
+        self._memory_share = memory_share
         self.tensors = named_tensors(self.model)
-        self._products = {}
-        for name, stack in self.stacks.items():
-            standing = stack[0].clone()
-            self.tensors[name].data = standing
-            self._products[name] = stack.reshape(len(stack), -1).T, standing.view(-1)
-        self._dtypes = {stack.dtype for stack in self.stacks.values()}
-        self.origin_row = self.rows(np.zeros((1, subspace.directions)))[0]
-        self.recomputed = statistics_names(self.model) if objective.batchnorm_split else []
-        self._buffers = [
-            (module._buffers, name, buffer, buffer.clone())
-            for module in self.model.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-        ]
-        self._attributes = [(vars(m), _snapshot(vars(m))) for m in self.model.modules()]
-        self._caches: list[tuple[dict[str, Any], str, Any]] | None = None
-        self._versions = [buffer._version for _, _, buffer, _ in self._buffers]
+        self.originals = {id(t): m for t, m in zip(original.tensors, original.memory, strict=True)}
+        self._handed_over = Snapshot(objective.modules)
+        self._versioned = [t for t in self._handed_over.tensors if version(t) is not None]
+        self.loads = 0
+        """How often the model has been restored, which undoes whatever a fast path set up."""
 
-    @property
-    def moving(self) -> dict[str, Tensor]:
-        return {name: self.tensors[name] for name in (*self.stacks, *self.recomputed)}
+    def budget(self) -> float:
+        """A third each for the data, for cached values, and for activations."""
+        return free_memory(self.device) * self._memory_share / 3
 
-    def rows(self, coefficients: Floats) -> Tensor:
-        """Coefficients on the device, each row led by the origin's 1."""
-        wide = bool(self._dtypes - {torch.float32})
-        rows = torch.empty(
-            (len(coefficients), coefficients.shape[1] + 1),
-            dtype=torch.float64 if wide else torch.float32,
-        )
-        filled = rows.numpy()
-        filled[:, 0] = 1
-        for column in range(coefficients.shape[1]):
-            filled[:, column + 1] = coefficients[:, column]
-        return rows.to(self.device)
+    def infer(self) -> Inferred:
+        with tf32(False):  # Trials tell reductions apart by small differences.
+            return infer(self.objective, self.device, self.load)
 
-    def move_to(self, row: Tensor, names: Iterable[str] | None = None) -> None:
-        """Write one point's weights, always from the origin."""
-        self.undo_forward_passes()
-        rows = {dtype: row.to(dtype) for dtype in self._dtypes}
-        for name in self.stacks if names is None else names:
-            matrix, standing = self._products[name]
-            torch.mv(matrix, rows[matrix.dtype], out=standing)
-            if name in self.logarithmic:
-                standing.exp_()
+    def use(self, inferred: Inferred) -> None:
+        self.objective = replace(self.objective, tried=inferred)
 
-    def undo_forward_passes(self) -> None:
-        """A buffer that a pass changed, or a tensor that it cached, belongs to the last point."""
-        for attributes, name, original in self._caches or ():
-            if original is _ABSENT:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = _copied(original)
-        for index, (owner, name, buffer, original) in enumerate(self._buffers):
-            owner[name] = buffer
-            if buffer._version != self._versions[index]:
-                self._versions[index] = buffer.copy_(original)._version
+    @cached_property
+    def splits(self) -> Splits:
+        room, inferred = Room(self.budget()), self.objective.inferred
+        return {k: Feed(v, inferred, self.device, room) for k, v in self.objective.splits.items()}
+
+    def restore(self) -> None:
+        """Back to the model as it was handed over, whatever has happened to it."""
+        self.loads += 1
+        snapshot = self._handed_over
+        snapshot.restore()
+        for tensor, memory in zip(snapshot.tensors, snapshot.memory, strict=True):
+            memory.copy_(self.originals[id(tensor)])
+        torch.autograd.graph.increment_version(self._versioned)  # Some caches go by it.
+
+    def load(self, weights: Weights = ()) -> None:
+        """What a user's script does before it evaluates."""
+        self.restore()
+        for name, value in weights:
+            self.tensors[name].data.copy_(value)
+        for module in self.objective.modules:
+            module.to(self.device)
+            module.train()  # Some models drop what they have cached when they start to train.
+            module.eval()
+
+    def known(self, state: Mapping[str, Any]) -> Weights:
+        """The entries of a state dict that are this model's tensors."""
+        return [(name, state[name]) for name in self.tensors if name in state]
 
     def forward(self, inputs: Any, batch_number: int = 0) -> Any:
         """The outputs for `inputs`, which the model is free to change."""
         objective = self.objective
-        if objective.random:
+        if objective.inferred.random:
             seed_all(batch_number)
         with autocast(objective.precision, self.device):
-            if objective.gradients:
-                self.model.zero_grad()
-                with torch.enable_grad():
-                    outputs = tree.mapped(Tensor.detach, objective.forward(self.model, inputs))
-            else:
-                outputs = objective.forward(self.model, inputs)
-        if self._caches is None:
-            self._caches = [
-                (attributes, name, before.get(name, _ABSENT))
-                for attributes, before in self._attributes
-                for name, now in _snapshot(attributes).items()
-                if list(map(id, tree.tensors(now))) != list(map(id, tree.tensors(before.get(name))))
-            ]
-        return tree.mapped(widened, outputs)
+            if not objective.scoring.gradients:
+                return tree.mapped(widened, objective.forward(inputs))
+            self.model.zero_grad()
+            with torch.enable_grad():
+                return tree.mapped(lambda t: widened(t.detach()), objective.forward(inputs))
 
-    def recompute_statistics(self, batches: Iterable[Batch], channels_last: bool) -> None:
+    def recompute_statistics(
+        self, batches: Iterable[Batch], channels_last: bool = False
+    ) -> Weights:
         """What `torch.optim.swa_utils.update_bn` does, with everything else in eval mode."""
         layers = batchnorm_layers(self.model).values()
         for layer in layers:
             layer.reset_running_stats()
             layer.momentum, layer.training = None, True
-        try:
-            for number, batch in enumerate(batches):
-                self.forward(private_copy(batch.inputs, channels_last), number)
-        finally:
-            for layer in layers:
-                layer.training = False
-
-
-def _snapshot(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's own attributes that could hold a cache."""
-    kinds = (Tensor, dict, list, tuple, type(None))
-    return {
-        k: _copied(v) for k, v in attributes.items() if k not in _STANDARD and isinstance(v, kinds)
-    }
-
-
-def _copied(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict | list) else value
+            # It is read in Python at every step, which on a GPU would mean a wait.
+            layer.num_batches_tracked = torch.zeros((), dtype=torch.int64, device="cpu")
+        for number, batch in enumerate(batches):
+            self.forward(private_copy(batch.inputs, channels_last), number)
+        for layer in layers:
+            layer.training = False
+        return [(n, self.model.get_buffer(n).clone()) for n in statistics_names(self.model)]
 
 
 def private_copy(inputs: Any, channels_last: bool = False) -> Any:
@@ -154,11 +121,34 @@ def private_copy(inputs: Any, channels_last: bool = False) -> Any:
     )
 
 
+def _captured(function: Any) -> list[Any]:
+    """The tensors and modules that a loss holds without being a module, such as class weights."""
+    if isinstance(function, partial):
+        held = [*function.args, *function.keywords.values(), *_captured(function.func)]
+    elif inspect.isfunction(function):
+        seen = inspect.getclosurevars(function)
+        held = [*seen.nonlocals.values(), *seen.globals.values(), *(function.__defaults__ or ())]
+    else:
+        held = list(getattr(getattr(function, "__self__", function), "__dict__", {}).values())
+    held = [value for value in held if not inspect.ismodule(value)]
+    return tree.flatten(held, Tensor | torch.nn.Module)[0]
+
+
 @contextmanager
-def replica_of(objective: Objective, subspace: Subspace, device: torch.device) -> Iterator[Replica]:
+def replica_of(
+    objective: Objective, device: torch.device, memory_share: float = 1.0
+) -> Iterator[Replica]:
+    """Afterwards the model, the generators and torch's settings are as they were."""
+    require_memory(weight_bytes(named_tensors(objective.model).values()), device, "A worker")
+    others = (
+        [objective.on_gpu, *map(_captured, objective.scoring.functions)]
+        if device.type != "cpu"
+        else []
+    )
     with (
         torch.inference_mode(False),
+        current(device),
         numerics(objective),
-        borrowed(device, objective.model, *objective.criteria),
+        working_copy([*objective.modules, *others], device) as original,
     ):
-        yield Replica(objective, subspace, device)
+        yield Replica(objective, device, original, memory_share)

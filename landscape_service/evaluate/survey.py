@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from landscape_service.evaluate.replica import Replica, private_copy
-from landscape_service.evaluate.tracer.trace import Watcher
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
+from landscape_service.torch_internals import DispatchMode
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Survey:
     convolutional: bool
 
 
-class _Surveyor(Watcher):
+class _Surveyor(DispatchMode):
     largest, convolutional = 1, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -29,6 +29,7 @@ class _Surveyor(Watcher):
 
 def survey(replica: Replica, batch: Batch) -> Survey:
     inputs = private_copy(batch.inputs)
+    replica.load()
     with _Surveyor() as surveyor:
         replica.forward(inputs)
     return Survey(surveyor.largest / tree.rows(batch), surveyor.convolutional)

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from landscape_service.core.errors import JobError
+from landscape_service.core.errors import JobError, require_exists
 from landscape_service.job.file import JobFile
+from landscape_service.objective.user_code import require_module
 from landscape_service.store.urls import filesystem, is_url
 
 
@@ -37,6 +38,18 @@ class Inputs:
     def paths(self, given: Sequence[str]) -> list[Path]:
         """In the order given, with each glob's matches in natural order."""
         return [self.path(match) for entry in given for match in self._matches(entry)]
+
+    def require_present(self) -> None:
+        """All that can be found missing without running anything, or downloading it."""
+        job = self._file.job
+        for key, table in job.calls.items():
+            require_module(table.call, f"{key}.call", self._file.folder)
+        for match in (match for entry in job.input_files for match in self._matches(entry)):
+            if not is_url(match):
+                require_exists(Path(self._file.locate(match)))
+            elif match.startswith("s3://"):
+                with _explained(match):
+                    filesystem(match).info(match)
 
     def _matches(self, entry: str) -> list[str]:
         if not glob.has_magic(entry) or Path(self._file.locate(entry)).exists():
@@ -84,4 +97,6 @@ def _download(url: str, target: Path) -> None:
 @contextmanager
 def inputs_of(file: JobFile[Any]) -> Iterator[Inputs]:
     with tempfile.TemporaryDirectory(prefix="landscape-inputs-") as downloads:
-        yield Inputs(file, Path(downloads))
+        inputs = Inputs(file, Path(downloads))
+        inputs.require_present()
+        yield inputs

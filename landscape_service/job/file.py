@@ -12,7 +12,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from landscape_service.core.errors import JobError, suggest
-from landscape_service.job.schema import Job
+from landscape_service.job.schema import Job, SweepJob
+from landscape_service.job.training_schema import EnsembleJob, TrainJob
 from landscape_service.store.urls import is_url
 
 MAX_BYTES = 1_000_000
@@ -26,6 +27,7 @@ PATH_KEYS = (
     "ensemble.curve",
 )
 _COMMANDS = {"grid": "run", "train": "train", "ensemble": "ensemble"}
+_KINDS: dict[str, type[Job]] = {"grid": SweepJob, "train": TrainJob, "ensemble": EnsembleJob}
 
 Kind = TypeVar("Kind", bound=Job)
 
@@ -54,6 +56,13 @@ def read_job(
     return JobFile(
         validated(document, kind, str(path)), path.absolute().parent.resolve(), path.stem
     )
+
+
+def read_any_job(path: str, changes: Mapping[str, Any]) -> tuple[str, JobFile[Any]]:
+    """The command that runs this kind of job, and the job."""
+    document = with_changes(read_document(Path(path).expanduser()), changes)
+    table = next((table for table in _COMMANDS if table in document), "grid")
+    return _COMMANDS[table], read_job(path, _KINDS[table], changes)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -147,8 +156,9 @@ def _explain(fault: Any, kind: type[Job]) -> str:
             f"{key}.kind cannot be '{fault['ctx']['tag']}'. {suggest(fault['ctx']['tag'], valid)}"
         )
     if fault["type"] == "value_error":
-        message = str(fault["ctx"]["error"]).removesuffix(".")
-        return f"{message}." if not key or message.startswith(key) else f"{key}: {message}."
+        message = str(fault["ctx"]["error"])
+        message += "" if message.endswith((".", "?")) else "."
+        return message if not key or message.startswith(key) else f"{key}: {message}"
     wanted = "Input should be a table" if fault["type"] == "model_type" else fault["msg"]
     return f"{key}: {wanted}, but it is {fault['input']!r:.60}."
 

@@ -1,37 +1,155 @@
-"""Calls the user's code that a job names."""
+"""The one loader: from a job file, or from live objects, to plain objects. It runs no model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.subspace import batchnorm_layers, widened
-from landscape_service.job.fetching import Inputs, inputs_of
-from landscape_service.job.file import JobFile
-from landscape_service.job.schema import Call, Job, LossTable, NumericsTable
-from landscape_service.objective.inference import Metric, Scoring
-from landscape_service.objective.objective import Objective
-from landscape_service.objective.snapshot import seeded
+from landscape_service.core.subspace import batchnorm_layers, named_tensors, widened
+from landscape_service.job.data import Loader
+from landscape_service.job.fetching import Inputs
+from landscape_service.job.file import JobFile, Kind
+from landscape_service.job.identity import described
+from landscape_service.job.schema import Call, Job, LossTable
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Combine, Metric, Objective, Scoring
+from landscape_service.objective.scores import as_torch_loss
+from landscape_service.objective.seeding import seeded
+from landscape_service.objective.snapshot import working_copy
 from landscape_service.objective.user_code import inside, resolve
-from landscape_service.spaces.state_dicts import load_checkpoint
+from landscape_service.spaces.selection import select
+from landscape_service.spaces.state_dicts import load_checkpoint, read_state
+from landscape_service.torch_internals import uncompiled
 
 _TENSOR_ARGUMENTS = ("weight", "pos_weight")
 
 
+@dataclass(frozen=True)
+class UserObjects:
+    """What a job's calls return, or what `sweep()` was given in their place."""
+
+    model: nn.Module
+    loaders: Mapping[str, Loader]
+    scoring: Scoring
+    directions: Sequence[Any] | None = None
+
+
+@dataclass(frozen=True)
+class LoadedJob(Generic[Kind]):
+    file: JobFile[Kind]
+    inputs: Inputs
+    given: UserObjects
+    is_live: bool
+    resources: ExitStack
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """Those of a live model that has been widened."""
+
+    @property
+    def job(self) -> Kind:
+        return self.file.job
+
+    @property
+    def model(self) -> nn.Module:
+        return self.given.model
+
+    def origin(self) -> dict[str, Tensor]:
+        """The parameters that move."""
+        return select(self.model, self.job.model.vary)
+
+    def read_state(self, path: Path, also_required: Sequence[str] = ()) -> dict[str, Any]:
+        """With `vary`, a file may hold those parameters alone, as an adapter's does."""
+        table = self.job.model
+        required = None if table.vary is None else {*self.origin(), *also_required}
+        return read_state(path, self.model, table.checkpoint_key, required)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """The caller's own model gets its weights back at the end."""
+        if self.is_live:
+            self.dtypes.update({n: t.dtype for n, t in named_tensors(self.model).items()})
+            device = next(self.model.parameters()).device
+            self.resources.enter_context(working_copy([self.model], device))
+        self.model.load_state_dict(state, strict=False)
+
+    def objective(
+        self, splits: Mapping[str, Sequence[Any]], batchnorm: str | None = None
+    ) -> Objective:
+        model, scoring, numerics = self.model, self.given.scoring, self.job.numerics
+        source = None
+        if (batchnorm or self.job.batchnorm) == "recompute" and batchnorm_layers(model):
+            source = numerics.batchnorm_split
+            if source not in splits:
+                raise JobError(
+                    f"BatchNorm statistics are recomputed at each point from the split '{source}', "
+                    f"and the job has none. Add [data.{source}], name another in "
+                    'numerics.batchnorm_split, or set numerics.batchnorm = "interpolate" or '
+                    '"stored".'
+                )
+        if numerics.precision != "float32" and torch.float64 in {
+            p.dtype for p in model.parameters()
+        }:
+            raise JobError(
+                "A float64 model stays float64. "
+                f'Remove numerics.precision = "{numerics.precision}".'
+            )
+        if scoring.measure and scoring.measure.combine == "whole":
+            with blame('Joining the batches for combine = "whole"'):
+                splits = {name: [tree.joined(split)] for name, split in splits.items()}
+        return Objective(model, splits, scoring, source, numerics.precision)
+
+
 @contextmanager
-def opened(file: JobFile[Any]) -> Iterator[Inputs]:
-    """Inside, the job's calls can be made and its files read."""
-    default_dtype = torch.get_default_dtype()
-    try:
-        with inside(file.folder), inputs_of(file) as inputs:
-            yield inputs
-    finally:
-        torch.set_default_dtype(default_dtype)  # The user's module may have changed it.
+def load(
+    file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None
+) -> Iterator[LoadedJob[Kind]]:
+    with ExitStack() as resources:
+        resources.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if live is None:
+            resources.enter_context(inside(file.folder))
+        given = live or _called(file.job, inputs)
+        if given.scoring.measure and given.scoring.metrics:
+            raise JobError(
+                "A measure takes the place of loss and metrics: return them all from it."
+            )
+        yield LoadedJob(file, inputs, given, live is not None, resources)
+
+
+def metric_of(function: Callable[..., Any], combine: Combine | None) -> Metric:
+    """Torch's functional losses become its modules, whose reduction is known."""
+    return Metric(function if combine else as_torch_loss(function) or function, combine)
+
+
+def _called(job: Job, inputs: Inputs) -> UserObjects:
+    model = _model(job, inputs)
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+    def metric(table: LossTable, key: str) -> Metric:
+        target, args = _named(table, key), dict(table.args)
+        if getattr(target, "__module__", "").startswith("torch.nn"):
+            args |= {k: torch.tensor(args[k], dtype=dtype) for k in _TENSOR_ARGUMENTS if k in args}
+        with seeded(), blame(f"{key}.call: {table.call}"):
+            if isinstance(target, type):
+                return metric_of(target(**args), table.combine)
+            return metric_of(partial(target, **args) if args else target, table.combine)
+
+    metrics = {"loss": metric(job.loss, "loss")} if job.loss else {}
+    metrics |= {name: metric(table, f"metrics.{name}") for name, table in job.metrics.items()}
+    measure = metric(job.measure, "measure") if job.measure else None
+    loaders = {
+        name: Loader(
+            partial(_named(table, f"data.{name}"), **table.args),
+            described({"call": table.call, "args": table.args}),
+        )
+        for name, table in job.data.items()
+    }
+    return UserObjects(
+        model, loaders, Scoring(metrics, measure, bool(job.measure and job.measure.gradients))
+    )
 
 
 def _named(table: Call, key: str) -> Any:
@@ -39,7 +157,7 @@ def _named(table: Call, key: str) -> Any:
         return resolve(table.call, f"{key}.call")
 
 
-def load_model(job: Job, inputs: Inputs) -> nn.Module:
+def _model(job: Job, inputs: Inputs) -> nn.Module:
     table = job.model
     factory = _named(table, "model")
     with seeded(), blame(f"model.call: {table.call}"):
@@ -60,55 +178,3 @@ def load_model(job: Job, inputs: Inputs) -> nn.Module:
             "device). Run the model once inside the call, or give a checkpoint."
         )
     return model
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """Inside `torch.compile`, a forward pass cannot be traced or sent to a worker."""
-    inner: nn.Module = getattr(model, "_orig_mod", model)
-    return inner
-
-
-def data_calls(job: Job) -> dict[str, Callable[[], Any]]:
-    return {
-        name: partial(_named(table, f"data.{name}"), **table.args)
-        for name, table in job.data.items()
-    }
-
-
-def load_scoring(job: Job, model: nn.Module) -> Scoring:
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-
-    def metric(table: LossTable, key: str) -> Metric:
-        target, args = _named(table, key), dict(table.args)
-        if getattr(target, "__module__", "").startswith("torch.nn"):
-            args |= {k: torch.tensor(args[k], dtype=dtype) for k in _TENSOR_ARGUMENTS if k in args}
-        if isinstance(target, type):
-            with seeded(), blame(f"{key}.call: {table.call}"):
-                return Metric(target(**args), table.combine)
-        return Metric(partial(target, **args) if args else target, table.combine)
-
-    return Scoring(
-        metric(job.loss, "loss") if job.loss else None,
-        metric(job.measure, "measure") if job.measure else None,
-        {name: metric(table, f"metrics.{name}") for name, table in job.metrics.items()},
-        bool(job.measure and job.measure.gradients),
-    )
-
-
-def with_numerics(objective: Objective, numerics: NumericsTable, batchnorm: str) -> Objective:
-    split = None
-    if batchnorm == "recompute" and batchnorm_layers(objective.model):
-        split = numerics.batchnorm_split
-        if split not in objective.splits:
-            raise JobError(
-                f"BatchNorm statistics are recomputed at each point from the split '{split}', and "
-                f"the job has none. Add [data.{split}], name another in numerics.batchnorm_split, "
-                'or set numerics.batchnorm = "interpolate" or "stored".'
-            )
-    if numerics.precision != "float32" and any(
-        p.dtype == torch.float64 for p in objective.model.parameters()
-    ):
-        raise JobError(
-            f'A float64 model stays float64. Remove numerics.precision = "{numerics.precision}".'
-        )
-    return replace(objective, batchnorm_split=split, precision=numerics.precision)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Axis, Grid, require_size
 from landscape_service.store.urls import require_no_secret
 
@@ -45,9 +46,11 @@ def _valid_name(name: str) -> str:
     return name
 
 
-def _whole_above_one(gpus: float) -> float:
-    if gpus > 1 and gpus % 1:
-        raise ValueError("Ray shares only single GPUs. Give a fraction of one, or a whole number")
+def _one_at_most(gpus: float) -> float:
+    if gpus > 1:
+        raise ValueError(
+            "a worker uses one GPU, so the others would stand idle. Give 1, or a fraction"
+        )
     return gpus
 
 
@@ -55,8 +58,8 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-Location = Annotated[str, AfterValidator(_valid_path)]
-Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Address = Annotated[str, AfterValidator(_valid_path)]
+Addresses = Annotated[list[Address], BeforeValidator(_as_list)]
 Strings = Annotated[list[str], BeforeValidator(_as_list)]
 Name = Annotated[str, AfterValidator(_valid_name)]
 Seed = Annotated[int, Field(ge=0)]
@@ -78,7 +81,7 @@ class Call(Table):
 class ModelTable(Call):
     """The call returns a `torch.nn.Module`. It runs under a fixed seed."""
 
-    checkpoint: Location | None = None
+    checkpoint: Address | None = None
     """Weights to load: a file, a folder or a URL."""
     checkpoint_key: str | None = None
     """Which of several sets of weights in a file, such as `"ema"` or `"state_dict.model"`."""
@@ -120,7 +123,7 @@ class FileSpace(Table):
     """Steps along directions that you made."""
 
     kind: Literal["file"]
-    paths: Locations
+    paths: Addresses
     """For each axis, a dict of tensors by parameter name. Or one `.h5` of Li et al.'s tool."""
 
 
@@ -136,7 +139,7 @@ class CheckpointSpace(Table):
     """The line through two checkpoints (x = 0 to 1), or the plane through three."""
 
     kind: Literal["checkpoints"]
-    paths: Annotated[Locations, Field(min_length=2, max_length=3)]
+    paths: Annotated[Addresses, Field(min_length=2, max_length=3)]
     """Two or three checkpoints."""
 
 
@@ -144,7 +147,7 @@ class PcaSpace(Table):
     """The principal axes of a trajectory, around its last checkpoint."""
 
     kind: Literal["pca"]
-    paths: Locations
+    paths: Addresses
     """Checkpoints in order, or a glob, whose matches are put in natural order."""
 
 
@@ -166,7 +169,7 @@ class CurveSpace(Table):
     """With x alone, along a curve. With x and y, the plane through its ends and its one bend."""
 
     kind: Literal["curve"]
-    path: Location
+    path: Address
     """What `train` wrote."""
 
 
@@ -229,19 +232,27 @@ class ExecutionTable(Table):
 
     workers: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """By default one for each GPU, or else as many as cores and memory allow."""
-    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_whole_above_one)] | None = None
+    gpus_per_worker: Annotated[float, Field(ge=0), AfterValidator(_one_at_most)] | None = None
     """1 where there are GPUs. A fraction shares one; 0 runs on CPUs."""
     cpus_per_worker: Annotated[float, Field(gt=0)] | None = None
     """Also the worker's number of threads. By default 1."""
     retries: Annotated[int, Field(ge=0)] = 2
     """How often a point that kills its worker is tried again."""
+    node_timeout: Annotated[float, Field(gt=0)] = 900
+    """Seconds to wait while a cluster has no node that could hold a worker."""
+
+    def plain(self) -> Execution:
+        return Execution(**self.model_dump())
 
 
 class Job(Table):
     """What every kind of job has."""
 
-    output: Location | None = None
-    """A path or an `s3://` URL. By default `runs/JOB.zarr`, or `runs/JOB` for `train`."""
+    output: Address | None = None
+    """A path or an `s3://` URL. By default `runs/JOB.zarr`, or `runs/JOB` for `train`.
+
+    With one, `ensemble` keeps its report there, as `ensemble.json`.
+    """
     model: ModelTable
     data: Annotated[dict[Name, DataTable], Field(min_length=1)]
     loss: LossTable | None = None
@@ -249,6 +260,26 @@ class Job(Table):
     metrics: dict[Name, LossTable] = {}
     numerics: NumericsTable = NumericsTable()
     execution: ExecutionTable = ExecutionTable()
+
+    @property
+    def input_files(self) -> list[str]:
+        return [self.model.checkpoint] if self.model.checkpoint else []
+
+    @property
+    def calls(self) -> dict[str, Call]:
+        """By their keys."""
+        tables: dict[str, Call | None] = {
+            "model": self.model,
+            "loss": self.loss,
+            "measure": self.measure,
+        }
+        tables |= {f"data.{name}": table for name, table in self.data.items()}
+        tables |= {f"metrics.{name}": table for name, table in self.metrics.items()}
+        return {key: table for key, table in tables.items() if table}
+
+    @property
+    def batchnorm(self) -> str:
+        return self.numerics.batchnorm or "stored"
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:
@@ -291,6 +322,11 @@ class SweepJob(Job):
                     'numerics.batchnorm = "interpolate" needs a space made of checkpoints'
                 )
         return self
+
+    @property
+    def input_files(self) -> list[str]:
+        space = self.space.model_dump()
+        return [*super().input_files, *filter(None, [space.get("path")]), *space.get("paths", [])]
 
     @property
     def has_landmarks(self) -> bool:

@@ -1,34 +1,33 @@
 """From a job's [space] and [grid] to a subspace and a grid."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace, statistics_names
-from landscape_service.evaluate.plain import evaluate_states
 from landscape_service.job import schema
-from landscape_service.job.fetching import Inputs
+from landscape_service.job.loading import LoadedJob
 from landscape_service.objective.digests import digest
-from landscape_service.objective.objective import Objective
+from landscape_service.objective.memory import require_memory, weight_bytes
 from landscape_service.spaces.checkpoints import checkpoint_space
 from landscape_service.spaces.curve import curve_space
-from landscape_service.spaces.curve_file import read_curve
-from landscape_service.spaces.file import given_space, read_directions
+from landscape_service.spaces.curve_file import Curve, read_curve
+from landscape_service.spaces.file import as_direction, given_space, read_directions
 from landscape_service.spaces.hessian import LANCZOS_VECTORS, hessian_space
 from landscape_service.spaces.parameters import parameter_space
 from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.random import random_space
-from landscape_service.spaces.selection import select
 from landscape_service.spaces.span import span_of
-from landscape_service.spaces.state_dicts import read_state
-from landscape_service.sweeps.budget import require_room_for_directions
+from landscape_service.workers.client import Client
 
 _MARGIN = 0.2
 
@@ -37,19 +36,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Recipe:
-    """Cheap to make; `build` may be costly."""
+    """Cheap to make; `build` may be costly.
+
+    Call it before anything else uses the workers, since an inline worker moves the model.
+    """
 
     fingerprint: str
-    build: Callable[[Objective], Subspace]
+    build: Callable[[Client], Subspace]
 
 
-def space_recipe(job: schema.SweepJob, model: nn.Module, inputs: Inputs) -> Recipe:
+def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
     """A space made of checkpoints also loads its anchor into the model."""
+    job, model, inputs, origin = loaded.job, loaded.model, loaded.inputs, loaded.origin()
     table, axes = job.space, len(job.grid.axes)
-    origin = select(model, job.model.vary)
     if not isinstance(table, schema.ParameterSpace):
         vectors = 2 * (LANCZOS_VECTORS + 8) if table.kind == "hessian" else 2 * (axes + 1)
-        require_room_for_directions(model, list(origin), vectors)
+        require_memory(weight_bytes(origin.values()) * vectors, torch.device("cpu"), "The driver")
+    if (given := loaded.given.directions) is not None:
+        if len(given) != axes:
+            raise JobError("Give one direction for each axis. For a line, pass y=None.")
+        named = [as_direction(each, model, origin, "The direction") for each in given]
+        return Recipe(digest(named), lambda _: given_space(origin, named))
     settings = [table.model_dump(exclude={"paths", "path", "restarts"}), list(origin)]
     match table:
         case schema.RandomSpace(seed=seed, normalize=normalize, biases=biases):
@@ -69,83 +76,73 @@ def space_recipe(job: schema.SweepJob, model: nn.Module, inputs: Inputs) -> Reci
                     f"space.split: there is no split '{split}'. {suggest(split, job.data)}"
                 )
 
-            def build(objective: Objective) -> Subspace:
+            def build(client: Client) -> Subspace:
+                product = client.hessian(list(origin), split)
                 log.info("Finding the Hessian's eigenvectors on data.%s.", split)
-                return hessian_space(objective, origin, axes, split, which, seed, restarts)
+                return hessian_space(product, origin, axes, split, which, seed, restarts)
 
             return Recipe(digest([settings, split]), build)
         case schema.CurveSpace():
-            return _along_curve(job, model, inputs.path(table.path), settings)
+            curve = load_curve(loaded, table.path, axes)
+            fingerprint = digest([settings, curve.contents()])
+            return Recipe(fingerprint, lambda _: curve_subspace(loaded, curve, axes))
         case _:
-            return _between_checkpoints(job, model, inputs.paths(table.paths), settings)
+            return _between_checkpoints(loaded, inputs.paths(table.paths), settings)
 
 
 def _between_checkpoints(
-    job: schema.SweepJob, model: nn.Module, paths: Sequence[Path], settings: Any
+    loaded: LoadedJob[schema.SweepJob], paths: Sequence[Path], settings: Any
 ) -> Recipe:
-    is_pca, axes, interpolate = (
-        job.space.kind == "pca",
-        len(job.grid.axes),
-        job.batchnorm == "interpolate",
-    )
+    job, names = loaded.job, short_names(paths)
+    is_pca, axes = job.space.kind == "pca", len(job.grid.axes)
     if len(paths) <= axes or (not is_pca and len(paths) != axes + 1):
         raise JobError(
             f"space.paths gives {len(paths)} checkpoints, and a grid with {axes} axes needs "
             f"{axes + 1}."
         )
-    moving, names = set(select(model, job.model.vary)), short_names(paths)
-    statistics = set(statistics_names(model))
+    interpolate = job.batchnorm == "interpolate"
+    read = partial(loaded.read_state, also_required=statistics_names(loaded.model) * interpolate)
+    _load_anchor(loaded, read(paths[-1 if is_pca else 0]))
 
-    def read(path: Path) -> dict[str, Tensor]:
-        # With `vary`, a file may hold those parameters alone, as an adapter's does.
-        required = (
-            None if job.model.vary is None else moving | (statistics if interpolate else set())
-        )
-        return read_state(path, model, job.model.checkpoint_key, required)
-
-    _load_anchor(job, model, read(paths[-1 if is_pca else 0]))
-
-    def states(chosen: Sequence[Path]) -> Iterator[Mapping[str, Tensor]]:
-        return map(read, chosen)
-
-    def build(objective: Objective) -> Subspace:
-        origin = select(model, job.model.vary)
-        with span_of(model, origin, states(paths if is_pca else paths[1:]), interpolate) as span:
+    def build(client: Client) -> Subspace:
+        states = map(read, paths if is_pca else paths[1:])
+        with span_of(loaded.model, loaded.origin(), states, interpolate) as span:
             if not is_pca:
                 return checkpoint_space(span, names)
             log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
-            return pca_space(span, names, list(evaluate_states(objective, states(paths))), axes)
+            values = client.measure(lambda index: read(paths[index]), len(paths))
+            return pca_space(span, names, list(values), axes)
 
-    return Recipe(digest([settings, digest(states(paths))]), build)
+    return Recipe(digest([settings, digest(map(read, paths))]), build)
 
 
-def _along_curve(job: schema.SweepJob, model: nn.Module, path: Path, settings: Any) -> Recipe:
-    curve, axes = read_curve(path, model), len(job.grid.axes)
+def load_curve(loaded: LoadedJob[Any], given: str, axes: int = 1) -> Curve:
+    curve = read_curve(path := loaded.inputs.path(given), loaded.model)
     if axes == 2 and len(curve.nodes) > 3:
         raise JobError(
             f"{path} has {len(curve.nodes) - 2} bends, and only a curve with one lies in a plane. "
             "Remove grid.y to sweep along it."
         )
-    _load_anchor(job, model, curve.nodes[0])
-
-    def build(_: Objective) -> Subspace:
-        origin, interpolate = select(model, job.model.vary), job.batchnorm == "interpolate"
-        with span_of(model, origin, curve.nodes[1:], interpolate) as span:
-            return curve_space(span, curve.kind, axes)
-
-    return Recipe(digest([settings, curve.contents()]), build)
+    _load_anchor(loaded, curve.nodes[0])
+    return curve
 
 
-def _load_anchor(job: schema.SweepJob, model: nn.Module, anchor: Mapping[str, Tensor]) -> None:
+def curve_subspace(loaded: LoadedJob[Any], curve: Curve, axes: int = 1) -> Subspace:
+    interpolate = loaded.job.batchnorm == "interpolate"
+    with span_of(loaded.model, loaded.origin(), curve.nodes[1:], interpolate) as span:
+        return curve_space(span, curve.kind, axes)
+
+
+def _load_anchor(loaded: LoadedJob[Any], anchor: Mapping[str, Tensor]) -> None:
     """A checkpoint under [model], if there is one, keeps supplying all that does not move."""
+    job, model = loaded.job, loaded.model
     fixed: set[str] = set()
     if job.model.checkpoint:
-        moving = {id(model.get_parameter(name)) for name in select(model, job.model.vary)}
-        fixed = {
-            n for n, p in model.named_parameters(remove_duplicate=False) if id(p) not in moving
-        }
+        moving = {id(model.get_parameter(name)) for name in loaded.origin()}
+        parameters = model.named_parameters(remove_duplicate=False)
+        fixed = {name for name, parameter in parameters if id(parameter) not in moving}
         fixed.update([] if job.batchnorm == "interpolate" else statistics_names(model))
-    model.load_state_dict({n: t for n, t in anchor.items() if n not in fixed}, strict=False)
+    loaded.load_state({name: tensor for name, tensor in anchor.items() if name not in fixed})
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from landscape_service.job.schema import Job, Location, Locations, Seed, Table
+from landscape_service.core.errors import suggest
+from landscape_service.job.schema import Address, Addresses, Job, LossTable, Seed, Table
 
 Rate = Annotated[float, Field(gt=0)]
 
@@ -24,7 +25,7 @@ class CurveTable(_Training):
     """Trains a curve between two checkpoints."""
 
     kind: Literal["bezier", "polychain"]
-    endpoints: Annotated[Locations, Field(min_length=2, max_length=2)]
+    endpoints: Annotated[Addresses, Field(min_length=2, max_length=2)]
     """The two checkpoints, which stay fixed."""
     bends: Annotated[int, Field(ge=1, le=64)] = 1
     """They start evenly spaced on the segment."""
@@ -55,8 +56,26 @@ class FgeTable(_Training):
 class TrainJob(Job):
     train: Annotated[CurveTable | FgeTable, Field(discriminator="kind")]
 
+    @property
+    def input_files(self) -> list[str]:
+        ends = self.train.endpoints if isinstance(self.train, CurveTable) else []
+        return [*super().input_files, *ends]
+
+    @property
+    def batchnorm(self) -> str:
+        return self.numerics.batchnorm or ("stored" if self.train.kind == "fge" else "recompute")
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether it has keys that matter only for measuring what was trained."""
+        return bool(
+            len(self.data) > 1 or self.metrics or self.numerics.model_fields_set - {"precision"}
+        )
+
     @model_validator(mode="after")
     def _can_train(self) -> Self:
+        if (self.execution.workers or 1) > 1:
+            raise ValueError("training runs on one worker. Remove execution.workers")
         if "train" not in self.data:
             raise ValueError("training needs the split 'train'. Add [data.train]")
         if self.train.kind == "fge" and not self.model.checkpoint:
@@ -69,9 +88,9 @@ class TrainJob(Job):
 
 
 class EnsembleTable(Table):
-    paths: Locations | None = None
+    paths: Addresses | None = None
     """Checkpoints or globs, in the order in which they join."""
-    curve: Location | None = None
+    curve: Address | None = None
     """In place of `paths`: what `train` wrote."""
     points: Annotated[int, Field(ge=2, le=1001)] = 11
     """How many evenly spaced points of the curve."""
@@ -82,14 +101,34 @@ class EnsembleTable(Table):
     def _has_members(self) -> Self:
         if bool(self.paths) == bool(self.curve):
             raise ValueError("give either paths or curve")
+        if self.paths and "points" in self.model_fields_set:
+            raise ValueError("points are those of a curve. Remove it, or give curve")
         return self
 
 
 class EnsembleJob(Job):
+    loss: LossTable | None = LossTable(call="torch.nn:CrossEntropyLoss")
     ensemble: EnsembleTable
+
+    @property
+    def input_files(self) -> list[str]:
+        return [*super().input_files, *(self.ensemble.paths or [self.ensemble.curve or ""])]
+
+    @property
+    def batchnorm(self) -> str:
+        return self.numerics.batchnorm or "recompute"
+
+    @property
+    def split(self) -> str:
+        return self.ensemble.split or next((n for n in self.data if n != "train"), "train")
 
     @model_validator(mode="after")
     def _classifies(self) -> Self:
+        if self.split not in self.data:
+            advice = suggest(self.split, self.data)
+            raise ValueError(f"ensemble.split: there is no split '{self.split}'. {advice}")
+        if self.metrics:
+            raise ValueError("an ensemble reports its error and NLL alone. Remove [metrics]")
         if self.measure:
             raise ValueError("an ensemble needs the model's predictions. Remove [measure]")
         return self

@@ -1,1 +1,1 @@
-"""Checkpoints, batches and losses as users bring them."""
+"""The user's model, batches and metrics, as they bring them."""

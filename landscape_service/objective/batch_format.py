@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Batch
+from landscape_service.objective.objective import Batch, Objective
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _LEAST_INDEXED = 12
@@ -26,9 +26,9 @@ A batch with no targets is its own, as for an autoencoder.
 class ModelCall:
     logits_only: bool = False
 
-    def __call__(self, model: nn.Module, inputs: Any) -> Any:
+    def __call__(self, objective: Objective, inputs: Any) -> Any:
         args, kwargs = inputs
-        outputs = model(*args, **kwargs)
+        outputs = objective.model(*args, **kwargs)
         return entry(outputs, "logits") if self.logits_only else outputs
 
 

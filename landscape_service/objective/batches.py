@@ -1,7 +1,8 @@
 """Draws a split's batches once, into memory that no loader can change."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from landscape_service.core.errors import JobError, blame
 from landscape_service.core.subspace import widened
 from landscape_service.objective import tree
 from landscape_service.objective.memory import free_memory
-from landscape_service.objective.snapshot import seeded
+from landscape_service.objective.seeding import seeded
 
 MAX_BATCHES = 1_000_000
 _SEGMENT_BYTES = 1 << 28
@@ -90,6 +91,13 @@ def _on_disk(batches: list[Any]) -> list[Any]:
         for leaf, span in zip(leaves, spans, strict=True)
     ]
     return list(build(mapped))
+
+
+def on_device(batch: Any, device: torch.device, on_host: Collection[int] = ()) -> Any:
+    """`on_host` are the positions of tensors that stay where they are."""
+    tensors, build = tree.flatten(batch)
+    move = cache(lambda tensor: tensor.to(device))  # One that is input and target is sent once.
+    return build([t if index in on_host else move(t) for index, t in enumerate(tensors)])
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

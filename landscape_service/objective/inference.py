@@ -1,141 +1,129 @@
-"""Joins a model, its batches and its losses into an objective, by trying them on one batch."""
+"""Tries a model on its first batches, to learn how it is called and how its metrics combine."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, blame, listed
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import Divider, ModelCall, entry, whole_batch
-from landscape_service.objective.model_call import Readings, own_loss
-from landscape_service.objective.objective import Batch, Objective, Rule, Score
-from landscape_service.objective.reduction import infer_rules
+from landscape_service.objective.batches import on_device
+from landscape_service.objective.model_call import CallSearch
+from landscape_service.objective.objective import (
+    Batch,
+    Combine,
+    Inferred,
+    Metric,
+    Objective,
+    Reduction,
+    Score,
+)
+from landscape_service.objective.reduction import infer_reductions
 from landscape_service.objective.scores import Custom, as_torch_loss, scalars, torch_scores
-from landscape_service.objective.snapshot import best_device, borrowed, random_state, seeded
+from landscape_service.objective.seeding import random_state, seeded
 
-Combine = Literal["mean", "sum", "whole"]
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
 
 
-@dataclass(frozen=True)
-class Metric:
-    function: Callable[[Any, Any], Any]
-    combine: Combine | None = None
+def infer(objective: Objective, device: torch.device, reset: Callable[[], None]) -> Inferred:
+    """`reset` puts the model on `device` and in eval mode, as it was handed over."""
+    errors = []
+    for on_host in _host_choices(next(iter(objective.splits.values()))[0], device):
+        reset()
+        try:
+            with seeded():
+                inferred = _Trial(objective, device, on_host).inferred()
+        except JobError as error:
+            errors.append(error)
+            continue
+        _require_names(replace(objective, tried=inferred))
+        return inferred
+    raise errors[0]
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """With neither `loss` nor `measure`, the model must compute its own loss."""
-
-    loss: Metric | None = None
-    measure: Metric | None = None
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-    gradients: bool = False
-
-
-def bind(
-    model: nn.Module, splits: Mapping[str, Sequence[Any]], scoring: Scoring
-) -> tuple[Objective, Divider]:
-    """The objective, and the function that turned the user's batches into its own."""
-    if scoring.measure and (scoring.loss or scoring.metrics):
-        raise JobError("A measure takes the place of loss and metrics: return them all from it.")
-    given = [m.function for m in (scoring.loss, scoring.measure, *scoring.metrics.values()) if m]
-    criteria = [function for function in given if isinstance(function, nn.Module)]
-    binder = _Binder(model, splits, scoring, criteria)
-    with seeded(), borrowed(binder.device, model, *criteria), torch.no_grad():
-        objective = binder.objective()
-    _require_names(objective)
-    return objective, binder.divide
+def _host_choices(batch: Any, device: torch.device) -> Iterator[frozenset[int]]:
+    """Torch wants the lengths of sequences on the host, and they look like any labels."""
+    yield frozenset()
+    if device.type != "cpu":
+        tensors = enumerate(tree.tensors(batch))
+        lengths = [i for i, tensor in tensors if tensor.ndim == 1 and tensor.dtype == torch.int64]
+        yield from dict.fromkeys(map(frozenset, [*([each] for each in lengths), lengths[:-1]]))
 
 
-class _Binder:
-    def __init__(
-        self,
-        model: nn.Module,
-        splits: Mapping[str, Sequence[Any]],
-        scoring: Scoring,
-        criteria: list[nn.Module],
-    ) -> None:
-        self.model, self.given, self.scoring, self.criteria = model, splits, scoring, criteria
-        self.device = best_device()
-        self.first = next(iter(splits.values()))[0]
-        self.forward: Callable[[nn.Module, Any], Any] = ModelCall()
+class _Trial:
+    def __init__(self, objective: Objective, device: torch.device, on_host: frozenset[int]) -> None:
+        self.objective, self.scoring, self.on_host = objective, objective.scoring, on_host
+        self.placed = partial(on_device, device=device, on_host=on_host)
+        self.batches = next(iter(objective.splits.values()))
+        self.first = self.placed(self.batches[0])
+        self.forward: Callable[[Objective, Any], Any] = ModelCall()
         self.divide: Divider = whole_batch
 
     def run(self, inputs: Any) -> Any:
         with torch.set_grad_enabled(self.scoring.gradients):
-            outputs = self.forward(self.model, self.copied(inputs))
+            outputs = self.forward(self.objective, tree.cloned(inputs))
         return tree.mapped(Tensor.detach, outputs)
 
-    def copied(self, batch: Any) -> Any:
-        return tree.mapped(lambda tensor: tensor.to(self.device, copy=True), batch)
-
-    def objective(self) -> Objective:
-        before = random_state()
-        scores = (
-            self._measured(self.scoring.measure) if self.scoring.measure else self._supervised()
-        )
-        return Objective(
-            self.model,
-            self.forward,
-            scores,
-            self._splits(),
-            self.criteria,
-            self.scoring.gradients,
-            random=random_state() != before,
-        )
-
-    def _splits(self) -> dict[str, list[Batch]]:
+    def inferred(self) -> Inferred:
+        before, measure = random_state(), self.scoring.measure
+        scores = self._measured(measure) if measure else self._supervised()
+        is_random = random_state() != before
         with blame("Dividing the batches into inputs and targets", "Give all batches one form."):
-            return {name: list(map(self.divide, split)) for name, split in self.given.items()}
+            for split in self.objective.splits.values():
+                for batch in split:
+                    self.divide(batch)
+        return Inferred(self.divide, self.forward, scores, is_random, self.on_host, self._notes())
+
+    def _notes(self) -> list[str]:
+        used = set(map(id, tree.tensors(self.divide(self.first))))
+        entries = tree.children(self.first).items()
+        unused = [repr(k) for k, v in entries if isinstance(v, Tensor) and id(v) not in used]
+        note = f"Not used, as it looks like an index: entry {listed(unused)} of each batch."
+        return [note] if unused else []
 
     def _measured(self, measure: Metric) -> list[Score]:
-        if measure.combine == "whole":
-            with blame('Joining the batches for combine = "whole"'):
-                self.given = {name: [tree.joined(split)] for name, split in self.given.items()}
-        marks = [tensor.requires_grad for tensor in tree.tensors(self.first)]
-        self.forward = partial(_measure, measure.function, marks if any(marks) else [])
+        marks = [tensor.requires_grad for tensor in tree.tensors(self.batches[0])]
+        self.forward = partial(_measure, marks if any(marks) else [])
         advice = "" if self.scoring.gradients else "If it needs autograd, set gradients = true."
         with blame("Evaluating the measure at the model's own weights", advice):
             found = self.run(self.first)
         combine = "sum" if measure.combine == "whole" else measure.combine
-        return [self._score(_as_they_are, found, combine)]
+        return [self._score("measure", _as_they_are, found, combine)]
 
     def _supervised(self) -> list[Score]:
-        loss, shifted = self.scoring.loss, False
-        readings = Readings(self.model, self.run, next(iter(self.given.values())))
-        if loss is None or isinstance(as_torch_loss(loss.function), nn.CrossEntropyLoss):
-            is_plain, shifted = readings.own_cross_entropy()
+        given, is_plain, shifted = self.scoring.metrics, False, False
+        search = CallSearch(self.objective.model, self.run, self.batches, self.first)
+        if "loss" not in given or isinstance(given["loss"].function, nn.CrossEntropyLoss):
             # Computed by us, it brings accuracy with it, and batches can be split.
-            loss = loss or (Metric(nn.CrossEntropyLoss()) if is_plain else None)
-        self.divide, outputs = readings.choose(needs_own_loss=loss is None)
-        targets = self.copied(self.divide(self.first).targets)
+            is_plain, shifted = search.own_cross_entropy()
+        self.divide, outputs = search.choose(needs_own_loss="loss" not in given and not is_plain)
+        targets = self.divide(self.first).targets
         scores: list[Score] = []
-        named = {"loss": loss or Metric(own_loss), **self.scoring.metrics}
         needs_outputs = False
-        given = (
+        advice = (
             f"The first batch is {tree.sketch(self.first)}, and its targets were taken to be "
             f"{tree.sketch(targets)}. A single batch goes in a list: [(inputs, targets)]."
         )
-        for name, metric in named.items():
-            criterion = None if metric.combine else as_torch_loss(metric.function)
-            with blame(f"Evaluating '{name}' at the model's own weights", given):
-                if criterion is None:
-                    custom = _fitting(Custom(name, metric.function), outputs, targets)
+        for name in dict.fromkeys(["loss", *given]):
+            function = self.objective.function(name)
+            combine = given[name].combine if name in given else None
+            is_torch_loss = is_plain if function is None else as_torch_loss(function) is function
+            with blame(f"Evaluating '{name}' at the model's own weights", advice):
+                if combine or not is_torch_loss:
+                    custom = _fitting(Custom(name), function, outputs, targets)
                     needs_outputs |= not custom.on_logits
-                    scores.append(self._score(custom, custom(outputs, targets), metric.combine))
+                    found = custom(function, outputs, targets)
+                    scores.append(self._score(name, custom, found, combine))
                     continue
-                self.criteria.append(criterion)
-                criterion.to(self.device)
-                score, *accuracy = torch_scores(name, criterion, outputs, targets, shifted)
-                score.call(outputs, targets)
-                scores += [score, *(accuracy if name == "loss" and "accuracy" not in named else [])]
+                score, *accuracy = torch_scores(name, function, outputs, targets, shifted)
+                score.call(function, outputs, targets)
+                scores += [score, *(accuracy if name == "loss" and "accuracy" not in given else [])]
         if not needs_outputs and entry(outputs, "logits") is not None:
             # Whatever else the model returns, such as a cache of keys, need not be kept.
             self.forward = ModelCall(logits_only=True)
@@ -147,44 +135,54 @@ class _Binder:
             ]
         return scores
 
-    def _score(self, call: Any, found: Mapping[str, Tensor], combine: Combine | None) -> Score:
+    def _score(
+        self, key: str, call: Any, found: Mapping[str, Tensor], combine: Combine | None
+    ) -> Score:
         names = [name for name in found if name != "weight"]
         if not names:
             raise JobError("The loss or measure returned no metric. Return a scalar or a dict.")
-        rule: Rule
+        splits = self.objective.splits.values()
+        reduction: Reduction
         if combine in ("sum", "whole"):
-            rule = "sum" if combine == "sum" else "whole"
+            reduction = "sum" if combine == "sum" else "whole"
         elif "weight" in found:
-            rule = "weight"
+            reduction = "weight"
         elif combine == "mean":
-            rule = tree.rows
-        elif all(len(split) == 1 for split in self.given.values()):
-            rule = "sum"
+            reduction = tree.rows
+        elif all(len(split) == 1 for split in splits):
+            reduction = "sum"
         else:
-            splits = list(self._splits().values())
+            divided = [[self.divide(batch) for batch in split] for split in splits]
+            score = partial(call, self.objective.function(key))
+            reductions = infer_reductions(
+                self.objective.model, self._like_first, self.run, score, names, divided
+            )
+            return Score(key, call, reductions)
+        return Score(key, call, dict.fromkeys(names, reduction))
 
-            def on_device(outputs: Any, targets: Any) -> Any:
-                return call(outputs, self.copied(targets))
+    def _like_first(self, batch: Batch) -> Batch:
+        """With each tensor on the device on which the first batch has it."""
+        tensors, build = tree.flatten(batch)
+        devices = [tensor.device for tensor in tree.tensors(self.divide(self.first))]
+        return Batch(*build([t.to(device) for t, device in zip(tensors, devices, strict=True)]))
 
-            return Score(call, infer_rules(self.model, self.run, on_device, names, splits))
-        return Score(call, dict.fromkeys(names, rule))
 
-
-def _measure(function: Any, requires_grad: list[bool], model: nn.Module, batch: Any) -> Any:
+def _measure(requires_grad: list[bool], objective: Objective, batch: Any) -> Any:
+    assert objective.scoring.measure
     if requires_grad:  # Copying a batch clears these marks.
         for tensor in compress(tree.tensors(batch), requires_grad):
             tensor.requires_grad_()
-    return scalars(function(model, batch), "loss")
+    return scalars(objective.scoring.measure.function(objective.model, batch), "loss")
 
 
-def _as_they_are(outputs: Any, _: Any) -> Any:
+def _as_they_are(function: Any, outputs: Any, targets: Any) -> Any:
     return outputs
 
 
-def _fitting(custom: Custom, outputs: Any, targets: Any) -> Custom:
+def _fitting(custom: Custom, function: Any, outputs: Any, targets: Any) -> Custom:
     """`custom` on the model's outputs or, if it cannot take those, on their logits."""
     try:
-        custom(outputs, targets)
+        custom(function, outputs, targets)
     except Exception:
         if entry(outputs, "logits") is None:
             raise

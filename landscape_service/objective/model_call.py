@@ -1,6 +1,5 @@
 """Tries a model on one batch, to settle how it is called and what its own loss is."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,34 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.errors import JobError, blame
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import Divider, dividers, entry
 from landscape_service.objective.reduction import disturbed
-from landscape_service.objective.scores import Classes
+from landscape_service.objective.scores import Classes, own_loss
 
 _FORMS = (
     "A batch is (inputs, targets), or a dict of the model's arguments and `labels`. For any other "
     "form, use [measure]."
 )
 
-log = logging.getLogger(__name__)
-
-
-def own_loss(outputs: Any, _: Any = None) -> Any:
-    return outputs if isinstance(outputs, Tensor) and outputs.ndim == 0 else entry(outputs, "loss")
-
 
 @dataclass(frozen=True)
-class Readings:
+class CallSearch:
     model: nn.Module
     run: Callable[[Any], Any]
     batches: Sequence[Any]
+    first: Any
+    """The first batch, on the model's device."""
 
     def _labelled(self) -> Divider | None:
         """The reading that hands the model its labels, if it takes any."""
         found = dividers(self.model, self.batches)
-        return next((d for d in found if "labels" in d(self.batches[0]).inputs[1]), None)
+        return next((d for d in found if "labels" in d(self.first).inputs[1]), None)
 
     def choose(self, needs_own_loss: bool) -> tuple[Divider, Any]:
         """The first way to call the model that works, and its outputs."""
@@ -45,18 +40,18 @@ class Readings:
         ran = False
         for divide in dividers(self.model, self.batches):
             try:
-                outputs, ran = self.run(divide(self.batches[0]).inputs), True
+                outputs, ran = self.run(divide(self.first).inputs), True
             except Exception as error:
                 errors.append(error)
                 continue
             if not needs_own_loss or own_loss(outputs) is not None:
-                return self._reported(*self._with_labels_if_they_matter(divide, outputs))
+                return self._with_labels_if_they_matter(divide, outputs)
         if ran:
             raise JobError(
                 "The job has no [loss], and the model returns no `loss` of its own. Add [loss] or "
                 "[measure], or put `labels` in the batches of a Hugging Face model."
             )
-        form = tree.sketch(self.batches[0])
+        form = tree.sketch(self.first)
         if errors:
             with blame(f"Calling the model on the first batch, {form},", _FORMS):
                 raise errors[0]
@@ -67,26 +62,16 @@ class Readings:
         logits = entry(outputs, "logits")
         if (labelled := self._labelled()) and isinstance(logits, Tensor):
             with suppress(Exception):
-                theirs = self.run(labelled(self.batches[0]).inputs)
+                theirs = self.run(labelled(self.first).inputs)
                 if not torch.equal(entry(theirs, "logits"), logits):
                     return labelled, theirs
-        return divide, outputs
-
-    def _reported(self, divide: Divider, outputs: Any) -> tuple[Divider, Any]:
-        first = self.batches[0]
-        used = set(map(id, tree.tensors(divide(first))))
-        entries = tree.children(first).items()
-        if unused := [
-            repr(key) for key, item in entries if isinstance(item, Tensor) and id(item) not in used
-        ]:
-            log.info("Not used, as it looks like an index: entry %s of each batch.", listed(unused))
         return divide, outputs
 
     def own_cross_entropy(self) -> tuple[bool, bool]:
         """Whether the model's own loss is its logits' cross-entropy, and shifts the labels."""
         is_plain = shifted = False
         if labelled := self._labelled():
-            (args, kwargs), labels = labelled(self.batches[0])
+            (args, kwargs), labels = labelled(self.first)
             with suppress(Exception), disturbed(self.model, 0.1):
                 outputs = self.run((args, kwargs))
                 if labels.ndim == 2 and not labels.is_floating_point():
@@ -94,7 +79,7 @@ class Readings:
                     other = torch.cat([(labels[:, :1] == 0).to(labels), labels[:, 1:]], 1)
                     changed = self.run((args, kwargs | {"labels": other}))
                     shifted = bool(own_loss(changed) == own_loss(outputs))
-                ours = Classes("loss", nn.CrossEntropyLoss(), True, shifted)
-                value = float(ours(outputs, labels.to(own_loss(outputs).device))["loss"])
+                ours = Classes("loss", classes_last=True, shifted=shifted)
+                value = float(ours(None, outputs, labels)["loss"])
                 is_plain = math.isclose(value, float(own_loss(outputs)), rel_tol=1e-5)
         return is_plain, shifted

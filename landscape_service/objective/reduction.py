@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import TARGET_KEYS, entry
-from landscape_service.objective.objective import Batch, Count, Rule
+from landscape_service.objective.objective import Batch, Count, Reduction
 
 _IGNORED = -100
 _MOST_BATCHES = 6
@@ -42,13 +42,14 @@ class _Part:
 Evidence = list[tuple[_Part, list[_Part]]]
 
 
-def infer_rules(
+def infer_reductions(
     model: nn.Module,
+    place: Callable[[Batch], Batch],
     forward: Callable[[Any], Any],
     score: Callable[[Any, Any], Mapping[str, Tensor]],
     names: Sequence[str],
     splits: Sequence[Sequence[Batch]],
-) -> dict[str, Rule]:
+) -> dict[str, Reduction]:
     """For each name, "sum" or the count that its mean is over."""
     batches = [batch for split in splits if len(split) > 1 for batch in split]
     counts = _counts(batches)
@@ -56,12 +57,12 @@ def infer_rules(
     # A trained model's parts can all score alike, which any rule would explain.
     for noise in (0.1, 1.0, 0.0):
         with disturbed(model, noise):
-            for whole in _telling(batches, counts):
+            for whole in _informative_batches(batches, counts):
                 with suppress(Exception):
-                    evidence += _experiments(forward, score, whole)
+                    evidence += _experiments(forward, score, place(whole))
         if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
             break
-    return {name: _only_rule(name, evidence, counts) for name in names}
+    return {name: _only_reduction(name, evidence, counts) for name in names}
 
 
 def _counts(batches: Sequence[Batch]) -> dict[Count, Tensor]:
@@ -71,13 +72,21 @@ def _counts(batches: Sequence[Batch]) -> dict[Count, Tensor]:
     candidates: list[Count] = [tree.rows, *(partial(_unpadded, *option) for option in options)]
     for count in candidates:
         with suppress(IndexError):
-            found[count] = torch.tensor([float(count(b.targets)) for b in batches]).double()
+            found[count] = torch.tensor(
+                [float(count(b.targets)) for b in batches], device="cpu"
+            ).double()
     return found
 
 
-def _telling(batches: Sequence[Batch], counts: Mapping[Count, Tensor]) -> Iterator[Batch]:
+def _informative_batches(
+    batches: Sequence[Batch], counts: Mapping[Count, Tensor]
+) -> Iterator[Batch]:
     """Batches from all over the data, the one with the fewest labels for its size, then a mix."""
-    spread = torch.linspace(0, len(batches) - 1, min(len(batches), _MOST_BATCHES)).round().long()
+    spread = (
+        torch.linspace(0, len(batches) - 1, min(len(batches), _MOST_BATCHES), device="cpu")
+        .round()
+        .long()
+    )
     sparsest = ([*counts.values()][:2][-1] / counts[tree.rows]).argmin()
     for index in dict.fromkeys([*spread.tolist(), int(sparsest)]):
         batch = batches[index]
@@ -112,16 +121,16 @@ def _varies(parts: list[_Part], name: str) -> bool:
     return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=0.03)
 
 
-def _explains(rule: Rule, name: str, whole: _Part, parts: list[_Part]) -> bool:
+def _explains(rule: Reduction, name: str, whole: _Part, parts: list[_Part]) -> bool:
     weights = [float(rule(part.targets)) if callable(rule) else 1.0 for part in parts]
     total = sum(weights) if callable(rule) else 1.0
     terms = [w / total * p.values[name] for w, p in zip(weights, parts, strict=True) if w]
     return abs(sum(terms) - whole.values[name]) <= _TOLERANCE * sum(map(abs, terms))
 
 
-def _only_rule(name: str, evidence: Evidence, counts: Mapping[Count, Tensor]) -> Rule:
+def _only_reduction(name: str, evidence: Evidence, counts: Mapping[Count, Tensor]) -> Reduction:
     usable = [(whole, parts) for whole, parts in evidence if math.isfinite(whole.values[name])]
-    candidates: list[Rule] = [*counts, "sum"]
+    candidates: list[Reduction] = [*counts, "sum"]
     rules = [r for r in candidates if all(_explains(r, name, *case) for case in usable)]
     # Counts in proportion to each other give the same mean.
     shares = [counts[r] / counts[r].sum() if callable(r) else None for r in rules]
@@ -151,7 +160,10 @@ def disturbed(model: nn.Module, noise: float) -> Iterator[None]:
         for parameter, data in saved:
             scale = noise * (float(data.abs().mean()) or 1.0)
             parameter.data = (
-                torch.randn(data.shape, generator=generator).to(data).mul_(scale).add_(data)
+                torch.randn(data.shape, generator=generator, device="cpu")
+                .to(data)
+                .mul_(scale)
+                .add_(data)
             )
         yield
     finally:

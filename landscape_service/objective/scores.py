@@ -1,6 +1,6 @@
 """Losses and metrics as functions from outputs and targets to named scalars."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +12,10 @@ from torch.nn import functional
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import entry
-from landscape_service.objective.objective import Rule, Score
+from landscape_service.objective.objective import Reduction, Score
 
 _CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
+_CROSS_ENTROPY = nn.CrossEntropyLoss()
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULE: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
@@ -32,16 +33,19 @@ _AS_MODULE: dict[Any, type[nn.Module]] = {
 
 @dataclass(frozen=True)
 class Custom:
-    """The user's own function."""
+    """The user's own function, or with none the model's own loss."""
 
     name: str
-    function: Callable[[Any, Any], Any]
     on_logits: bool = False
 
-    def __call__(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+    def __call__(self, function: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
         given = entry(outputs, "logits") if self.on_logits else outputs
         # Copies, because it may change them in place.
-        return scalars(self.function(tree.cloned(given), tree.cloned(targets)), self.name)
+        return scalars((function or own_loss)(tree.cloned(given), tree.cloned(targets)), self.name)
+
+
+def own_loss(outputs: Any, _: Any = None) -> Any:
+    return outputs if isinstance(outputs, Tensor) and outputs.ndim == 0 else entry(outputs, "loss")
 
 
 def scalars(result: Any, name: str) -> dict[str, Tensor]:
@@ -52,10 +56,9 @@ def scalars(result: Any, name: str) -> dict[str, Tensor]:
         if value is None or (isinstance(value, Tensor) and value.numel() != 1):
             what = "None" if value is None else f"a tensor of shape {list(value.shape)}"
             raise JobError(f"'{key}' must be one number for a batch, but is {what}. Reduce it.")
-        is_tensor = isinstance(value, Tensor)
-        found[key] = (
-            value.reshape(()) if is_tensor else torch.tensor(float(value), dtype=torch.float64)
-        )
+        if not isinstance(value, Tensor):
+            value = torch.tensor(float(value), dtype=torch.float64)
+        found[key] = value.reshape(())
     return found
 
 
@@ -84,10 +87,9 @@ def _logits(outputs: Any) -> Tensor:
 @dataclass(frozen=True)
 class Plain:
     name: str
-    criterion: Any
 
-    def __call__(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
-        return {self.name: self.criterion(_logits(outputs), targets)}
+    def __call__(self, criterion: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        return {self.name: criterion(_logits(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -95,41 +97,30 @@ class Classes:
     """Cross-entropy or NLL on class indices, and what follows from it."""
 
     name: str
-    criterion: Any
+    ignore_index: int = _CROSS_ENTROPY.ignore_index
     classes_last: bool = False
     shifted: bool = False
     """Each position predicts the next label, as in a causal language model."""
 
-    def __call__(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        return {self.name: self.criterion(*self.aligned(outputs, targets))}
+    def __call__(self, criterion: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        criterion = criterion or _CROSS_ENTROPY
+        logits, labels = self.aligned(outputs, targets)
+        counted = labels != self.ignore_index
+        if criterion.weight is not None:
+            counted = criterion.weight[labels * counted].double() * counted
+        return {self.name: criterion(logits, labels), "weight": counted.sum()}
 
-    def accuracy(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+    def accuracy(self, _: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits, labels = self.aligned(outputs, targets)
         highest, predicted = logits.max(1)
-        hits = (predicted == labels) & (labels != self.criterion.ignore_index) & ~highest.isnan()
-        count = self.labelled(targets)
+        counted = labels != self.ignore_index
+        hits, count = (predicted == labels) & counted & ~highest.isnan(), counted.sum()
         return {"accuracy": hits.sum(dtype=torch.float64) / count, "weight": count}
 
-    def labelled(self, targets: Tensor) -> Tensor:
-        counted: Tensor = self._labels(targets) != self.criterion.ignore_index
-        return counted.sum()
-
-    def weight(self, targets: Tensor) -> Tensor:
-        if self.criterion.weight is None:
-            return self.labelled(targets)
-        labels = self._labels(targets)
-        counted = labels != self.criterion.ignore_index
-        total: Tensor = (self.criterion.weight[labels * counted].double() * counted).sum()
-        return total
-
-    def _labels(self, targets: Tensor) -> Tensor:
-        if not self.shifted:
-            return targets.long()
-        # Padding the labels, unlike cutting the logits, copies nothing large.
-        return functional.pad(targets[..., 1:], (0, 1), value=self.criterion.ignore_index)
-
     def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits, labels = _logits(outputs), self._labels(targets)
+        logits, labels = _logits(outputs), targets.long()
+        if self.shifted:  # Padding the labels, unlike cutting the logits, copies nothing large.
+            labels = functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
         return (logits.flatten(0, -2), labels.flatten()) if self.classes_last else (logits, labels)
 
 
@@ -137,7 +128,7 @@ def torch_scores(
     name: str, criterion: Any, outputs: Any, targets: Any, shifted: bool
 ) -> list[Score]:
     """The score of one of torch's losses, then accuracy if it comes with it."""
-    logits = _logits(outputs)
+    logits, criterion = _logits(outputs), criterion or _CROSS_ENTROPY
     if criterion.reduction == "none":
         raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
     if not isinstance(targets, Tensor):
@@ -152,16 +143,18 @@ def torch_scores(
         last = logits.ndim > 2 and logits.shape[:-1] == targets.shape
         from_sequence_model = not isinstance(outputs, Tensor)
         classes = Classes(
-            name, criterion, last and (from_sequence_model or not fits_torch), shifted
+            name, criterion.ignore_index, last and (from_sequence_model or not fits_torch), shifted
         )
         return [
-            Score(classes, {name: "sum" if summed else classes.weight}),
-            Score(classes.accuracy, {"accuracy": "weight"}, is_share=True),
+            Score(name, classes, {name: "sum" if summed else "weight"}),
+            Score(name, classes.accuracy, {"accuracy": "weight"}, is_share=True),
         ]
     if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
         raise JobError(
             f"'{name}' would broadcast outputs of shape {list(logits.shape)} against targets of "
             f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape."
         )
-    rule: Rule = "sum" if summed else len if criterion.reduction == "batchmean" else torch.numel
-    return [Score(Plain(name, criterion), {name: rule})]
+    reduction: Reduction = (
+        "sum" if summed else len if criterion.reduction == "batchmean" else torch.numel
+    )
+    return [Score(name, Plain(name), {name: reduction})]

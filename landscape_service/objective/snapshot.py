@@ -1,86 +1,147 @@
-"""Using the caller's model and random generators, and handing them back as they were."""
+"""Remembers what modules are made of, so that whatever they do to themselves can be undone."""
 
-import random
-from collections.abc import Iterator
+import logging
+import operator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import DataLoader, Dataset
 
 from landscape_service.core.subspace import widened
+from landscape_service.torch_internals import version, versions_kept
+
+# A cache may be an object that holds objects. What lies further off is not the model's.
+_OBJECT_DEPTH = 2
+_NOT_STATE = (ModuleType, logging.Logger, torch.optim.Optimizer, Dataset, DataLoader)
+_LEAVES = (bool, int, float, str, type(None))
 
 
-@contextmanager
-def borrowed(device: torch.device, *roots: nn.Module) -> Iterator[None]:
-    """Put modules in eval mode on `device`, with buffers of their own, then undo it all.
+class Snapshot:
+    """Every attribute of some modules, and the memory that each of their tensors points to.
 
-    The model is used in place, since hooks and losses may refer to it and would miss a copy.
-    Inside, rebind a parameter's `.data` before writing to it.
+    The values in that memory are not copied.
     """
-    together = nn.ModuleList(roots)
-    modes = [root.training for root in roots]
-    states = [(m, vars(m).copy(), dict(m._buffers)) for m in together.modules()]
-    parameters = [(p, p.data, p.grad) for p in together.parameters()]
-    try:
-        for parameter, data, _ in parameters:
-            parameter.grad = None
-            parameter.data = widened(data).to(device)
-        # Counters stay on the host: BatchNorm reads its own in every training step.
-        copies = {
-            id(b): widened(b).to(device if b.ndim or b.is_floating_point() else "cpu", copy=True)
-            for b in together.buffers()
-        }
-        for module, _, buffers in states:
-            for name, buffer in buffers.items():
-                module._buffers[name] = copies.get(id(buffer))
-        together.train().eval()  # Some models drop what they have cached when they start to train.
-        yield
-    finally:
-        for root, mode in zip(roots, modes, strict=True):
-            root.train(mode)
-        for parameter, data, gradient in parameters:
-            parameter.grad = None
-            parameter.data = data
-            parameter.grad = gradient
-        for module, attributes, buffers in states:
-            vars(module).clear()
-            vars(module).update(attributes)
-            module._buffers.clear()
-            module._buffers.update(buffers)
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.tensors: list[Tensor] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._collections: list[Any] = []
+        self._scripted: list[tuple[nn.Module, str, Any]] = []
+        self._seen: set[int] = set()
+        self._visit(list(roots), _OBJECT_DEPTH)
+        self.memory = [tensor.data for tensor in self.tensors]
+        self._gradients = [(t, t.requires_grad, t.grad) for t in self.tensors if t.is_leaf]
+        self._saved_dicts = list(map(dict, self._dicts))
+        self._saved_collections = list(map(list, self._collections))
+        self._entries, self._addresses = self._present_entries(), self._present_addresses()
+
+    def _visit(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            if isinstance(value, _LEAVES) or id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            if isinstance(value, Tensor):
+                self.tensors += [] if nn.parameter.is_lazy(value) else [value]
+            elif isinstance(value, dict):
+                self._dicts.append(value)
+                self._visit(value.values(), depth)
+            elif isinstance(value, list | set | deque | tuple):
+                self._collections += [] if isinstance(value, tuple) else [value]
+                self._visit(value, depth)
+            elif isinstance(value, torch.jit.ScriptModule):  # Its attributes live outside Python.
+                held = {"training": value.training, **dict(value.named_buffers(recurse=False))}
+                self._scripted += [(value, name, each) for name, each in held.items()]
+                self._visit(chain(held.values(), value.parameters(False), value.children()), depth)
+            elif isinstance(value, nn.Module):
+                self._visit([vars(value)], depth)
+            elif depth and not callable(value) and not isinstance(value, _NOT_STATE):
+                self._visit([getattr(value, "__dict__", None)], depth - 1)
+
+    def _present_entries(self) -> list[Any]:
+        filled = map(dict.values, filter(None, self._dicts))
+        return list(chain(*filled, *self._collections))
+
+    def _present_addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self.tensors if tensor.layout == torch.strided]
+
+    def is_current(self) -> bool:
+        """Whether no attribute has been assigned, and no tensor pointed elsewhere."""
+        entries = self._present_entries()
+        return (
+            len(entries) == len(self._entries)
+            and all(map(operator.is_, entries, self._entries))
+            and self._present_addresses() == self._addresses
+            and all(getattr(module, name) is value for module, name, value in self._scripted)
+        )
+
+    def restore(self) -> None:
+        for table, entries in zip(self._dicts, self._saved_dicts, strict=True):
+            if list(table) != list(entries) or not _same(table.values(), entries.values()):
+                table.clear()
+                for key, value in entries.items():
+                    table[key] = value
+        for collection, items in zip(self._collections, self._saved_collections, strict=True):
+            if len(collection) != len(items) or not _same(collection, items):
+                collection.clear()
+                (collection.update if isinstance(collection, set) else collection.extend)(items)
+        for module, name, value in self._scripted:
+            setattr(module, name, value)
+        for tensor, requires_grad, _ in self._gradients:
+            tensor.grad = None
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+        for tensor, memory in zip(self.tensors, self.memory, strict=True):
+            tensor.data = memory
+        for tensor, _, gradient in self._gradients:
+            if gradient is not None:
+                tensor.grad = gradient
 
 
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-
-
-def random_state() -> tuple[Any, ...]:
-    """Compares unequal once any global generator has been used."""
-    _, key, position, *_ = np.random.get_state()
-    on_gpu = torch.cuda.get_rng_state().tolist() if _gpus_in_use() else None
-    return random.getstate(), bytes(key), position, torch.get_rng_state().numpy().tobytes(), on_gpu  # type: ignore[arg-type]
-
-
-def _gpus_in_use() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 @contextmanager
-def seeded(seed: int = 0) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=_gpus_in_use()):
-            seed_all(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def working_copy(roots: Sequence[Any], device: torch.device) -> Iterator[Snapshot]:
+    """Give every tensor memory of its own on `device`, in float32 at least, and then undo it all.
+
+    The modules themselves are used, since hooks and losses may refer to them and would miss a
+    copy. The snapshot has the memory that they came with, which is never written.
+    """
+    original = Snapshot(roots)
+    sharing: dict[Any, list[Tensor]] = defaultdict(list)
+    for tensor in original.tensors:
+        is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
+        key = StorageWeakRef(tensor.untyped_storage()) if is_dense else id(tensor)
+        sharing[key, tensor.dtype].append(tensor)
+    with versions_kept([t for t in original.tensors if version(t) is not None]):
+        try:
+            for tensors in sharing.values():
+                _move_together(tensors, device)
+            yield original
+        finally:
+            original.restore()
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _move_together(tensors: list[Tensor], device: torch.device) -> None:
+    """Views of one piece of memory, such as a weight and its transpose, stay views of one."""
+    memory = tensors[0].data
+    if len(tensors) > 1:
+        length = memory.untyped_storage().nbytes() // memory.element_size()
+        memory = memory.as_strided((length,), (1,), 0)
+    moved = memory.to(device, widened(torch.empty(0, dtype=memory.dtype)).dtype, copy=True)
+    for tensor in tensors:
+        if tensor.is_leaf:
+            tensor.grad = None
+        tensor.data = (
+            moved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            if len(tensors) > 1
+            else moved
+        )

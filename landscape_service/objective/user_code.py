@@ -1,23 +1,23 @@
-"""The Python files in a job's folder: importing them, fingerprinting them, and shipping them."""
+"""The Python files in a job's folder: importing them, and sending them to the workers."""
 
 import ast
 import contextlib
 import importlib
 import importlib.abc
 import importlib.util
+import itertools
 import os
 import pkgutil
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from landscape_service.core.errors import JobError, blame, suggest
-from landscape_service.objective.digests import digest
 
 _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
 
@@ -68,13 +68,52 @@ def modules_from(folder: Path) -> dict[str, Path]:
     return {n: file for n, file in sorted(files.items()) if file and file.is_relative_to(folder)}
 
 
-def code_fingerprints(folder: Path) -> dict[str, str]:
-    """Of each imported file's syntax tree, which comments and layout do not change."""
-    return {
-        f"code ({file.relative_to(folder)})": digest(ast.unparse(ast.parse(file.read_bytes())))
-        for file in modules_from(folder).values()
-        if file.suffix == ".py"
-    }
+def sources_from(folder: Path) -> dict[str, Path]:
+    """The modules imported from `folder`, and those that their functions would import from it."""
+    found = modules_from(folder)
+    unread = list(found)
+    while unread:
+        for name in _imports(module := unread.pop(), found[module]):
+            parent = found.get(name.rpartition(".")[0]) if "." in name else folder
+            if parent and name not in found and name not in sys.modules:
+                within = parent.parent if parent.name == "__init__.py" else parent
+                spec = PathFinder.find_spec(name.rpartition(".")[2], [str(within)])
+                if spec and name not in _NEVER_THE_USERS:
+                    found[name] = Path(spec.origin or within / spec.name)
+                    unread.append(name)
+    return {name: file for name, file in found.items() if file.suffix == ".py" or file.is_dir()}
+
+
+def _imports(module: str, file: Path) -> Iterator[str]:
+    """Every name in the file's import statements, each after the packages that hold it."""
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    with contextlib.suppress(OSError, SyntaxError, ImportError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = alias.name
+                if isinstance(node, ast.ImportFrom):
+                    start = "." * node.level + (node.module or "")
+                    name = f"{importlib.util.resolve_name(start, package)}.{name}"
+                yield from itertools.accumulate(name.split("."), "{}.{}".format)
+
+
+def require_module(call: str, key: str, folder: Path) -> None:
+    """Without importing it."""
+    module = call.partition(":")[0]
+    top = module.partition(".")[0]
+    if not (
+        top in sys.modules
+        or PathFinder.find_spec(top, [str(folder)])
+        or importlib.util.find_spec(top)
+    ):
+        raise _no_module(module, key, folder)
+
+
+def _no_module(module: str, key: str, folder: Path) -> JobError:
+    return JobError(
+        f"{key}: there is no module '{module}'. Put {module.replace('.', '/')}.py in the job's "
+        f"folder ({folder}), or install its package."
+    )
 
 
 def resolve(call: str, key: str) -> Any:
@@ -86,11 +125,7 @@ def resolve(call: str, key: str) -> Any:
         except ModuleNotFoundError as error:
             if not f"{module_name}.".startswith(f"{error.name}."):
                 raise
-            raise JobError(
-                f"{key}: there is no module '{module_name}'. Put "
-                f"{module_name.replace('.', '/')}.py "
-                f"in the job's folder ({Path.cwd()}), or install its package."
-            ) from error
+            raise _no_module(module_name, key, Path.cwd()) from error
         for name in path.split("."):
             if not hasattr(found, name):
                 public = (entry for entry in dir(found) if not entry.startswith("_"))
@@ -114,8 +149,7 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         folder = folder or Path.cwd()
         sources = {
             name: (file / "__init__.py", b"") if file.is_dir() else (file, file.read_bytes())
-            for name, file in modules_from(folder).items()
-            if file.suffix == ".py" or file.is_dir()
+            for name, file in sources_from(folder).items()
         }
         return cls(folder, sources, [os.path.abspath(entry) for entry in sys.path])
 

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from landscape_service.core.curves import CurveKind, blend
+from landscape_service.core.curves import CurveKind
 from landscape_service.core.errors import JobError
 from landscape_service.spaces.state_dicts import match_state
 from landscape_service.spaces.weight_files import read_weight_file
@@ -25,17 +23,6 @@ class Curve:
 
     def contents(self) -> dict[str, Any]:
         return {"kind": self.kind, "nodes": self.nodes}
-
-    def at(self, t: float) -> dict[str, Tensor]:
-        shares = blend(self.kind, len(self.nodes), np.array([t]))[0].tolist()
-
-        def mixed(name: str, start: Tensor) -> Tensor:
-            offsets = (
-                torch.where(node[name] == start, 0, node[name] - start) for node in self.nodes
-            )
-            return sum((s * offset for s, offset in zip(shares, offsets, strict=True)), start)
-
-        return {name: mixed(name, start) for name, start in self.nodes[0].items()}
 
 
 def read_curve(path: Path, model: nn.Module) -> Curve:

@@ -1,24 +1,17 @@
 """Eigenvectors of the loss's Hessian, by Lanczos iteration on Hessian-vector products."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 import torch
 from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from landscape_service.core.errors import JobError, RunError, blame
+from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.feed import Stream
-from landscape_service.evaluate.numerics import numerics
-from landscape_service.objective import tree
-from landscape_service.objective.objective import Objective
-from landscape_service.objective.snapshot import best_device, borrowed, seed_all
-from landscape_service.spaces.selection import Direction, as_vector, from_vector, stacked
+from landscape_service.core.subspace import Subspace, as_vector, from_vector
+from landscape_service.spaces.selection import Direction, stacked
 
 LANCZOS_VECTORS = 16
 _MOST_RESIDUAL = 1e-3
@@ -27,7 +20,7 @@ Product = Callable[[Floats], Floats]
 
 
 def hessian_space(
-    objective: Objective,
+    product: Product,
     origin: Direction,
     axes: int,
     split: str,
@@ -35,23 +28,13 @@ def hessian_space(
     seed: int = 0,
     restarts: int = 50,
 ) -> Subspace:
-    device = best_device()
     size = sum(as_vector(tensor).numel() for tensor in origin.values())
     if size < axes:
         raise JobError("One weight has only one Hessian axis. Sweep a line, or widen model.vary.")
     wide = all(tensor.dtype == torch.float64 for tensor in origin.values())
-    with (
-        numerics(objective),
-        borrowed(device, objective.model, *objective.criteria),
-        # The fused attention and recurrent kernels have no second derivative.
-        sdpa_kernel(SDPBackend.MATH),
-        torch.backends.cudnn.flags(enabled=False),
-        blame("Differentiating the loss twice"),
-    ):
-        product = _HessianProduct(objective, origin, split, device)
-        signs = [1, 1 if which == "largest" else -1][:axes]
-        vectors = _eigenvectors(product, size, signs, 1e-10 if wide else 1e-6, seed, restarts)
-        images = [product(vector) for vector in vectors]
+    signs = [1, 1 if which == "largest" else -1][:axes]
+    vectors = _eigenvectors(product, size, signs, 1e-10 if wide else 1e-6, seed, restarts)
+    images = [product(vector) for vector in vectors]
     values = [float(v @ image) for v, image in zip(vectors, images, strict=True)]
     residuals = [
         float(np.linalg.norm(image - value * vector))
@@ -109,55 +92,3 @@ def _no_convergence(detail: str) -> RunError:
         f"The Hessian's eigenvectors did not converge ({detail}). Raise space.restarts, or use a "
         "float64 model or fewer parameters."
     )
-
-
-class _HessianProduct:
-    def __init__(
-        self, objective: Objective, origin: Direction, split: str, device: torch.device
-    ) -> None:
-        self._objective, self._origin, self._device = objective, origin, device
-        self._batches = Stream(objective.splits[split], device)
-        self._parameters = [objective.model.get_parameter(name) for name in origin]
-
-    def __call__(self, vector: Floats) -> Floats:
-        parts = [
-            p.to(self._device) for p in from_vector(torch.from_numpy(vector), self._origin).values()
-        ]
-        total, count = np.zeros(len(vector)), 0.0
-        frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
-        try:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
-            with torch.enable_grad():
-                for share, items in self._shares():
-                    if items is None or items > 0:
-                        slopes = self._gradient(share, create_graph=True)
-                        along = sum(
-                            as_vector(s) @ as_vector(p) for s, p in zip(slopes, parts, strict=True)
-                        )
-                        image = self._gradient(torch.as_tensor(along), create_graph=False)
-                        total += torch.cat([as_vector(part) for part in image]).cpu().numpy()
-                        count += 0.0 if items is None else float(items)
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(False)
-        return total / (count or 1.0)
-
-    def _shares(self) -> Iterator[tuple[Tensor, Tensor | int | None]]:
-        objective = self._objective
-
-        def results() -> Iterator[tuple[object, object]]:
-            for number, (inputs, targets) in enumerate(self._batches):
-                seed_all(number)
-                yield objective.forward(objective.model, tree.cloned(inputs)), targets
-
-        whole = any(score.rules.get(objective.loss) == "whole" for score in objective.scores)
-        for outputs, targets in [tree.joined(list(results()))] if whole else results():
-            yield objective.loss_share(outputs, targets)
-
-    def _gradient(self, scalar: Tensor, create_graph: bool) -> Sequence[Tensor]:
-        if not scalar.requires_grad:
-            return [torch.zeros_like(parameter) for parameter in self._parameters]
-        return torch.autograd.grad(
-            scalar, self._parameters, create_graph=create_graph, materialize_grads=True
-        )

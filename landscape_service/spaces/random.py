@@ -12,6 +12,7 @@ from landscape_service.core.errors import JobError
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.spaces.selection import Direction, cosine, stacked
+from landscape_service.torch_internals import ConvTranspose
 
 Normalize = Literal["filter", "layer", "unit"]
 
@@ -82,7 +83,7 @@ def _norms(parts: Tensor) -> Tensor:
 def _filters(model: nn.Module, name: str, weight: Tensor) -> tuple[int, ...]:
     """A shape for `weight` in which dimensions 0 and 2 together number its output units."""
     layer = model.get_submodule(name.rpartition(".")[0].partition(".parametrizations")[0])
-    if isinstance(layer, nn.modules.conv._ConvTransposeNd) and len(weight) == layer.in_channels:
+    if isinstance(layer, ConvTranspose) and len(weight) == layer.in_channels:
         return layer.groups, len(weight) // layer.groups, weight.shape[1], -1
     if type(layer).__name__ == "Conv1D" and getattr(layer, "nf", None) == weight.shape[1]:
         return 1, len(weight), weight.shape[1], -1  # GPT-2's, which stores [inputs, outputs].

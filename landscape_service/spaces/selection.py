@@ -63,19 +63,3 @@ def cosine(first: Direction, second: Direction) -> float:
         return sum(float((a[name].conj() * b[name]).real.sum()) for name in a if name in b)
 
     return float(dot(first, second) / ((dot(first, first) * dot(second, second)) ** 0.5 or 1))
-
-
-def as_vector(tensor: Tensor) -> Tensor:
-    """Flat and real."""
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-
-
-def from_vector(vector: Tensor, like: Direction) -> dict[str, Tensor]:
-    """The inverse of joining `as_vector` of each tensor."""
-    parts = vector.split([as_vector(tensor).numel() for tensor in like.values()])
-    return {
-        name: (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part)
-        .reshape(tensor.shape)
-        .to(tensor.dtype)
-        for (name, tensor), part in zip(like.items(), parts, strict=True)
-    }

@@ -13,8 +13,14 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, statistics_names, widened
-from landscape_service.spaces.selection import Direction, as_vector, from_vector
+from landscape_service.core.subspace import (
+    Subspace,
+    as_vector,
+    from_vector,
+    statistics_names,
+    widened,
+)
+from landscape_service.spaces.selection import Direction
 
 _BLOCK_ENTRIES = 1 << 21
 
@@ -22,7 +28,7 @@ _BLOCK_ENTRIES = 1 << 21
 class Span:
     """Each checkpoint's offset from the model's present weights, kept in a temporary file.
 
-    Distances are between parameters. Buffers ride along, so that each checkpoint is met in full;
+    Distances are between parameters. Buffers move too, so that each checkpoint is met in full;
     BatchNorm's do so only under `interpolate`.
     """
 

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.errors import JobError, require_exists
 
 _IN_A_FOLDER = (
     "model.safetensors.index.json",
@@ -51,10 +51,7 @@ _ALLOWED: list[Any] = [
 
 
 def require_file(path: Path) -> None:
-    if not path.exists():
-        neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
-        advice = suggest(path.name, neighbours) if neighbours else "Check the path."
-        raise JobError(f"{path} does not exist. {advice}")
+    require_exists(path)
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise JobError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,10 +47,7 @@ class Location:
     def require_reachable(self) -> None:
         """Refuse a place that cannot hold a store, before any work is done."""
         if not self.remote:
-            nearest = next(
-                p for p in (Path(self.address), *Path(self.address).parents) if p.exists()
-            )
-            if not nearest.is_dir():
+            if not (nearest := self._nearest()).is_dir():
                 raise JobError(
                     f"{nearest} is a file, so {self} cannot be a store. Choose another path."
                 )
@@ -70,6 +68,22 @@ class Location:
             raise JobError(
                 f"Cannot reach {self}: {error}. Check the AWS credentials and AWS_ENDPOINT_URL."
             ) from error
+
+    def require_writable(self) -> None:
+        """By trying, since permissions do not tell of a read-only mount or a bucket's policy."""
+        try:
+            if self.remote:
+                self.files.pipe_file(trial := self._path(f".{uuid.uuid4().hex}"), b"")
+                self.files.rm_file(trial)
+            else:
+                tempfile.TemporaryFile(dir=self._nearest()).close()
+        except OSError as error:
+            raise JobError(
+                f"Cannot write to {self}: {error.strerror or error}. Choose another output."
+            ) from error
+
+    def _nearest(self) -> Path:
+        return next(p for p in (Path(self.address), *Path(self.address).parents) if p.exists())
 
     def read(self, key: str) -> bytes | None:
         with self._explained("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,26 @@ class Header:
         grid = Grid(tuple(Axis(**axis) for axis in fields["grid"]["axes"]))
         fields.update(grid=grid, space=Space(**fields["space"]))
         return cls(**fields)
+
+
+@dataclass(frozen=True)
+class State:
+    """The subgroup's attributes, which change over a store's life."""
+
+    job: dict[str, Any] | None = None
+    job_folder: str | None = None
+    plans: dict[str, Any] = field(default_factory=dict)
+    """For each kind of hardware, the evaluation path and why it was chosen."""
+    estimate: dict[str, Any] | None = None
+    estimate_pending: bool = False
+
+    def attributes(self) -> dict[str, Any]:
+        return {key: json.dumps(value) for key, value in asdict(self).items()}
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> "State":
+        known = attributes.keys() & cls.__dataclass_fields__
+        return cls(**{key: json.loads(attributes[key]) for key in known})
 
 
 def estimate_of(metric: str) -> str:

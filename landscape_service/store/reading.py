@@ -44,7 +44,7 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
             damaged += bool(mask.any())
     arrays = {metric: _Values(store, metric, sound, evaluated) for metric in metrics}
     attributes = store.metadata.attributes()
-    if record := state.get("estimate"):
+    if record := state.estimate:
         names = list(map(estimate_of, metrics))
         if not damaged and all(store.is_sound(names, chunk) for chunk in grid.chunks):
             arrays |= {name: _Values(store, name, grid.chunks, None) for name in names}

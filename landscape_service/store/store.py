@@ -1,6 +1,5 @@
 """A store as any reader sees it."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from landscape_service.core.grid import Floats, Mask
 from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata
+from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata, State
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,8 @@ class Store:
         )
 
     @property
-    def state(self) -> dict[str, Any]:
-        """What changes over a store's life: the last job, the plans and the estimate."""
-        return {key: json.loads(text) for key, text in self.metadata.attributes(SUBGROUP).items()}
+    def state(self) -> State:
+        return State.of(self.metadata.attributes(SUBGROUP))
 
     def chunks(self, name: str) -> Chunks:
         document = self.metadata.array(name) or {"data_type": "float64"}
@@ -104,10 +102,25 @@ class Store:
         return array
 
     def is_finished(self, evaluated: int) -> bool:
-        estimate = self.state.get("estimate")
-        if self.state.get("estimate_pending"):
+        estimate = self.state.estimate
+        if self.state.estimate_pending:
             return False
         return evaluated == self.grid.size or bool(estimate and estimate["evaluated"] == evaluated)
+
+    def satisfies(self, tolerance: float | None, evaluated: int) -> bool:
+        """Whether a job with this tolerance has nothing left to do."""
+        if not self.is_finished(evaluated):
+            return False
+        if tolerance is None:
+            return evaluated == self.grid.size
+        return bool(self.state.estimate and self.state.estimate["tolerance"] <= tolerance)
+
+    def sound_count(self) -> int:
+        """The points that are marked as measured, and whose values are not damaged."""
+        counts = {chunk: int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks}
+        return sum(
+            n for chunk, n in counts.items() if n and self.is_sound(self.header.metrics, chunk)
+        )
 
     def status(self) -> Status:
         holder = lease.holder(self.location)
@@ -121,6 +134,6 @@ class Store:
             [axis.points for axis in self.grid.axes],
             self.header.metrics,
             writer,
-            self.state.get("plans", {}),
-            self.state.get("estimate"),
+            self.state.plans,
+            self.state.estimate,
         )

@@ -1,10 +1,9 @@
 """A store in the hands of its one writer. Values always reach the disk before their mask."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from landscape_service.store.metadata import (
     SUBGROUP,
     Header,
     Metadata,
+    State,
     add_array,
     estimate_of,
 )
@@ -100,7 +100,7 @@ class WritableStore(Store):
         guard: Guard,
         header: Header,
         attachments: Mapping[str, Attachment],
-        state: Mapping[str, Any],
+        state: State,
     ) -> "WritableStore":
         """The root comes last, so a store is either whole or recognisably unfinished."""
         erase(location)
@@ -114,7 +114,7 @@ class WritableStore(Store):
             for metric in header.metrics:
                 _add_grid_array(root, grid, metric, np.float64)
             _add_grid_array(root, grid, MASK, bool)
-            subgroup = root.create_group(SUBGROUP, attributes=_as_strings(state))
+            subgroup = root.create_group(SUBGROUP, attributes=state.attributes())
             for name, attachment in attachments.items():
                 rows, length = attachment.array.shape
                 dimensions = {f"{name}_row": (rows, 1), f"{name}_entry": _long(length)}
@@ -139,11 +139,11 @@ class WritableStore(Store):
                     self.counts[chunk] = count
         _ensure_coordinates(self.location, self.grid, self._guard)
         estimates = [estimate_of(metric) for metric in self.header.metrics]
-        if (estimate := self.state.get("estimate")) and (
+        if (estimate := self.state.estimate) and (
             estimate["evaluated"] != self.evaluated
             or not all(self.is_sound(estimates, chunk) for chunk in self.grid.chunks)
         ):
-            self.update(estimate=None, estimate_pending=True)
+            self.withdraw_estimate()
 
     def _forget(self, chunk: int) -> None:
         log.warning(
@@ -176,11 +176,13 @@ class WritableStore(Store):
         self._write(MASK, chunk, mask)
         self.counts[chunk] = np.count_nonzero(mask)
 
-    def update(self, **changes: Any) -> None:
-        changed = _as_strings(changes)
-        if not changed.items() <= self.metadata.attributes(SUBGROUP).items():
+    def update(self, state: State) -> None:
+        if state != self.state:
             with self.metadata.editing(self._guard) as root:
-                root[SUBGROUP].attrs.update(changed)
+                root[SUBGROUP].attrs.update(state.attributes())
+
+    def withdraw_estimate(self) -> None:
+        self.update(replace(self.state, estimate=None, estimate_pending=True))
 
     def restore_attachment(self, name: str, array: NDArray[Any]) -> None:
         write_attachment(self.location, name, array, self._guard)
@@ -200,12 +202,9 @@ class WritableStore(Store):
             for name in map(estimate_of, self.header.metrics):
                 if name not in root:
                     _add_grid_array(root, self.grid, name, np.float64)
-            state = {"estimate": {**record, "evaluated": self.evaluated}, "estimate_pending": False}
-            root[SUBGROUP].attrs.update(_as_strings(state))
-
-
-def _as_strings(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: json.dumps(value) for key, value in state.items()}
+            estimate = {**record, "evaluated": self.evaluated}
+            state = replace(self.state, estimate=estimate, estimate_pending=False)
+            root[SUBGROUP].attrs.update(state.attributes())
 
 
 def _long(length: int) -> tuple[int, int]:

@@ -37,7 +37,10 @@ class Writer:
         if self._error:
             raise self._error
 
-    def close(self) -> None:
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """Return once everything is stored."""
         with self._changed:
             self._closed = True

@@ -1,1 +1,1 @@
-"""Decides which points to measure, and keeps the workers busy with them."""
+"""Decides which points to measure, and has workers measure them into a store."""

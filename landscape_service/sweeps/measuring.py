@@ -1,7 +1,7 @@
 """Fills a store: every point, or with a tolerance only those that the refinement asks for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,16 +11,22 @@ from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
-from landscape_service.sweeps.scheduler import Driver
+from landscape_service.workers.scheduler import Computation, Scheduler
 
 log = logging.getLogger(__name__)
 
 
 class Measuring:
     def __init__(
-        self, store: WritableStore, driver: Driver, writer: Writer, progress: Progress
+        self,
+        store: WritableStore,
+        scheduler: Scheduler,
+        computation: Computation,
+        writer: Writer,
+        progress: Progress,
     ) -> None:
-        self._store, self._driver, self._writer, self._progress = store, driver, writer, progress
+        self._store, self._writer, self._progress = store, writer, progress
+        self._scheduler, self._computation = scheduler, computation
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]
         self._stored_before = store.counts > 0
         self.count = store.evaluated
@@ -29,18 +35,24 @@ class Measuring:
         self._values = np.empty((0, len(store.header.metrics)))
         self.not_finite = 0
 
-    def _deliver(self, cells: Integers, values: Floats) -> None:
-        self._writer.add(cells, values)
-        self.count += len(cells)
-        if not np.isfinite(values).all():
-            self.not_finite += int((~np.isfinite(values[:, self._losses])).any(1).sum())
+    def _measured(
+        self, wanted: Iterable[Integers], count: int, last: bool = False
+    ) -> Iterator[tuple[Integers, Floats]]:
+        if fatal := list(self._computation.fatal):
+            wanted = (block[~np.isin(block, fatal)] for block in wanted)
+        for cells, tally in self._scheduler.run(self._computation, wanted, count, last):
+            self._writer.add(cells, values := tally.values)
+            self._progress.advance(len(cells))
+            self.count += len(cells)
+            if not np.isfinite(values).all():
+                self.not_finite += int((~np.isfinite(values[:, self._losses])).any(1).sum())
+            yield cells, values
 
     def everything(self) -> None:
         size = self._store.grid.size
         self._progress.begin(self.count, size)
-        self._driver.measure(
-            missing_cells(self._store), size - self.count, self._deliver, last=True
-        )
+        for _ in self._measured(missing_cells(self._store), size - self.count, last=True):
+            pass
 
     def to_tolerance(self, tolerance: float, shares: Sequence[int]) -> Refined:
         return refine(self._store.grid, self._losses, shares, tolerance, self._values_at)
@@ -50,17 +62,12 @@ class Measuring:
         stored, stored_values = self._from_store(np.sort(new))
         missing = new[~np.isin(new, stored)]
         pieces = [(self._cells, self._values), (stored, stored_values)]
-
-        def keep(cells: Integers, values: Floats) -> None:
-            self._deliver(cells, values)
-            pieces.append((cells, np.array(values)))
-
         stage = f"{stage}, {self.count / self._store.grid.size:.2%} measured"
         if len(missing):
             log.info("%s: measuring %s points.", stage.capitalize(), f"{len(missing):,}")
         self._progress.begin(0, len(missing), stage)
-        self._driver.measure([missing], len(missing), keep)
-        fatal = missing[np.isin(missing, list(self._driver.fatal))]
+        pieces += self._measured([missing], len(missing))
+        fatal = missing[np.isin(missing, list(self._computation.fatal))]
         pieces.append((fatal, np.full((len(fatal), self._values.shape[1]), np.nan)))
         known, values = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
         order = np.argsort(known)
@@ -80,7 +87,7 @@ class Measuring:
 
 def write_estimate(store: WritableStore, refined: Refined | None, tolerance: float) -> None:
     """With no fit, every point is measured, and the estimate is a copy."""
-    store.update(estimate=None, estimate_pending=True)
+    store.withdraw_estimate()
     metrics = store.header.metrics
     for chunk in store.grid.chunks:
         window = store.grid.window(chunk)

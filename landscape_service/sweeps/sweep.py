@@ -1,36 +1,40 @@
 """One run of a sweep: opens or creates its store, and measures what is missing."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from landscape_service.console.progress import progress_display
 from landscape_service.console.units import duration
-from landscape_service.core.errors import JobError, RunError, listed
-from landscape_service.core.execution import Execution
+from landscape_service.core.errors import RunError
 from landscape_service.core.grid import Grid
-from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.feed import batch_count
+from landscape_service.evaluate.verify import reproduces
+from landscape_service.job.data import Data, fixed_data
+from landscape_service.job.identity import Identity, another_job, sweep_identity
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.schema import SweepJob
+from landscape_service.job.spaces import Recipe, grid_over, space_recipe
+from landscape_service.objective.memory import weight_bytes
 from landscape_service.objective.objective import Objective
-from landscape_service.objective.snapshot import best_device
 from landscape_service.store import directions
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import SUBGROUP, Header, estimate_of
+from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment, WritableStore, leased
 from landscape_service.store.writer import Writer
-from landscape_service.sweeps.data import Data
+from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
 from landscape_service.sweeps.measuring import Measuring, write_estimate
-from landscape_service.sweeps.pool import Pool, Ready
 from landscape_service.sweeps.refine.refinement import Refined, least_refined_points
-from landscape_service.sweeps.scheduler import Driver
-from landscape_service.sweeps.worker import Task, inline_pool
+from landscape_service.sweeps.task import Task
+from landscape_service.workers.client import Client
+from landscape_service.workers.launch import Launcher
 
 _LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
 _LONG_RUN_SECONDS = 3600
@@ -42,126 +46,98 @@ log = logging.getLogger(__name__)
 class Sweep:
     """A job as plain objects. The subspace may be costly, so a resume reads it from the store."""
 
+    loaded: LoadedJob[SweepJob]
     objective: Objective
     data: Data
-    fingerprints: dict[str, str]
-    make_subspace: Callable[[], Subspace]
-    make_grid: Callable[[Space], Grid]
-    tolerance: float | None = None
-    retries: int = 2
-    job: dict[str, Any] | None = None
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    """Facts about this run for the store to keep, such as the job's folder."""
+    recipe: Recipe
+    identity: Identity
 
-    def task(self) -> Task:
-        subspace = self.make_subspace()
-        return Task(self.objective, subspace, self.make_grid(subspace.space))
-
-
-class Executor(Protocol):
-    def prepare(self, task: Task) -> None:
-        """Raise if the task can never run here. Nothing has been written yet."""
-
-    def pool(
-        self, task: Task, points: int, plans: Mapping[str, Any]
-    ) -> AbstractContextManager[Pool]: ...
-
-
-@dataclass(frozen=True)
-class Inline:
-    execution: Execution
-
-    def prepare(self, task: Task) -> None:
-        if self.execution.gpus_per_worker and best_device().type != "cuda":
-            raise JobError(
-                "execution.gpus_per_worker asks for a GPU, and this machine has none. Remove it."
+    @classmethod
+    def of(cls, loaded: LoadedJob[SweepJob], store: Store | None, is_kept: bool = True) -> "Sweep":
+        """`store` is the one to resume, which may hold data that cannot be drawn again."""
+        job = loaded.job
+        if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
+            log.info(
+                "No checkpoint is loaded: the weights are those that %s returns.", job.model.call
             )
+        recipe = space_recipe(loaded)
+        data = fixed_data(loaded.given.loaders, store, is_kept)
+        objective = loaded.objective(data.splits)
+        return cls(
+            loaded,
+            objective,
+            data,
+            recipe,
+            sweep_identity(loaded, objective, data, recipe.fingerprint),
+        )
 
-    def pool(
-        self, task: Task, points: int, plans: Mapping[str, Any]
-    ) -> AbstractContextManager[Pool]:
-        device = torch.device("cpu") if self.execution.gpus_per_worker == 0 else best_device()
-        return inline_pool(task, device, points, plans)
+    @property
+    def tolerance(self) -> float | None:
+        return self.loaded.job.grid.tolerance
 
+    @property
+    def subspace_bytes(self) -> int:
+        """About."""
+        return weight_bytes(self.loaded.origin().values()) * (len(self.loaded.job.grid.axes) + 1)
 
-def run_sweep(
-    sweep: Sweep, location: Location, executor: Executor, overwrite: bool = False
-) -> None:
-    existing = None if overwrite else Store.find(location)
-    task = None
-    if existing:
-        require_same_job(existing, sweep)
-    else:
-        task = _with_known_point(sweep.task())
-        executor.prepare(task)
-    with leased(location) as guard:
-        # Another driver may have come and gone while this one was loading.
-        if not overwrite and (existing := Store.find(location)):
-            require_same_job(existing, sweep)
-            store = WritableStore(existing, guard)
-            task = _resumed(store, sweep)
-        elif task:
-            attachments = {directions.NAME: _attachment(task.subspace), **sweep.data.attachments()}
-            store = WritableStore.create(
-                location, guard, _header(sweep, task), attachments, sweep.notes
-            )
-            del attachments
-        else:
-            raise RunError(f"{location} was removed while this run started. Run the job again.")
-        if is_done(store, sweep.tolerance):
-            log.info("Nothing is left to measure.")
-            return
-        store.update(**sweep.notes)
-        refined = None
-        if store.evaluated < store.grid.size:
-            refined = _measure(store, sweep, task, executor)
-        if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
-            write_estimate(store, refined, sweep.tolerance or 0.0)
+    def client(self, launcher: Launcher) -> Client:
+        points = math.prod(axis.points for axis in self.loaded.job.grid.axes)
+        parts = points * batch_count(self.objective.splits)
+        return launcher.client(self.objective, parts, self.subspace_bytes)
+
+    def task(self, client: Client) -> Task:
+        subspace = self.recipe.build(client)
+        return Task(subspace, grid_over(self.loaded.job.grid, subspace.space))
+
+    def points_left(self, grid: Grid, evaluated: int) -> int:
+        """With a tolerance, the fewest that it may be."""
+        missing = grid.size - evaluated
+        return min(missing, least_refined_points(grid)) if self.tolerance else missing
 
 
-def is_done(store: WritableStore, tolerance: float | None) -> bool:
-    if not store.is_finished(store.evaluated):
-        return False
-    reached = store.state.get("estimate")
-    if tolerance is None:
-        return store.evaluated == store.grid.size
-    return bool(reached and reached["tolerance"] <= tolerance)
+def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: bool) -> None:
+    with sweep.client(launcher) as client:
+        started = None
+        if existing := None if overwrite else Store.find(location):
+            sweep.identity.require_same(existing.header.fingerprints, location)
+        else:  # Nothing is written or erased before a point has been measured.
+            started = _started(sweep, client)
+        with leased(location) as guard:
+            # Another driver may have come and gone in the meantime.
+            if existing := None if overwrite else Store.find(location):
+                sweep.identity.require_same(existing.header.fingerprints, location)
+                store = WritableStore(existing, guard)
+                evaluation = _resumed(sweep, client, store)
+            elif started:
+                evaluation, cell, tally = started
+                attachments = {directions.NAME: _attachment(evaluation.task.subspace)}
+                attachments |= sweep.data.attachments()
+                header = _header(sweep, evaluation)
+                store = WritableStore.create(
+                    location, guard, header, attachments, _state(sweep, State())
+                )
+                del attachments
+                _store_check_point(store, cell, tally)
+            else:
+                raise RunError(f"{location} was removed while this run started. Run the job again.")
+            _finish(sweep, evaluation, store, is_new=not existing)
 
 
-def require_same_job(store: Store, sweep: Sweep) -> None:
-    stored, ours = store.header.fingerprints, sweep.fingerprints
-    if differing := [part for part in stored | ours if stored.get(part) != ours.get(part)]:
-        raise _another_job(store, f"these differ: {', '.join(differing)}")
-
-
-def _another_job(store: Store, difference: str) -> JobError:
-    return JobError(
-        f"{store.location} belongs to a different job; {difference}. Choose another output, undo "
-        "the change, or replace the store with --overwrite."
-    )
-
-
-def _with_known_point(task: Task) -> Task:
-    device = best_device()
-    at_origin = task.quick_losses(np.array(task.subspace.space.centre), device)
-    if at_origin and not np.isfinite(at_origin).all():
+def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
+    task = sweep.task(client)
+    evaluation = Evaluation(client, task, sweep.points_left(task.grid, 1), {})
+    origin = evaluation.first.at_origin or {}
+    if losses := [
+        v for k, v in origin.items() if k in client.objective.loss_columns and not math.isfinite(v)
+    ]:
         log.warning(
-            "The loss is not finite at the origin: %s. That is stored like any result.", at_origin
+            "The loss is not finite at the origin: %s. That is stored like any result.", losses
         )
-    task = replace(task, known_point=task.measure_known_point(device))
-    still = task.subspace.space.facts.get("zero_weights")
-    if still and task.known_point and task.known_point["losses"] == at_origin:
-        raise JobError(
-            f"The picture would be flat: {listed(still, 2)} are all zero, as in an untrained "
-            'adapter, so they stay put and the loss does not change. Set normalize = "unit".'
-        )
-    if not task.reproduces(again := task.measure_known_point(device)):
-        raise JobError(
-            f"Evaluating one point twice gave {task.known_point} and then {again}. The model or "
-            "loss keeps state between calls, or has a random generator of its own. Remove that, "
-            "or draw from torch's global generator, which is seeded at every point."
-        )
-    return task
+    return evaluation, *evaluation.check()
+
+
+def _store_check_point(store: WritableStore, cell: int, tally: Tally) -> None:
+    store.put(cell // store.grid.chunk_size, [(np.array([cell]), tally.values)])
 
 
 def _attachment(subspace: Subspace) -> Attachment:
@@ -169,77 +145,158 @@ def _attachment(subspace: Subspace) -> Attachment:
     return directions.as_attachment(stacks, subspace.logarithmic)
 
 
-def _header(sweep: Sweep, task: Task) -> Header:
+def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
+    objective, first = evaluation.client.objective, evaluation.first
+    losses = (
+        [first.first_batches[name] for name in objective.loss_columns]
+        if first.first_batches
+        else None
+    )
     return Header(
-        task.grid,
-        task.subspace.space,
-        task.objective.columns,
-        task.objective.loss_columns,
-        sweep.fingerprints,
-        dict(task.known_point) if task.known_point else None,
-        sweep.job,
+        evaluation.task.grid,
+        evaluation.task.subspace.space,
+        objective.columns,
+        objective.loss_columns,
+        sweep.identity.parts,
+        {"losses": losses, "device": first.device} if losses else None,
+        _state(sweep, State()).job,
         {library: version(library) for library in _LIBRARIES},
     )
 
 
-def _resumed(store: WritableStore, sweep: Sweep) -> Task:
+def _state(sweep: Sweep, state: State) -> State:
+    """With the job that `resume` would run."""
+    file = sweep.loaded.file
+    if sweep.loaded.is_live:
+        return state
+    return replace(state, job=file.as_json(), job_folder=str(file.folder))
+
+
+def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subspace:
     if stacks := directions.read_stacks(store):
         logarithmic = frozenset(e["name"] for e in directions.layout_of(store) if e["logarithmic"])
         tensors = {name: torch.from_numpy(stack) for name, stack in stacks.items()}
-        subspace = Subspace(tensors, store.header.space, logarithmic)
-    else:
-        log.warning("The stored directions are damaged. They will be computed again.")
-        attachment = _attachment(subspace := sweep.make_subspace())
-        if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
-            raise _another_job(
-                store, "its directions are damaged, and do not come out the same again"
-            )
-        store.restore_attachment(directions.NAME, attachment.array)
-    task = Task(sweep.objective, subspace, store.grid, store.header.known_point)
-    found = task.measure_known_point(best_device())
-    if sweep.objective.columns != store.header.metrics or not task.reproduces(found):
-        raise _another_job(
-            store, f"the code or a library now gives {found} where it gave {task.known_point}"
+        return Subspace(tensors, store.header.space, logarithmic)
+    log.warning("The stored directions are damaged. They will be computed again.")
+    attachment = _attachment(subspace := sweep.recipe.build(client))
+    if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
+        raise another_job(
+            store.location, "its directions are damaged, and do not come out the same again"
         )
-    return task
+    store.restore_attachment(directions.NAME, attachment.array)
+    return subspace
 
 
-def _measure(store: WritableStore, sweep: Sweep, task: Task, executor: Executor) -> Refined | None:
-    grid, refined = store.grid, None
-    missing = grid.size - store.evaluated
-    if store.evaluated:
-        log.info("Resuming: %s of %s points are stored.", f"{store.evaluated:,}", f"{grid.size:,}")
-    plans = store.state.get("plans", {})
-    reported: set[str] = set()
-
-    def note_plan(ready: Ready) -> None:
-        if ready.hardware in reported:
-            return
-        reported.add(ready.hardware)
-        log.info(
-            "Path on %s: %s (%s).", ready.hardware, ready.choice["path"], ready.choice["reason"]
+def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
+    """Measures a stored point again, which notices changes that no digest sees."""
+    task, header = Task(_stored_subspace(sweep, client, store), store.grid), store.header
+    if (columns := client.objective.columns) != header.metrics:
+        raise another_job(
+            store.location, f"it holds {header.metrics}, and this job gives {columns}"
         )
-        plans[ready.hardware] = ready.choice
-        store.update(plans=plans)
-        seconds = missing * ready.seconds_per_point
-        if sweep.tolerance is None and (advice := tolerance_advice(grid, seconds)):
-            log.info("This is about %s of work for one worker. %s", duration(seconds), advice)
+    left = (
+        0
+        if store.satisfies(sweep.tolerance, store.evaluated)
+        else sweep.points_left(store.grid, store.evaluated)
+    )
+    evaluation = Evaluation(client, task, left, store.state.plans)
+    if not store.evaluated:
+        _store_check_point(store, *evaluation.check())
+        return evaluation
+    cell, stored = _stored_point(store)
+    found, first = evaluation.check(cell)[1], evaluation.first
+    # Each kind of device has its own random numbers.
+    if (
+        client.objective.inferred.random
+        and (header.known_point or {}).get("device") != first.device
+    ):
+        return evaluation
+    is_same = reproduces(found, stored, first.tolerance, first.hardware in store.state.plans)
+    if changes := [
+        f"{name} = {now:.8g} where it gave {before:.8g}"
+        for name, now, before, same in zip(columns, found.values[0], stored, is_same, strict=True)
+        if not same
+    ]:
+        where = store.grid.describe(cell)
+        raise another_job(
+            store.location, f"at {where} the code or a library now gives {', '.join(changes)}"
+        )
+    return evaluation
 
-    expected = missing if sweep.tolerance is None else min(missing, least_refined_points(grid))
-    with ExitStack() as stack:
-        pool = stack.enter_context(executor.pool(task, expected, plans))
-        progress = stack.enter_context(progress_display())
-        writer = Writer(store)
-        stack.callback(writer.close)  # Before the pool closes: after SIGTERM there is little time.
-        driver = Driver(pool, grid, sweep.retries, progress, note_plan, writer.check)
-        measuring = Measuring(store, driver, writer, progress)
+
+def _stored_point(store: WritableStore) -> tuple[int, list[float]]:
+    """The stored point that serves best as a check point, with its values."""
+    grid, best = store.grid, None
+    wanted = next(check_cells(grid, store.header.space.centre))
+    chunks = sorted(
+        np.flatnonzero(store.counts).tolist(), key=lambda c: abs(c - wanted // grid.chunk_size)
+    )
+    for chunk in chunks:
+        mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [])
+        if not len(offsets := np.flatnonzero(mask)):
+            continue
+        cells, values = offsets + chunk * grid.chunk_size, np.stack([a[offsets] for a in arrays], 1)
+        faults = (~np.isfinite(values)).sum(1)  # Any two wrong values can both be NaN.
+        ranks = 10 * faults + (cells != wanted) * unfitness(grid, store.header.space.centre, cells)
+        best = int(cells[index := ranks.argmin()]), values[index].tolist()
+        if faults[index] < len(arrays):
+            break
+    if best is None:
+        raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
+    return best
+
+
+def _finish(sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: bool) -> None:
+    if not is_new and store.satisfies(sweep.tolerance, store.evaluated):
+        log.info("Nothing is left to measure.")
+        return
+    if not is_new and store.evaluated < store.grid.size:
+        stored, size = store.evaluated, store.grid.size
+        log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
+    store.update(_state(sweep, store.state))
+    refined = _measure(sweep, evaluation, store)
+    if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
+        write_estimate(store, refined, sweep.tolerance or 0.0)
+
+
+def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refined | None:
+    grid, scheduler, refined = store.grid, evaluation.client.scheduler, None
+    missing, reported = grid.size - store.evaluated, set[str]()
+
+    def record_plans() -> None:
+        for name in evaluation.verified.keys() - reported:
+            reported.add(name)
+            choice = evaluation.verified[name]
+            log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
+            store.update(replace(store.state, plans=store.state.plans | evaluation.records()))
+            seconds = missing * choice.seconds_per_point
+            if sweep.tolerance is None and (advice := tolerance_advice(grid, seconds)):
+                log.info("This is about %s of work for one worker. %s", duration(seconds), advice)
+
+    record_plans()
+    if not missing:
+        return None
+    # The writer closes before the workers do: after SIGTERM there is little time.
+    with progress_display() as progress, Writer(store) as writer:
+
+        def on_tick(workers: int) -> None:
+            record_plans()
+            progress.show(workers)
+            writer.check()
+
+        scheduler.on_tick = on_tick
+        computation = evaluation.computation()
+        measuring = Measuring(store, scheduler, computation, writer, progress)
         if sweep.tolerance is None:
             measuring.everything()
         else:
-            refined = measuring.to_tolerance(sweep.tolerance, task.objective.share_columns)
+            refined = measuring.to_tolerance(
+                sweep.tolerance, evaluation.client.objective.share_columns
+            )
     if count := measuring.not_finite:
         log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{count:,}")
-    driver.require_no_fatal_points()
+    if computation.fatal:
+        raise computation.give_up()
     if store.evaluated < measuring.count:
         raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
     return refined
@@ -247,6 +304,6 @@ def _measure(store: WritableStore, sweep: Sweep, task: Task, executor: Executor)
 
 def tolerance_advice(grid: Grid, seconds: float) -> str | None:
     """For an exact run that is forecast to take this long."""
-    if seconds < _LONG_RUN_SECONDS or 2 * least_refined_points(grid) > grid.size:
+    if not seconds >= _LONG_RUN_SECONDS or 2 * least_refined_points(grid) > grid.size:
         return None
     return "With `tolerance = 0.01` under [grid], most points are interpolated instead."

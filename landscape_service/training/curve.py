@@ -1,6 +1,6 @@
 """Trains the bends of a curve between two fixed ends (Garipov et al. 2018)."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.subspace import named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
-from landscape_service.spaces.curve_file import Curve
+from landscape_service.spaces.curve_file import FILE, Curve
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
 
@@ -34,6 +34,7 @@ def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Colle
 
 class CurveTraining:
     rate_key = "train.lr"
+    weight_decay = 0.0  # A curve decays its point, in the loss. SGD would decay the bends.
 
     def __init__(
         self,
@@ -45,7 +46,10 @@ class CurveTraining:
         lr: float,
         weight_decay: float,
         steps: int,
+        interpolate: bool = False,
     ) -> None:
+        """`interpolate` is about BatchNorm's statistics, when the outcome is measured."""
+        self._interpolate = interpolate
         self._kind, self._lr, self._weight_decay, self._steps = kind, lr, weight_decay, steps
         self._loss, self._bends = BatchLoss(objective), bends
         self._statistics = statistics_names(objective.model)
@@ -60,7 +64,7 @@ class CurveTraining:
             for name in moving
         }
         # Other buffers that differ, such as an input's scale, go straight from end to end.
-        self._riding = [
+        self._straight = [
             name
             for name, pair in self._ends.items()
             if name not in (*moving, *self._statistics) and not torch.equal(*pair)
@@ -76,17 +80,21 @@ class CurveTraining:
         return curve_rate(self._lr, step, self._steps)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.loss_at(float(torch.rand(())), batch)
+        return self.loss_at(float(torch.rand((), device="cpu")), batch)
+
+    def point(self, t: float) -> dict[str, Tensor]:
+        first, *inner, last = blend(self._kind, self._bends + 2, np.array([t]))[0].tolist()
+        return {
+            name: sum(
+                (share * bend for share, bend in zip(inner, bends, strict=True)),
+                first * self._ends[name][0] + last * self._ends[name][1],
+            )
+            for name, bends in self.tensors.items()
+        }
 
     def loss_at(self, t: float, batch: Batch) -> tuple[Tensor, Tensor]:
-        first, *inner, last = blend(self._kind, self._bends + 2, np.array([t]))[0].tolist()
-        point = {}
-        for name, bends in self.tensors.items():
-            fixed = first * self._ends[name][0] + last * self._ends[name][1]
-            point[name] = sum(
-                (share * bend for share, bend in zip(inner, bends, strict=True)), fixed
-            )
-        given = point | {name: self._between(name, t) for name in self._riding}
+        point = self.point(t)
+        given = point | {name: self._between(name, t) for name in self._straight}
         loss = torch.func.functional_call(
             self._loss, {f"model.{k}": v for k, v in given.items()}, (batch,)
         )
@@ -95,14 +103,21 @@ class CurveTraining:
         squares = sum(weight.abs().square().sum() for weight in point.values())
         return loss, loss + self._weight_decay / 2 * squares
 
-    def after_step(self, step: int, save: Callable[[str, Any], None]) -> None:
-        pass
+    def files(self, step: int) -> dict[str, Any]:
+        return {}
 
-    def result(self) -> Curve:
+    def outcome(self) -> tuple[str, dict[str, Tensor]]:
+        others = [*self._straight, *self._statistics * self._interpolate]
+        return "the middle of the curve", self.point(0.5) | {
+            n: self._between(n, 0.5) for n in others
+        }
+
+    def final_files(self) -> dict[str, Any]:
         def bend(index: int, t: float) -> dict[str, Tensor]:
             between = {name: self._between(name, t) for name in self._ends}
-            trained = {name: bends[index].detach().clone() for name, bends in self.tensors.items()}
-            return {name: tensor.cpu() for name, tensor in (between | trained).items()}
+            trained = {name: bends[index] for name, bends in self.tensors.items()}
+            return between | trained
 
-        ends = [{name: pair[side].cpu() for name, pair in self._ends.items()} for side in (0, 1)]
-        return Curve(self._kind, [ends[0], *map(bend, range(self._bends), self._places), ends[1]])
+        ends = [{name: pair[side] for name, pair in self._ends.items()} for side in (0, 1)]
+        nodes = [ends[0], *map(bend, range(self._bends), self._places), ends[1]]
+        return {FILE: Curve(self._kind, list(nodes)).contents()}

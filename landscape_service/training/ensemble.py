@@ -1,67 +1,92 @@
 """Ensembles that average their members' predicted probabilities, one member in memory at a time."""
 
+import logging
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.subspace import widened
-from landscape_service.evaluate.feed import Stream
-from landscape_service.evaluate.plain import holding
-from landscape_service.evaluate.replica import private_copy
-from landscape_service.objective.objective import Objective
+from landscape_service.evaluate.reference import reference
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.spaces import curve_subspace, load_curve, short_names
+from landscape_service.job.training_schema import EnsembleJob
+from landscape_service.objective.batches import draw
 from landscape_service.objective.scores import Classes
+from landscape_service.workers.launch import Launcher
+from landscape_service.workers.worker import Worker
 
 State = Mapping[str, Tensor]
 
-
-@dataclass(frozen=True)
-class Member:
-    name: str
-    state: State
-    recompute: bool
-    """Whether its BatchNorm statistics must be recomputed."""
+log = logging.getLogger(__name__)
 
 
-def evaluate_ensemble(
-    objective: Objective, split: str, members: Iterable[Member], recompute_average: bool
-) -> dict[str, Any]:
-    """`objective.batchnorm_split` is where statistics come from, for those that need them."""
+def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dict[str, Any]:
+    job, loaders = loaded.job, loaded.given.loaders
+    names, state = _members(loaded)
+    wanted = [name for name in loaders if name in (job.split, job.numerics.batchnorm_split)]
+    wanted.sort(key=job.split.__ne__)
+    objective = loaded.objective({name: draw(loaders[name].call, name) for name in wanted})
+    # Checkpoints have statistics of their own.
+    recompute = bool(job.ensemble.curve or job.numerics.batchnorm)
+    mean: dict[str, Tensor] = {}
+
+    def member(index: int) -> tuple[Any, ...]:
+        log.info("Evaluating %s.", names[index])
+        return job.split, names[index], state(index), recompute
+
     rows: list[dict[str, Any]] = []
     choices: list[Tensor] = []
-    weights: dict[str, Tensor] = {}
     first = total = torch.empty(0)
-    for count, member in enumerate(members, start=1):
-        log_p, labels = _log_probabilities(objective, split, member)
-        first, total = (log_p, log_p) if count == 1 else (first, torch.logaddexp(total, log_p))
-        rows.append(
-            {
-                "name": member.name,
-                **_scores(log_p, labels),
-                "so_far": _scores(total - math.log(count), labels),
-                "with_first": _scores(torch.logaddexp(first, log_p) - math.log(2), labels),
-            }
-        )
-        choices.append(log_p.argmax(1))
-        for name, tensor in member.state.items():
-            if isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex()):
-                mean = weights.setdefault(name, widened(tensor).clone())
-                mean.copy_(torch.where(mean == tensor, mean, mean + (tensor - mean) / count))
+    with launcher.client(objective, len(names)) as client:
+        for index, (log_p, labels) in enumerate(client.map(_log_probabilities, member, len(names))):
+            first, total = (first, torch.logaddexp(total, log_p)) if index else (log_p, log_p)
+            rows.append(
+                {
+                    "name": names[index],
+                    **_scores(log_p, labels),
+                    "so_far": _scores(total - math.log(index + 1), labels),
+                    "with_first": _scores(torch.logaddexp(first, log_p) - math.log(2), labels),
+                }
+            )
+            choices.append(log_p.argmax(1))
+            _add_to_mean(mean, state(index), index + 1)
+        averaged = client.call(_log_probabilities, job.split, "the averaged weights", mean, True)
     disagreement = [[float((a != b).double().mean()) for b in choices] for a in choices]
-    pairs = len(rows) * (len(rows) - 1)
-    average = Member("the averaged weights", weights, recompute_average)
     return {
-        "split": split,
+        "kind": "curve" if job.ensemble.curve else "checkpoints",
+        "split": job.split,
         "members": rows,
         "ensemble": rows[-1]["so_far"],
-        "averaged_weights": _scores(*_log_probabilities(objective, split, average)),
+        "averaged_weights": _scores(*averaged),
         "disagreement": disagreement,
-        "mean_disagreement": sum(map(sum, disagreement)) / pairs,
+        "mean_disagreement": sum(map(sum, disagreement)) / (len(rows) * (len(rows) - 1)),
     }
+
+
+def _members(loaded: LoadedJob[EnsembleJob]) -> tuple[list[str], Callable[[int], State]]:
+    """Their names, and a way to get each one's weights."""
+    table = loaded.job.ensemble
+    if table.curve:  # The very points that a sweep along it has.
+        subspace = curve_subspace(loaded, load_curve(loaded, table.curve))
+        rows = subspace.rows((places := np.linspace(0, 1, table.points))[:, None])
+        return [f"t = {t:.4g}" for t in places], lambda index: dict(subspace.weights(rows[index]))
+    paths = loaded.inputs.paths(table.paths or [])
+    if len(paths) < 2:
+        raise JobError("ensemble.paths gives one checkpoint, and an ensemble needs at least two.")
+    return short_names(paths), lambda index: loaded.read_state(paths[index])
+
+
+def _add_to_mean(means: dict[str, Tensor], state: State, count: int) -> None:
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            mean = means.setdefault(name, widened(tensor).clone())
+            if tensor.is_floating_point() or tensor.is_complex():
+                mean.copy_(torch.where(mean == tensor, mean, mean + (tensor - mean) / count))
 
 
 def _scores(log_p: Tensor, labels: Tensor) -> dict[str, float]:
@@ -71,22 +96,21 @@ def _scores(log_p: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
-def _log_probabilities(objective: Objective, split: str, member: Member) -> tuple[Tensor, Tensor]:
+def _log_probabilities(
+    worker: Worker, split: str, name: str, state: State, recompute: bool
+) -> tuple[Tensor, Tensor]:
     """One row for each label that counts, and those labels."""
-    classes = objective.scores[0].call
-    if not isinstance(classes, Classes):
+    replica, parts = worker.replica, []
+    if not isinstance(classes := replica.objective.loss_score.call, Classes):
         raise JobError("An ensemble needs class indices, with cross-entropy or NLL as its [loss].")
-    source = objective.batchnorm_split if member.recompute else None
-    parts = []
-    with (
-        holding(replace(objective, batchnorm_split=source), member.state) as replica,
-        blame(f"Evaluating {member.name}"),
-    ):
-        if source:
-            replica.recompute_statistics(Stream(objective.splits[source], replica.device), False)
-        for number, (inputs, targets) in enumerate(Stream(objective.splits[split], replica.device)):
-            logits, labels = classes.aligned(replica.forward(private_copy(inputs), number), targets)
-            counted = labels != classes.criterion.ignore_index
+    source = replica.splits.get(replica.objective.batchnorm_split or "") if recompute else None
+    batches = {split: replica.splits[split]}
+    with blame(f"Evaluating {name}"):
+        for _, outputs, targets in reference(
+            replica, lambda: replica.known(state), batches, None, source
+        ):
+            logits, labels = classes.aligned(outputs, targets)
+            counted = labels != classes.ignore_index
             parts.append(
                 (
                     logits.movedim(1, -1)[counted].double().log_softmax(1).cpu(),
@@ -95,5 +119,5 @@ def _log_probabilities(objective: Objective, split: str, member: Member) -> tupl
             )
     log_p, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     if log_p.isnan().any():
-        raise JobError(f"{member.name} predicts NaN, which would spoil the ensemble. Leave it out.")
+        raise JobError(f"{name} predicts NaN, which would spoil the ensemble. Leave it out.")
     return log_p, labels

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from landscape_service.core.errors import JobError, listed
+from landscape_service.job.identity import Identity
 from landscape_service.store.lease import Lease
 from landscape_service.store.location import Guard, Location
 
@@ -17,15 +18,15 @@ _PROGRESS, _LEASE = "progress.bin", "training-lease"
 
 
 class TrainingFolder:
-    def __init__(self, location: Location, fingerprints: Mapping[str, str], guard: Guard) -> None:
-        self.location, self._fingerprints, self._guard = location, dict(fingerprints), guard
+    def __init__(self, location: Location, identity: Identity, guard: Guard) -> None:
+        self.location, self._identity, self._guard = location, identity, guard
 
     def write(self, name: str, contents: Any) -> None:
         torch.save(contents, buffer := io.BytesIO())
         self.location.write(name, buffer.getbuffer(), self._guard)
 
     def save_progress(self, progress: Mapping[str, Any]) -> None:
-        self.write(_PROGRESS, {"format": FORMAT, "fingerprints": self._fingerprints, **progress})
+        self.write(_PROGRESS, {"format": FORMAT, "fingerprints": self._identity.parts, **progress})
 
     def progress(self) -> dict[str, Any] | None:
         if (saved := self.location.read(_PROGRESS)) is None:
@@ -41,13 +42,7 @@ class TrainingFolder:
             raise JobError(
                 f"{self.location} was written by a later release. Upgrade landscape-service."
             )
-        ours = self._fingerprints
-        if differing := [part for part in theirs | ours if theirs.get(part) != ours.get(part)]:
-            raise JobError(
-                f"{self.location} belongs to a different job; these differ: "
-                f"{', '.join(differing)}. "
-                "Choose another output, undo the change, or start afresh with --overwrite."
-            )
+        self._identity.require_same(theirs, self.location)
         return found
 
 
@@ -63,7 +58,7 @@ def require_training_folder(location: Location) -> None:
 
 @contextmanager
 def training_folder(
-    location: Location, fingerprints: Mapping[str, str], overwrite: bool
+    location: Location, identity: Identity, overwrite: bool
 ) -> Iterator[TrainingFolder]:
     require_training_folder(location)
     lease = Lease(location, _LEASE)
@@ -72,6 +67,6 @@ def training_folder(
         for name in location.names() if overwrite else ():
             if re.fullmatch(rf"{_PROGRESS}|curve\.pt|member_\d+\.pt", name):
                 location.remove(name)
-        yield TrainingFolder(location, fingerprints, lease.check)
+        yield TrainingFolder(location, identity, lease.check)
     finally:
         lease.release()

@@ -1,28 +1,27 @@
-"""SGD on the user's own loader, saved after each epoch so that a resume changes nothing."""
+"""SGD on the user's own loader, on a worker, which hands the driver what is to be saved."""
 
-import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from landscape_service.console.progress import progress_display
-from landscape_service.core.errors import JobError, LandscapeError, RunError, user_traceback
+from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
+from landscape_service.evaluate.reference import measure
+from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
-from landscape_service.objective.batch_format import Divider
-from landscape_service.objective.batches import iterate
+from landscape_service.objective.batches import iterate, on_device
 from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Batch, Objective
-from landscape_service.objective.snapshot import seed_all
-from landscape_service.training.folder import TrainingFolder
+from landscape_service.objective.seeding import seed_all
+from landscape_service.workers.worker import Worker
 
 _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.
 _CHECK_EVERY = 20
-
-log = logging.getLogger(__name__)
+_REPORT_SECONDS = 1.0
 
 
 class BatchLoss(nn.Module):
@@ -33,28 +32,35 @@ class BatchLoss(nn.Module):
         self.model, self._objective = objective.model, objective
 
     def forward(self, batch: Batch) -> Tensor:
-        outputs = self._objective.forward(self.model, batch.inputs)
-        share, count = self._objective.loss_share(outputs, batch.targets)
-        return share if count is None else share / (count + (count == 0))
+        share, count = self._objective.loss_share(
+            self._objective.forward(batch.inputs), batch.targets
+        )
+        return share / (count + (count == 0))
 
 
 class Method(Protocol):
     tensors: dict[str, Tensor]
     """Those that are trained."""
     rate_key: str
+    weight_decay: float
+    """What is left for SGD to apply."""
 
     def rate(self, step: int) -> float: ...
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss, and what is minimised."""
 
-    def after_step(self, step: int, save: Callable[[str, Any], None]) -> None: ...
+    def files(self, step: int) -> dict[str, Any]:
+        """What is to be saved after this step."""
+
+    def final_files(self) -> dict[str, Any]: ...
+
+    def outcome(self) -> tuple[str, dict[str, Tensor]]:
+        """Some weights that show what was achieved, and what they are."""
 
 
 @dataclass(frozen=True)
 class Epochs:
-    call: Callable[[], Iterable[Any]]
-    divide: Divider
     count: int
     steps: int
     seed: int
@@ -63,20 +69,20 @@ class Epochs:
         seed_all(int(np.random.SeedSequence([self.seed, epoch + 1]).generate_state(1)[0]))
         return iterate(loader, "train")
 
-    def loader(self, first_epoch: int) -> Iterable[Any]:
+    def loader(self, call: Callable[[], Iterable[Any]], first_epoch: int) -> Iterable[Any]:
         """As it would be after `first_epoch` epochs."""
         seed_all(self.seed)
-        loader = self.call()
+        loader = call()
         if first_epoch and digest(next(self.seeded(loader, 0))) != digest(
             next(self.seeded(loader, 0))
         ):
             # It has a generator of its own, which only replaying the epochs brings up to date.
             seed_all(self.seed)
-            loader = self.call()
+            loader = call()
             for epoch in range(first_epoch):
                 for _ in self.seeded(loader, epoch):
                     pass
-        return loader
+        return list(self.seeded(loader, 0)) if isinstance(loader, Iterator) else loader
 
 
 def require_repeatable(loader: Any, epochs: int) -> None:
@@ -87,78 +93,112 @@ def require_repeatable(loader: Any, epochs: int) -> None:
         )
 
 
-def train(
-    method: Method,
-    model: nn.Module,
-    epochs: Epochs,
-    optimizer: torch.optim.Optimizer,
-    folder: TrainingFolder,
-    device: torch.device,
-) -> None:
+@dataclass
+class Report:
+    """What has happened since the last one."""
+
+    steps: int = 0
+    files: dict[str, Any] = field(default_factory=dict)
+    progress: dict[str, Any] | None = None
+    """After an epoch, all that a resume needs."""
+    message: str = ""
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Training:
+    method: Callable[[Objective], Method]
+    momentum: float
+    epochs: Epochs
+    is_evaluated: bool
+
+
+def start(worker: Worker, training: Training, loader: Iterable[Any], saved: Any) -> None:
+    worker.held = _reports(worker.replica, training, loader, saved)
+
+
+def advance(worker: Worker) -> Report:
+    report: Report = next(worker.held)
+    return report
+
+
+def _on_host(contents: Any) -> Any:
+    return tree.mapped(lambda tensor: tensor.detach().to("cpu", copy=True), contents)
+
+
+def _reports(
+    replica: Replica, training: Training, loader: Iterable[Any], saved: Any
+) -> Iterator[Report]:
+    replica.restore()
+    objective, model, epochs = replica.objective, replica.model, training.epochs
+    for module in objective.modules:
+        module.to(replica.device).train(module is model)
+    method = training.method(objective)
+    watch, tensors = _Watch(method), method.tensors.values()
+    optimizer = torch.optim.SGD(tensors, 0.0, training.momentum, weight_decay=method.weight_decay)
+
     def kept() -> dict[str, Tensor]:
         return {f"buffer {name}": b for name, b in model.named_buffers()} | dict(method.tensors)
 
-    def save(epoch: int) -> None:
-        tensors = {name: tensor.detach() for name, tensor in kept().items()}
-        state = {"tensors": tensors, "optimizer": optimizer.state_dict(), "limit": watch.limit}
-        folder.save_progress({"epoch": epoch, **state})
+    def progress(epoch: int) -> Any:
+        state = {"tensors": kept(), "optimizer": optimizer.state_dict(), "limit": watch.limit}
+        return _on_host({"epoch": epoch, **state})
 
-    watch, first = _Watch(method), 0
-    if saved := folder.progress():
-        first, watch.limit = saved["epoch"], saved["limit"]
-        optimizer.load_state_dict(saved["optimizer"])
+    @torch.enable_grad()
+    def take_step(step: int, batch: Any) -> None:
+        optimizer.param_groups[0]["lr"] = watch.rate = method.rate(step)
+        optimizer.zero_grad()
+        given = on_device(
+            tree.mapped(Tensor.detach, batch), replica.device, objective.inferred.on_host
+        )
+        loss, minimised = method.loss(objective.inferred.divide(given))
+        minimised.backward()
+        optimizer.step()
+        watch.add(loss)
+
+    if saved:
+        watch.limit = saved["limit"]
+        optimizer.load_state_dict(tree.cloned(saved["optimizer"]))
         for name, tensor in kept().items():
-            tensor.data = saved["tensors"][name].to(tensor.device)
-        log.info("Resuming: %d of %d epochs are done.", first, epochs.count)
+            tensor.data = saved["tensors"][name].to(tensor.device, copy=True)
     else:
-        save(0)
-    if first == epochs.count:
-        return
-    model.train()
-    loader = epochs.loader(first)
-
-    def save_result(name: str, contents: Any) -> None:
-        watch.require_sound()
-        folder.write(name, contents)
-
-    with progress_display("steps") as progress, torch.enable_grad():
-        for epoch in range(first, epochs.count):
-            progress.begin(epoch * epochs.steps, epochs.count * epochs.steps, f"epoch {epoch + 1}")
-            watch.begin(epoch)
-            try:
-                for number, batch in enumerate(epochs.seeded(loader, epoch)):
-                    # A loader whose length varies must not shift the schedule.
-                    step = epoch * epochs.steps + min(number, epochs.steps - 1)
-                    optimizer.param_groups[0]["lr"] = watch.rate = method.rate(step)
-                    optimizer.zero_grad()
-                    on_device = tree.mapped(lambda t: t.detach().to(device), epochs.divide(batch))
-                    loss, minimised = method.loss(on_device)
-                    minimised.backward()
-                    optimizer.step()
-                    watch.add(loss)
-                    method.after_step(step, save_result)
-                    progress.advance(1)
-                    progress.show()
-            except LandscapeError:
-                raise
-            except Exception as error:
-                watch.require_sound()
-                raise RunError(
-                    f"Training failed in epoch {epoch + 1}:\n{user_traceback(error)}"
-                ) from error
-            if not watch.losses:
-                raise JobError(
-                    f"data.train was empty in epoch {epoch + 1}. It must be iterable more "
-                    "than once."
-                )
+        yield Report(progress=progress(0))
+    for epoch in range(saved["epoch"] if saved else 0, epochs.count):
+        watch.begin(epoch)
+        report, reported = Report(), time.monotonic()
+        try:
+            for number, batch in enumerate(epochs.seeded(loader, epoch)):
+                # A loader whose length varies must not shift the schedule.
+                take_step(step := epoch * epochs.steps + min(number, epochs.steps - 1), batch)
+                report.steps += 1
+                if files := method.files(step):
+                    watch.require_sound()
+                    report.files = _on_host(files)
+                if files or time.monotonic() - reported > _REPORT_SECONDS:
+                    yield report
+                    report, reported = Report(), time.monotonic()
+        except LandscapeError:
+            raise
+        except Exception as error:
             watch.require_sound()
-            save(epoch + 1)
-            log.info(
-                "Epoch %d of %d: mean loss %.5g",
-                epoch + 1,
-                epochs.count,
-                torch.stack(watch.losses).mean(),
+            raise RunError(
+                f"Training failed in epoch {epoch + 1}:\n{user_traceback(error)}"
+            ) from error
+        if not watch.losses:
+            raise JobError(
+                f"data.train was empty in epoch {epoch + 1}. It must be iterable more than once."
             )
+        watch.require_sound()
+        mean = float(torch.stack(watch.losses).mean())
+        message = f"Epoch {epoch + 1} of {epochs.count}: mean loss {mean:.5g}"
+        yield Report(report.steps, progress=progress(epoch + 1), message=message)
+    yield Report(files=_on_host(method.final_files()), is_last=not training.is_evaluated)
+    name, state = _on_host(method.outcome())
+    with blame(f"Evaluating {name}"):
+        values = ", ".join(
+            f"{k} = {v:.6g}" for k, v in measure(replica, replica.known(state)).items()
+        )
+    yield Report(message=f"At {name}: {values}", is_last=True)
 
 
 class _Watch:

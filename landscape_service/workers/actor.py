@@ -2,17 +2,16 @@
 
 import os
 import traceback
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 import torch
 
-from landscape_service.core.errors import LandscapeError, RunError
-from landscape_service.core.grid import Floats, Integers
-from landscape_service.sweeps.pool import Ready
-from landscape_service.sweeps.worker import Worker
-from landscape_service.workers.transfer import Shipment
+from landscape_service.core.errors import LandscapeError, RunError, user_traceback
+from landscape_service.evaluate.device import is_device_fault
+from landscape_service.workers.transfer import Parcel, SentObjective, unpack
+from landscape_service.workers.worker import Worker, usable_gpu
 
 
 @dataclass(frozen=True)
@@ -24,28 +23,34 @@ class Settings:
     """The user's real home, where the cluster was started under a private one."""
 
 
+@dataclass(frozen=True)
+class Failure:
+    error: LandscapeError
+    is_device_fault: bool
+
+
 class Actor:
     def call(self, method: str, *args: Any) -> Any:
         try:
             return getattr(self, method)(*args)
         except LandscapeError as error:
-            return type(error)(str(error))
-        except Exception:
-            return RunError(f"A worker failed:\n{traceback.format_exc()}")
+            return Failure(type(error)(str(error)), is_device_fault(error))
+        except Exception as error:
+            is_fault = is_device_fault(error)
+            story = user_traceback(error) if is_fault else traceback.format_exc()
+            return Failure(RunError(f"A worker failed:\n{story}"), is_fault)
 
-    def greet(self) -> None:
-        """Returns once the actor has been given a place."""
+    def greet(self) -> tuple[str, int]:
+        """Its node and its process, once it has been given a place."""
+        return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def load(self, shipment: Shipment, settings: Settings) -> str:
+    def load(self, sent: SentObjective, settings: Settings) -> None:
         if settings.home:
             os.environ["HOME"] = settings.home
         torch.set_num_threads(settings.threads)
-        device = torch.device("cuda" if settings.wants_gpu and torch.cuda.is_available() else "cpu")
-        self._worker = Worker(shipment.open(), device, settings.memory_share)
-        return device.type
+        objective = sent.open()
+        device = usable_gpu() if settings.wants_gpu else torch.device("cpu")
+        self._worker = Worker(objective, device, settings.memory_share)
 
-    def tune(self, number: int, points: int, plans: Mapping[str, Any]) -> Ready:
-        return self._worker.tune(number, points, plans)
-
-    def evaluate(self, cells: Integers) -> tuple[Floats, float]:
-        return self._worker.evaluate(cells)
+    def run(self, function: Parcel, *args: Any) -> tuple[Any, float]:
+        return self._worker.run(unpack(function), *args)

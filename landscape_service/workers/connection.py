@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from landscape_service.core.errors import JobError
+from landscape_service.workers.ray_internals import import_time_settings, read_environment_again
 
 TOKEN_ADVICE = "Set RAY_AUTH_TOKEN to the cluster's token."
 
@@ -40,20 +39,15 @@ def ray_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
+        read_environment_again()
 
     before = {name: os.environ.get(name) for name in variables}
-    constants = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
     apply(variables)
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    if variables.get(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR) == "0":
-        ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        yield
+        with import_time_settings(variables.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0"):
+            yield
     finally:
         apply(before)
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = constants
 
 
 @contextmanager

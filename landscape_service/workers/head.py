@@ -11,12 +11,12 @@ from pathlib import Path
 
 import ray
 
+from landscape_service.workers.ray_internals import start_head
+
 
 def main() -> None:
     folder, options = sys.argv[1], json.loads(sys.argv[2])
-    ray.init(
-        address="local", include_dashboard=False, log_to_driver=False, _temp_dir=folder, **options
-    )
+    start_head(folder, include_dashboard=False, log_to_driver=False, **options)
     partial = Path(folder, "address.partial")
     partial.write_text(ray.get_runtime_context().gcs_address or "")
     partial.rename(Path(folder, "address"))

@@ -1,188 +1,212 @@
-"""An elastic pool of Ray actors."""
+"""An elastic pool of Ray actors. One that waits for a place is how an autoscaler is asked."""
 
 import itertools
 import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from landscape_service.core.errors import LandscapeError, RunError
-from landscape_service.core.grid import Integers
-from landscape_service.sweeps.pool import Done, Event, Lost
-from landscape_service.sweeps.worker import WrongWorker
+from landscape_service.console.units import duration
+from landscape_service.core.errors import JobError, RunError
 from landscape_service.workers import resources
-from landscape_service.workers.actor import Actor, Settings
-from landscape_service.workers.transfer import Shipment
+from landscape_service.workers.actor import Actor, Failure, Settings
+from landscape_service.workers.liveness import is_running
+from landscape_service.workers.pool import Done, Event, Lost, Ready
+from landscape_service.workers.transfer import SentObjective, pack
 
+PATIENCE_SECONDS = 30.0
 _SURVEY_SECONDS = 1.0
 _REPORT_SECONDS = 20.0
-_STARTUP_SECONDS = 1800.0
-_WORK_PER_NEW_NODE_SECONDS = 600.0
+_USUAL_NODE_START_SECONDS = 120.0
+_MOST_WAITING = 32
 _MOST_FAILED_STARTS = 6
 
 log = logging.getLogger(__name__)
 _RemoteActor: Any = ray.remote(max_restarts=0)(Actor)
+_is_running: Any = ray.remote(num_cpus=0, max_retries=0)(is_running)
 
-Stage = Literal["greet", "load", "tune", "evaluate", "barred"]
+Stage = Literal["greet", "load", "run", "barred"]
 
 
 @dataclass
 class _Member:
     handle: Any
+    needs_a_node: bool
     stage: Stage = "greet"
-    since: float = field(default_factory=time.monotonic)
+    created: float = field(default_factory=time.monotonic)
     calls: deque[Any] = field(default_factory=deque)
+    place: tuple[str, int] = ("", 0)
+    """Its node and its process."""
+    silence: float = 0.0
+    """Seconds at work since its last sign of life."""
+    inquiry: Any = None
 
     def call(self, stage: Stage, *args: Any) -> None:
-        self.stage, self.since = stage, time.monotonic()
+        self.stage = stage
         self.calls.append(self.handle.call.remote(stage, *args))
 
 
 class RayPool:
     def __init__(
         self,
-        shipment: Shipment,
+        objective: SentObjective,
         shape: resources.Shape,
         settings: Settings,
         workers: int | None,
-        points: int,
-        plans: Mapping[str, Any],
+        node_timeout: float,
     ) -> None:
-        """With no number of `workers`, there are as many as the cluster has room for."""
-        self._shipment, self._shape, self._settings = shipment, shape, settings
-        self._asked, self._points, self._plans = workers, points, plans
+        """With no number of `workers`, there are as many as there is room and work for."""
+        self._objective, self._shape, self._settings = objective, shape, settings
+        self._asked, self._node_timeout = workers, node_timeout
         self._members: dict[int, _Member] = {}
         self._numbers = itertools.count()
-        self._useful, self._work = points, 0.0
-        self._surveyed, self._room, self._most_room = -math.inf, 0, 0
-        self._reported = time.monotonic()
-        self._failed_starts = self._deaths_in_planning = 0
+        self._sent: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._useful, self._work, self._room = 1, 0.0, 0
+        self._surveyed = self._reported = -math.inf
+        self._last_had_room, self._has_worked = time.monotonic(), False
+        self._node_start = _USUAL_NODE_START_SECONDS
+        self._failed_starts = 0
 
-    def submit(self, worker: int, tile: Integers) -> None:
-        self._members[worker].call("evaluate", tile)
+    @property
+    def starting(self) -> int:
+        stages = Counter(member.stage for member in self._members.values())
+        free = max(0, self._room - (stages.total() - stages["greet"]))
+        return stages["load"] + min(stages["greet"], free)
+
+    def submit(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
+        if function not in self._sent:
+            self._sent[function] = ray.put(pack(function))
+        self._members[worker].call("run", self._sent[function], *args)
 
     def expect(self, most_workers: int, seconds_of_work: float) -> None:
         self._useful, self._work = most_workers, seconds_of_work
 
-    def dismiss(self, worker: int) -> None:
-        ray.kill(self._members.pop(worker).handle)
+    def dismiss(self, worker: int, keep_place: bool = False) -> None:
+        if keep_place:
+            self._members[worker].stage = "barred"
+        else:
+            ray.kill(self._members.pop(worker).handle)
 
     def close(self) -> None:
         for worker in list(self._members):
             self.dismiss(worker)
 
     def poll(self, timeout: float) -> list[Event]:
+        lost = self._survey() if time.monotonic() - self._surveyed > _SURVEY_SECONDS else []
         self._staff()
-        self._report_waiting()
         owners = {m.calls[0]: number for number, m in self._members.items() if m.calls}
         if not owners:
             time.sleep(timeout)
-            return []
         finished, _ = ray.wait(list(owners), timeout=timeout)
         if finished and len(owners) > 1:
             finished, _ = ray.wait(list(owners), num_returns=len(owners), timeout=0)
-        events = (self._receive(owners[call]) for call in finished)
-        return [event for event in events if event]
+        return [event for event in [*lost, *(self._receive(owners[c]) for c in finished)] if event]
+
+    def _survey(self) -> list[Lost | None]:
+        self._surveyed, self._room = time.monotonic(), resources.room(self._shape)
+        self._wait_for_nodes()
+        frozen = [number for number, member in self._members.items() if _is_frozen(member)]
+        return [self._lose(number, "it stopped answering") for number in frozen]
 
     def _staff(self) -> None:
-        now = time.monotonic()
-        if now - self._surveyed > _SURVEY_SECONDS:
-            self._surveyed = now
-            self._room, self._most_room = (
-                resources.room(self._shape),
-                resources.most_room(self._shape),
-            )
-            for number, member in list(self._members.items()):
-                if member.stage in ("load", "tune") and now - member.since > _STARTUP_SECONDS:
-                    self._lose(number, "it stopped answering")
-        # An actor that waits for a place is how the autoscaler is asked for a node.
-        worth_adding = min(self._most_room, int(self._work / _WORK_PER_NEW_NODE_SECONDS))
-        wanted = min(self._asked or max(self._room, worth_adding, 1), self._useful)
+        # A node is worth asking for if it would work for twice as long as it takes to start.
+        worth_having = min(int(self._work / (2 * self._node_start)), self._room + _MOST_WAITING)
+        wanted = min(self._asked or max(self._room, worth_having, 1), self._useful)
+        barred = sum(member.stage == "barred" for member in self._members.values())
+        wanted = max(wanted, barred + 1)
         waiting = [number for number, member in self._members.items() if member.stage == "greet"]
         for number in waiting[::-1][: max(0, len(self._members) - wanted)]:
             self.dismiss(number)
-        barred = sum(member.stage == "barred" for member in self._members.values())
-        for _ in range(max(wanted, barred + 1) - len(self._members)):
-            handle = _RemoteActor.options(
-                num_cpus=self._shape.cpus, num_gpus=self._shape.gpus
-            ).remote()
-            member = self._members[next(self._numbers)] = _Member(handle)
+        for _ in range(wanted - len(self._members)):
+            options = _RemoteActor.options(num_cpus=self._shape.cpus, num_gpus=self._shape.gpus)
+            member = _Member(options.remote(), len(self._members) >= self._room)
             member.call("greet")
+            self._members[next(self._numbers)] = member
 
-    def _report_waiting(self) -> None:
-        if time.monotonic() - self._reported < _REPORT_SECONDS:
+    def _wait_for_nodes(self) -> None:
+        """Ray does not tell whether an autoscaler will ever add one."""
+        now, stages = time.monotonic(), Counter(m.stage for m in self._members.values())
+        if stages["run"] or self._room > stages["barred"]:
+            self._last_had_room = now
+        left = self._last_had_room + self._node_timeout - now
+        if left <= 0:
+            raise (RunError if self._has_worked else JobError)(
+                f"Each worker needs {self._shape}, and no such node came within "
+                f"{duration(self._node_timeout)}. The most on any node is "
+                f"{resources.largest('GPU'):g} GPU and {resources.largest('CPU'):g} CPU. Add a "
+                "node, or check the autoscaler. Or change execution.gpus_per_worker, "
+                "cpus_per_worker or node_timeout."
+            )
+        if stages["run"] or now - self._reported < _REPORT_SECONDS:
             return
-        self._reported = time.monotonic()
-        stages = Counter(member.stage for member in self._members.values())
-        if stages["greet"]:
-            log.info(
-                "Waiting for the cluster to place %d worker(s) of %s each.",
-                stages["greet"],
-                self._shape,
-            )
-        elif not stages["evaluate"]:
-            log.info(
-                "Waiting for %d worker(s) to load the model and choose a plan.", stages.total()
-            )
+        if self._last_had_room < now:
+            log.info("Waiting up to %s for a node with %s.", duration(math.ceil(left)), self._shape)
+        elif stages["load"] and self._reported > 0:
+            log.info("Waiting for %d worker(s) to load the model.", stages["load"])
+        elif self._reported > 0:
+            log.info("Waiting for the cluster to free %s for a worker.", self._shape)
+        self._reported = now
 
     def _receive(self, number: int) -> Event | None:
         member = self._members[number]
+        member.silence = 0.0
         try:
             result = ray.get(member.calls.popleft())
         except RayError as error:
             return self._lose(number, _cause(error))
-        if isinstance(result, WrongWorker):
-            self._bar(member, result)
-        elif isinstance(result, LandscapeError):
-            raise result
-        elif member.stage == "greet":
-            member.call("load", self._shipment, self._settings)
-        elif member.stage == "load":
-            if self._settings.wants_gpu and result != "cuda":
-                log.warning(
-                    "A worker was given a GPU that its torch cannot use. It runs on the CPU."
-                )
-            # Planning visits the corners, so a fatal point there would let no worker start.
-            share = (
-                math.ceil(self._points / len(self._members)) if self._deaths_in_planning < 3 else 0
-            )
-            member.call("tune", number, share, self._plans)
-        elif member.stage == "tune":
-            member.stage, self._failed_starts = "evaluate", 0
-            return result  # type: ignore[no-any-return]
-        else:
-            return Done(number, *result)
-        return None
-
-    def _bar(self, member: _Member, error: WrongWorker) -> None:
-        """It stays, idle, so that no other actor is put in its place."""
-        member.stage = "barred"
-        barred = sum(other.stage == "barred" for other in self._members.values())
-        in_use = any(other.stage == "evaluate" for other in self._members.values())
-        if not in_use and barred >= min(max(self._room, 1), _MOST_FAILED_STARTS):
-            raise error
-        log.warning("%s Its results will not be used.", error)
+        if isinstance(result, Failure):
+            if result.is_device_fault:
+                return self._lose(number, str(result.error))
+            raise result.error
+        if member.stage == "greet":
+            member.place = result
+            member.call("load", self._objective, self._settings)
+            return None
+        if member.stage == "load":
+            if member.needs_a_node and not self._has_worked:
+                self._node_start = time.monotonic() - member.created
+            member.stage, self._failed_starts, self._has_worked = "run", 0, True
+            return Ready(number)
+        return Done(number, *result)
 
     def _lose(self, number: int, cause: str) -> Lost | None:
         stage = self._members[number].stage
         self.dismiss(number)
-        if stage == "evaluate":
+        if stage == "run":
             return Lost(number, cause)
         log.warning("A worker died while it started (%s). Starting another.", cause)
-        self._deaths_in_planning += stage == "tune"
         self._failed_starts += 1
-        if self._failed_starts >= _MOST_FAILED_STARTS + 2 * len(self._members):
+        if self._failed_starts >= _MOST_FAILED_STARTS + 2 * min(len(self._members), self._room):
             raise RunError(
                 f"Workers keep dying as they start: {cause}\nCheck that every node has this "
                 "package installed and enough memory."
             )
         return None
+
+
+def _is_frozen(member: _Member) -> bool:
+    """A worker that is quiet may only be slow, so its node is asked whether it still runs."""
+    if not member.calls or member.stage == "greet":
+        return False
+    member.silence += _SURVEY_SECONDS  # Not by the clock: the driver itself may have been paused.
+    if member.inquiry and ray.wait([member.inquiry], timeout=0)[0]:
+        inquiry, member.inquiry = member.inquiry, None
+        with suppress(RayError):
+            member.silence *= not ray.get(inquiry)
+    if not member.inquiry and member.silence > PATIENCE_SECONDS / 4:
+        node, process = member.place
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        member.inquiry = _is_running.options(scheduling_strategy=there).remote(process)
+    return member.silence > PATIENCE_SECONDS
 
 
 def _cause(error: RayError) -> str:

@@ -1,4 +1,4 @@
-"""Sends a task to the workers once, with its tensors shared through the object store."""
+"""Sends objects to the workers once, with its tensors shared through the object store."""
 
 import bisect
 import copyreg
@@ -13,14 +13,15 @@ from typing import Any
 import ray
 import torch
 from ray import cloudpickle
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrize import is_parametrized
 from torch.storage import TypedStorage
 
 from landscape_service.core.errors import blame
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Batch
+from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import CodeBundle
-from landscape_service.sweeps.worker import Task
+from landscape_service.torch_internals import typed, untyped
 
 _GROUP_BYTES = 1 << 26
 
@@ -35,19 +36,22 @@ class _Packer(_CloudPickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.arrays: list[Any] = []
-        self._numbers: dict[int, int] = {}
+        self.on_gpu: list[torch.Tensor] = []
+        self._numbers: dict[StorageWeakRef, int] = {}
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, TypedStorage | torch.UntypedStorage):
             return None
-        storage = getattr(value, "_untyped_storage", value)
-        if storage._cdata not in self._numbers:
-            self._numbers[storage._cdata] = len(self.arrays)
+        key = StorageWeakRef(storage := untyped(value))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.arrays)
             flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self.arrays.append(flat.cpu().numpy())
-        return self._numbers[storage._cdata], getattr(value, "dtype", torch.uint8)
+        return self._numbers[key], getattr(value, "dtype", torch.uint8)
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            self.on_gpu.append(value)
         # Torch refuses to pickle these two kinds of module.
         if isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, saved := io.BytesIO())
@@ -60,21 +64,21 @@ class _Packer(_CloudPickler):  # type: ignore[misc]
 class _Unpacker(pickle.Unpickler):
     def __init__(self, parcel: Parcel) -> None:
         super().__init__(io.BytesIO(parcel[0]))
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # The arrays are read-only, and only copies are written.
+        with warnings.catch_warnings(action="ignore"):  # Read-only, and only copies are written.
             self._storages = [torch.from_numpy(array).untyped_storage() for array in parcel[1]]
 
     def persistent_load(self, key: Any) -> Any:
-        return TypedStorage(wrap_storage=self._storages[key[0]], dtype=key[1], _internal=True)
+        return typed(self._storages[key[0]], key[1])
 
 
-def pack(value: Any) -> Parcel:
+def pack(value: Any, on_gpu: list[torch.Tensor] | None = None) -> Parcel:
+    """`on_gpu` is filled with the tensors that are. They all arrive on the host."""
     packer = _Packer(file := io.BytesIO())
     advice = "Remove what cannot be pickled, such as an open file or a lock, or run inline."
     with blame("Packing the model, loss and data for the workers", advice):
         packer.dump(value)
+    if on_gpu is not None:
+        on_gpu += packer.on_gpu
     return file.getvalue(), packer.arrays
 
 
@@ -82,18 +86,20 @@ def unpack(parcel: Parcel) -> Any:
     return _Unpacker(parcel).load()
 
 
-class RemoteBatches(Sequence[Batch]):
+class RemoteBatches(Sequence[Any]):
     """Fetches one group of batches at a time, so that Ray can spill the others to disk."""
 
     def __init__(self, groups: Sequence[tuple[Any, int]]) -> None:
         self._references = [reference for reference, _ in groups]
         self._starts = [0, *itertools.accumulate(count for _, count in groups)]
-        self._held: tuple[int, list[Batch]] = (-1, [])
+        self._held: tuple[int, list[Any]] = (-1, [])
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: Any) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
         group = bisect.bisect_right(self._starts, index) - 1
         if group != self._held[0]:
             self._held = group, unpack(ray.get(self._references[group]))
@@ -101,30 +107,30 @@ class RemoteBatches(Sequence[Batch]):
 
 
 @dataclass(frozen=True)
-class Shipment:
+class SentObjective:
     """Small: all that is large is in the object store."""
 
-    task: Any
+    bare: Any
     splits: dict[str, list[tuple[Any, int]]]
     code: CodeBundle
 
     @classmethod
-    def of(cls, task: Task, code: CodeBundle) -> "Shipment":
+    def of(cls, objective: Objective, code: CodeBundle) -> "SentObjective":
         splits = {
             name: [(ray.put(pack(group)), len(group)) for group in _groups(batches)]
-            for name, batches in task.objective.splits.items()
+            for name, batches in objective.splits.items()
         }
-        bare = replace(task, objective=replace(task.objective, splits={}))
-        return cls(ray.put(pack(bare)), splits, code)
+        bare, on_gpu = replace(objective, splits={}), list[torch.Tensor]()
+        parcel = pack(bare, on_gpu)
+        return cls(ray.put(pack(replace(bare, on_gpu=on_gpu)) if on_gpu else parcel), splits, code)
 
-    def open(self) -> Task:
+    def open(self) -> Objective:
         self.code.install()
-        task: Task = unpack(ray.get(self.task))
-        splits = {name: RemoteBatches(groups) for name, groups in self.splits.items()}
-        return replace(task, objective=replace(task.objective, splits=splits))
+        objective: Objective = unpack(ray.get(self.bare))
+        return replace(objective, splits={k: RemoteBatches(v) for k, v in self.splits.items()})
 
 
-def _groups(batches: Sequence[Batch]) -> Iterator[list[Batch]]:
+def _groups(batches: Sequence[Any]) -> Iterator[list[Any]]:
     group, size = [], 0
     for batch in batches:
         group.append(batch)

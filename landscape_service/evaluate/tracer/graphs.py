@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from landscape_service.torch_internals import schema
+
 aten = torch.ops.aten
 
 
@@ -30,7 +32,7 @@ def operation(node: Any) -> Any:
 
 def arguments(node: Any) -> list[Any]:
     """The node's positional arguments, with the defaults filled in."""
-    declared = [argument for argument in node.target._schema.arguments if not argument.kwarg_only]
+    declared = [argument for argument in schema(node.target).arguments if not argument.kwarg_only]
     return [*node.args, *(argument.default_value for argument in declared[len(node.args) :])]
 
 

@@ -19,8 +19,14 @@ from landscape_service.evaluate.tracer.graphs import (
     sole_user,
     substitute,
 )
+from landscape_service.torch_internals import (
+    ONEDNN_CONVOLUTION,
+    ONEDNN_CONVOLUTION_INTO_SUM,
+    ONEDNN_CONVOLUTION_SUM,
+    ONEDNN_LINEAR,
+    ONEDNN_PACK,
+)
 
-_onednn = torch.ops.mkldnn
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 _ONLY_A_SUM: tuple[Any, ...] = ("add", None, None, [], None)
 
@@ -45,18 +51,17 @@ def _convolution(node: fx.Node) -> None:
     """With packed weights, and together with a sum that follows it."""
     source, weight, bias, stride, padding, dilation, groups = arguments(node)
     geometry = [[*pair, *pair][:2] for pair in (padding, stride, dilation)] + [groups]
-    pack = _onednn._reorder_convolution_weight.default
-    packed = insert_before(node, pack, weight, *geometry, list(source.meta["shape"]))
+    packed = insert_before(node, ONEDNN_PACK, weight, *geometry, list(source.meta["shape"]))
     kernel = packed, bias, *geometry
     total = sole_user(node)
     if not total or not is_plain_sum(total):
-        _call(node, _onednn._convolution_pointwise.default, source, *kernel, *_NO_ACTIVATION)
+        _call(node, ONEDNN_CONVOLUTION, source, *kernel, *_NO_ACTIVATION)
         return
     addend = total.args[total.args[0] is node]
     if addend is not source and _may_overwrite(addend, total):
-        _call(total, _onednn._convolution_pointwise_.binary, addend, source, *kernel, *_ONLY_A_SUM)
+        _call(total, ONEDNN_CONVOLUTION_INTO_SUM, addend, source, *kernel, *_ONLY_A_SUM)
     else:
-        _call(total, _onednn._convolution_pointwise.binary, source, addend, *kernel, *_ONLY_A_SUM)
+        _call(total, ONEDNN_CONVOLUTION_SUM, source, addend, *kernel, *_ONLY_A_SUM)
 
 
 def _may_overwrite(value: Any, writer: fx.Node) -> bool:
@@ -67,10 +72,7 @@ def _may_overwrite(value: Any, writer: fx.Node) -> bool:
     return (
         is_fresh
         and depends[value] == depends[writer]
-        and all(
-            user < writer and user.target is _onednn._convolution_pointwise.default
-            for user in readers
-        )
+        and all(user < writer and user.target is ONEDNN_CONVOLUTION for user in readers)
     )
 
 
@@ -84,4 +86,4 @@ def _product(node: fx.Node) -> None:
         return
     if operation(node) is not aten.linear:
         weight = insert_before(node, aten.t.default, weight)
-    _call(node, _onednn._linear_pointwise.default, source, weight, bias, *_NO_ACTIVATION)
+    _call(node, ONEDNN_LINEAR, source, weight, bias, *_NO_ACTIVATION)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from landscape_service.evaluate.replica import affine
+from landscape_service.core.subspace import affine
 from landscape_service.evaluate.tracer.graphs import (
     arguments,
     aten,

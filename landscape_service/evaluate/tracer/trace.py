@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from landscape_service.evaluate.path import Refusal
 from landscape_service.objective import tree
+from landscape_service.torch_internals import RESHAPE_ALIAS, UNSAFE_VIEW, DispatchMode, schema
 
 aten = torch.ops.aten
 
 # The graph may run in another memory layout, in which only `reshape` is always possible.
 _LAYOUT_FREE = {
     aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
+    UNSAFE_VIEW: aten.reshape.default,
 }
-_LAYOUT_BOUND = {aten.as_strided.default, aten._reshape_alias.default}
+_LAYOUT_BOUND = {aten.as_strided.default, RESHAPE_ALIAS}
 _SHAPED_BY_VALUES = {aten.where.default, aten.argwhere.default, aten.nonzero_numpy.default}
 _LEAVING_TORCH = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "new_tensor"}
 
@@ -83,16 +83,7 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.storage_offset()
 
 
-class Watcher(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it means importing it, which takes seconds.
-
-
-class _Recorder(Watcher):
+class _Recorder(DispatchMode):
     def __init__(self, moving: Mapping[str, Tensor], fixed: Sequence[Tensor]) -> None:
         super().__init__()
         self.graph = fx.Graph()
@@ -185,7 +176,7 @@ class _Recorder(Watcher):
         self, op: Any, nodes: Any, operands: list[Tensor], written: list[Tensor]
     ) -> None:
         name, target = op.overloadpacket.__name__, written[0]
-        pure = getattr(getattr(aten, name[:-1], None), op._overloadname, None)
+        pure = getattr(getattr(aten, name[:-1], None), schema(op).overload_name or "default", None)
         if op.namespace != "aten" or not name.endswith("_") or pure is None or len(written) > 1:
             raise self.refuse(f"{op} writes into one of its arguments")
         node = self.graph.call_function(pure, *nodes)
@@ -202,9 +193,9 @@ def _operands(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
 
 
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
-    if not op._schema.is_mutable:
+    if not schema(op).is_mutable:
         return []
-    declared = op._schema.arguments
+    declared = schema(op).arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
     return _operands([given.get(a.name) for a in declared if a.is_write], {})
 

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from landscape_service.core.errors import JobError
+from landscape_service.job.likeness import Summary, resembles
 from landscape_service.objective import tree
 from landscape_service.objective.batches import draw
 from landscape_service.objective.digests import digest
 from landscape_service.store.metadata import SUBGROUP
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
-from landscape_service.sweeps.likeness import Summary, resembles
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class Loader:
     call: Callable[[], Any]
     recipe: Any = None
     """Stands in for the contents where those are random."""
@@ -42,17 +42,20 @@ class Data:
         return found
 
 
-def fixed_data(sources: Mapping[str, Source], store: Store | None) -> Data:
+def fixed_data(loaders: Mapping[str, Loader], store: Store | None, is_kept: bool = True) -> Data:
+    """Data for a result that is not kept need not be recognised again."""
     data = Data()
-    for split, source in sources.items():
-        batches = draw(source.call, split)
+    for split, loader in loaders.items():
+        batches = data.splits[split] = draw(loader.call, split)
+        if not is_kept:
+            continue
         fingerprint = digest(batches)
         try:
-            again = draw(source.call, split)
+            again = draw(loader.call, split)
         except JobError:  # A spent iterator. If it was random too, a resume is refused.
             again = batches
         if again is not batches and digest(again) != fingerprint:
-            fingerprint = digest(["random", source.recipe])
+            fingerprint = digest(["random", loader.recipe])
             data.unrepeatable.append(split)
             log.info(
                 "data.%s differs between seeded draws, so one draw is kept in the store.", split

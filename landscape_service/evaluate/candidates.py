@@ -1,0 +1,146 @@
+"""Builds the path for each plan, times it on the start of the job's own data, and verifies it."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from landscape_service.core.subspace import Subspace
+from landscape_service.evaluate.cuda_graph import CudaGraphPath
+from landscape_service.evaluate.eager import EagerPath
+from landscape_service.evaluate.feed import Splits, first_samples
+from landscape_service.evaluate.numerics import rounding
+from landscape_service.evaluate.path import EvaluationPath, ReferencePath
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.standing import StandingWeights
+from landscape_service.evaluate.tracer.traced import TracedPath
+from landscape_service.evaluate.verify import Expectation
+from landscape_service.objective import tree
+
+_TRIAL_SECONDS = 0.03
+_ON_ALL_DATA = 4  # Among many more samples, the worst rounding is that much worse.
+
+
+def sample_count(splits: Splits) -> int:
+    return sum(tree.rows(batch) for batches in splits.values() for batch in batches)
+
+
+class Candidates:
+    def __init__(self, replica: Replica, subspace: Subspace, probes: Tensor) -> None:
+        """`probes` are an off-centre point and the corners."""
+        self.replica, self.subspace, self.splits = replica, subspace, replica.splits
+        self._probes, self._budget = probes, replica.budget()
+        self.reference = ReferencePath(replica, subspace, self.splits)
+        self.batch_size = max(tree.rows(batches[0]) for batches in self.splits.values())
+        self.tolerance = rounding(
+            replica.objective.precision, next(iter(subspace.stacks.values())).dtype
+        )
+        self._expectations: dict[int, Expectation] = {}
+        self._last_built: dict[tuple[Plan, int], EvaluationPath] = {}
+
+    @cached_property
+    def _total(self) -> int:
+        objective = self.replica.objective  # Its batches, unlike `splits`, stay on the host.
+        divide = objective.inferred.divide
+        return sum(tree.rows(divide(b)) for batches in objective.splits.values() for b in batches)
+
+    @cached_property
+    def standing(self) -> StandingWeights:
+        return StandingWeights(self.replica, self.subspace, self._probes[0])
+
+    @cached_property
+    def _loading_seconds(self) -> float:
+        return self._time(lambda: self.replica.load(self.subspace.weights(self._probes[0])))
+
+    @cached_property
+    def _moving_seconds(self) -> float:
+        return self._time(lambda: self.standing.move_to(self._probes[0]))
+
+    @cached_property
+    def baseline(self) -> tuple[int, float]:
+        """How many samples of each split make a trial, and the reference's time on them."""
+        count = 1
+        while True:
+            data = first_samples(self.splits, count)
+            try:
+                seconds = self._time_call(self._build(data, Plan()), 1)
+            except Exception:
+                # Not every model or loss takes part of a batch.
+                if count >= self.batch_size:
+                    raise
+                count = min(count * 8, self.batch_size)
+                continue
+            running = seconds - len(data) * self._loading_seconds
+            if sample_count(data) == self._total or running >= _TRIAL_SECONDS:
+                return count, seconds
+            count *= 8 if running < _TRIAL_SECONDS / 4 else 2
+
+    def data(self, plan: Plan | None = None) -> Splits:
+        """Enough for a fair timing, and for the plan to split a batch at least once."""
+        samples = plan.samples if plan and plan.samples else 0
+        return first_samples(self.splits, max(self.baseline[0], 2 * samples))
+
+    def cost(self, plan: Plan) -> float:
+        """The estimated seconds per point on all the data."""
+        data = self.data(plan)
+        if plan == Plan():
+            seconds = self.baseline[1]
+        else:
+            seconds = self._time_call(self._build(data, plan), plan.points)
+        if plan.standing or plan.traced:
+            once = min(self._moving_seconds / plan.points, seconds / 2)
+        else:
+            once = min(len(data) * self._loading_seconds, 0.9 * seconds)
+        return once + (seconds - once) * self._total / sample_count(data)
+
+    def path(self, plan: Plan) -> EvaluationPath:
+        """The plan's path over all the data. Raises unless it is right on the start of it."""
+        if plan != Plan():
+            data = self.data(plan)
+            if (count := sample_count(data)) not in self._expectations:
+                reference = ReferencePath(self.replica, self.subspace, data)
+                self._expectations[count] = Expectation(reference, self._probes)
+            self._expectations[count].verify(self._build(data, plan), plan.points, self.tolerance)
+        return self._build(self.splits, plan)
+
+    def verify(self, plan: Plan, path: EvaluationPath, expected: Expectation) -> None:
+        """On the job's own batches. The path comes from another point, as it will in the sweep."""
+        expected.verify(path, plan.points, _ON_ALL_DATA * self.tolerance)
+        if plan.standing or plan.traced:
+            self.standing.require_no_hidden_writes()
+
+    def _build(self, data: Splits, plan: Plan) -> EvaluationPath:
+        key = plan, (count := self._total if data is self.splits else sample_count(data))
+        if key not in self._last_built:
+            self._last_built.clear()
+            self._last_built[key] = self._new_path(data, plan, self._budget * count / self._total)
+        return self._last_built[key]
+
+    def _new_path(self, data: Splits, plan: Plan, budget: float) -> EvaluationPath:
+        given = self.replica, self.subspace, data
+        if plan == Plan():
+            return ReferencePath(*given)
+        if not plan.traced:
+            return EagerPath(*given, plan, self.standing if plan.standing else None)
+        path = TracedPath(*given, plan, self.standing, budget)
+        if plan.cuda_graph:
+            return CudaGraphPath(path, self._probes[:1].repeat(plan.points, 1))
+        return path
+
+    def _time_call(self, path: EvaluationPath, points: int) -> float:
+        rows = self._probes[:1].repeat(points, 1)
+        return self._time(lambda: path(rows)) / points
+
+    def _time(self, call: Callable[[], object]) -> float:
+        """The best of two to five runs, since the first pays for warming up."""
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < _TRIAL_SECONDS):
+            start = time.perf_counter()
+            call()
+            if self.replica.device.type == "cuda":
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)

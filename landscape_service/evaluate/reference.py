@@ -1,0 +1,77 @@
+"""What a value means: what the user's own script would print. Fast paths must agree with it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.feed import Splits, parts
+from landscape_service.evaluate.replica import Replica, Weights, private_copy
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch, Objective
+
+Predictions = Iterable[tuple[str, Any, Any]]
+"""Each batch's split, outputs and targets."""
+
+
+def reference(
+    replica: Replica,
+    weights: Callable[[], Weights],
+    splits: Splits,
+    span: range | None = None,
+    statistics_from: Sequence[Batch] | None = None,
+) -> Iterator[tuple[str, Any, Any]]:
+    statistics: Weights = ()
+    if statistics_from:
+        replica.load(weights())
+        statistics = replica.recompute_statistics(statistics_from)
+    for split, numbers in parts(splits, span):
+        for number in numbers:
+            if number == numbers[0]:
+                replica.load(chain(weights(), statistics))
+            inputs, targets = splits[split][number]
+            yield split, replica.forward(private_copy(inputs), number), targets
+
+
+def add_up(objective: Objective, predictions: Predictions, device: torch.device) -> list[Tensor]:
+    """The total and the count of each column, in float64."""
+    totals: dict[tuple[str, str], Tensor] = {}
+    counts: dict[tuple[str, str], Tensor | int] = {}
+    kept: dict[str, list[tuple[Any, Any]]] = {}
+    on_whole = [score for score in objective.inferred.scores if score.needs_whole_split]
+    per_batch = [score for score in objective.inferred.scores if not score.needs_whole_split]
+
+    def add(split: str, scores: Any, outputs: Any, targets: Any) -> None:
+        for score in scores:
+            for name, total, count in objective.shares(score, outputs, targets):
+                key = split, name
+                totals[key] = totals[key] + total if key in totals else total
+                counts[key] = counts[key] + count if key in counts else count
+
+    for split, outputs, targets in predictions:
+        add(split, per_batch, outputs, targets)
+        if on_whole:
+            kept.setdefault(split, []).append((outputs, targets))
+    for split, batches in kept.items():
+        add(split, on_whole, *tree.joined(batches))
+
+    def scalar(value: Tensor | int) -> Tensor:
+        if isinstance(value, Tensor):  # A metric may return its number on the host.
+            return value.to(device, torch.float64)
+        return torch.full((), value, dtype=torch.float64, device=device)
+
+    keys = [(split, name) for split in objective.splits for name in objective.metrics]
+    return [torch.stack([scalar(each.get(key, 0)) for key in keys]) for each in (totals, counts)]
+
+
+def measure(replica: Replica, weights: Weights) -> dict[str, float]:
+    """Every metric, for weights that need not lie in any subspace."""
+    objective, splits, given = replica.objective, replica.splits, list(weights)
+    source = splits.get(objective.batchnorm_split or "")
+    predictions = reference(replica, lambda: given, splits, None, source)
+    totals, counts = (t.cpu().numpy() for t in add_up(objective, predictions, replica.device))
+    values = Tally(totals, counts, objective.is_mean).values
+    return dict(zip(objective.columns, values.tolist(), strict=True))

@@ -1,0 +1,86 @@
+"""Moves a model from point to point without restoring all of it, where that comes to the same."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from landscape_service.core.subspace import Subspace
+from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.replica import Replica, Weights
+from landscape_service.objective.snapshot import Snapshot
+from landscape_service.torch_internals import copy_all, version
+
+_SMALL = 1 << 16  # Entries. Copying such a tensor back costs less than finding out whether to.
+
+
+class StandingWeights:
+    def __init__(self, replica: Replica, subspace: Subspace, row: Tensor) -> None:
+        """`row` is a point at which to see whether `.to()` and `.eval()` touch the weights."""
+        self._replica, self._subspace = replica, subspace
+        replica.load(subspace.weights(row))
+        self._snapshot, self._loads = Snapshot(replica.objective.modules), replica.loads
+        moving = {id(replica.tensors[name]) for name in subspace.stacks}
+        still = [tensor for tensor in self._snapshot.tensors if id(tensor) not in moving]
+        if not (
+            all(id(tensor) in replica.originals for tensor in still)
+            and all(map(self._is_original, still))
+            and all(_equal(replica.tensors[name], w) for name, w in subspace.weights(row))
+        ):
+            raise Refusal("the model derives tensors from its weights outside its forward pass")
+        self._small = [tensor.data for tensor in still if tensor.numel() <= _SMALL]
+        self._backups = [tensor.clone() for tensor in self._small]
+        self._large = [tensor for tensor in still if tensor.numel() > _SMALL]
+        self._versions = list(map(version, self._large))
+        self._memory = {name: replica.tensors[name].data for name in subspace.stacks}
+        self._products = {
+            name: (stack.reshape(len(stack), -1).T, self._memory[name].view(-1))
+            for name, stack in subspace.stacks.items()
+            if self._memory[name].is_contiguous() and name not in subspace.logarithmic
+        }
+        self._dtypes = {stack.dtype for stack in subspace.stacks.values()}
+
+    def _is_original(self, tensor: Tensor) -> bool:
+        return _equal(tensor, self._replica.originals[id(tensor)].to(tensor))
+
+    def reset(self) -> None:
+        """Undo what forward passes did: what they cached or counted belongs to the last point."""
+        is_stale, self._loads = self._loads != self._replica.loads, self._replica.loads
+        if is_stale or not self._snapshot.is_current():
+            self._snapshot.restore()
+        copy_all(self._small, self._backups)
+        for index, tensor in enumerate(self._large):
+            if is_stale or version(tensor) != self._versions[index]:
+                tensor.data.copy_(self._replica.originals[id(tensor)])
+                self._versions[index] = version(tensor)
+
+    def move_to(
+        self, row: Tensor, names: Collection[str] | None = None, statistics: Weights = ()
+    ) -> None:
+        """Write one point's weights, or those in `names`, always from the origin."""
+        self.reset()
+        rows = {dtype: row.to(dtype) for dtype in self._dtypes}
+        for name in self._memory if names is None else names:
+            if name in self._products:
+                matrix, flat = self._products[name]
+                torch.mv(matrix, rows[matrix.dtype], out=flat)
+            else:
+                self._memory[name].copy_(self._subspace.weight(name, row))
+        self.write(statistics)
+
+    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
+        for name, value in values:
+            self._replica.tensors[name].data.copy_(value)
+
+    def require_no_hidden_writes(self) -> None:
+        """After a pass: some kernels, and `.data`, write to a tensor and leave its version."""
+        self.reset()
+        if not all(map(self._is_original, self._large)):
+            raise Refusal("the model writes to weights that do not move")
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    first, second = first.detach().to_dense(), second.to_dense()
+    return first.shape == second.shape and (
+        torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+    )

@@ -1,0 +1,124 @@
+"""Gets the workers onto one plan, and verifies it on all the data at the check point."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from landscape_service.core.grid import Grid, Integers, levels
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.feed import batch_count
+from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.verify import OFF_CENTRE
+from landscape_service.sweeps import task as on_worker
+from landscape_service.sweeps.task import ANY_HARDWARE, Prepared, Task
+from landscape_service.workers.client import Client
+from landscape_service.workers.scheduler import Computation, Speed, WorkersDied
+
+_CHECK_NODES = 17
+_CHECK_ATTEMPTS = 3
+
+
+class Evaluation:
+    def __init__(
+        self,
+        client: Client,
+        task: Task,
+        points: int,
+        earlier: Mapping[str, Any],
+        workers: int | None = None,
+        is_dry: bool = False,
+    ) -> None:
+        """One worker plans for a share of `points`. `earlier` are a store's plans, by hardware.
+
+        A dry run asks no autoscaler for the nodes that those points would need.
+        """
+        self.client, self.task, self._points = client, task, 0 if is_dry else points
+        self._prepare = client.bound(on_worker.prepare, task)
+        self._share = math.ceil(points / (workers or client.scheduler.workers))
+        self._fatal: dict[int, str] = {}
+        self.verified: dict[str, Choice] = {}
+        """The plans that agreed with the reference on all the data, by hardware."""
+        why = "chosen earlier on like hardware, and checked again"
+        known = {
+            name: Choice(plan, why, math.nan)
+            for name, record in earlier.items()
+            if points and (plan := Plan(**record["plan"])) != Plan()
+        }
+        try:
+            self.first = self._plan(known)
+        except WorkersDied:  # Planning visits the corners, and one of them may be fatal.
+            self._share = 0
+            self.first = self._plan({})
+
+    def _plan(self, known: Mapping[str, Choice]) -> Prepared:
+        call = self._prepare, None, known, self._share, False
+        prepared: Prepared = self.client.once(Computation(lambda _: call))
+        return prepared
+
+    def _computation(
+        self, function: Callable[..., Any], known: Mapping[str, Choice], points: int
+    ) -> Computation:
+        objective = self.client.objective
+        return Computation(
+            lambda tile: (function, tile.cells, tile.batches),
+            lambda: (self._prepare, self.first, dict(known), points, True),
+            lambda ready: Speed(ready.choice.seconds_per_point, ready.choice.plan.points),
+            batch_count(objective.splits) if objective.is_divisible else 1,
+            fatal=self._fatal,
+            describe=self.task.grid.describe,
+        )
+
+    def check(self, cell: int | None = None) -> tuple[int, Tally]:
+        """The reference's tally at `cell`, or else at the first check cell that workers survive."""
+        cells = (
+            check_cells(self.task.grid, self.task.subspace.space.centre) if cell is None else [cell]
+        )
+        choice = self.first.choice
+        computation = self._computation(on_worker.check, {ANY_HARDWARE: choice}, 0)
+        computation.points_to_follow = self._points
+        for each in itertools.islice(cells, _CHECK_ATTEMPTS):
+            for _, found in list(self.client.scheduler.run(computation, [np.array([each])], 1)):
+                if found.plans == {choice.plan}:
+                    self.verified[self.first.hardware] = choice
+                return each, found.tally
+        raise computation.give_up()
+
+    def computation(self, function: Callable[..., Any] = on_worker.evaluate) -> Computation:
+        """A worker on other hardware, or after a failed check, plans and verifies by itself."""
+        computation = self._computation(function, self.verified, self._share)
+        speed = computation.on_setup
+
+        def on_setup(ready: Prepared) -> Speed:
+            self.verified.setdefault(ready.hardware, ready.choice)
+            return speed(ready)
+
+        computation.on_setup = on_setup
+        return computation
+
+    def records(self) -> dict[str, Any]:
+        """The plans as a store keeps them."""
+        return {
+            name: {"path": str(choice.plan), "reason": choice.reason, "plan": asdict(choice.plan)}
+            for name, choice in self.verified.items()
+        }
+
+
+def check_cells(grid: Grid, centre: list[float]) -> Iterator[int]:
+    """Cells of a coarse level, which any run measures, best first for a check point."""
+    least = np.minimum(grid.shape, _CHECK_NODES)
+    nodes = next(kept for kept in levels(grid.shape) if (list(map(len, kept)) >= least).all())
+    cells = grid.cells(*np.ix_(*nodes)).ravel()
+    ranks = unfitness(grid, centre, cells)
+    yield from cells[np.argsort(ranks, kind="stable")].tolist()
+
+
+def unfitness(grid: Grid, centre: list[float], cells: Integers) -> Any:
+    """A check point lies a little off the middle, and where every direction counts."""
+    spans = np.maximum(np.array(grid.shape) - 1, 1)
+    distance = np.abs(np.stack(grid.indices(cells), axis=1) / spans - OFF_CENTRE).sum(1)
+    steps = np.array([(axis.max - axis.min) / max(axis.points - 1, 1) for axis in grid.axes])
+    return distance + 2 * (np.abs(grid.coordinates(cells) - centre) <= steps / 4).sum(1)

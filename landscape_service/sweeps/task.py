@@ -1,0 +1,190 @@
+"""What a worker does for a sweep."""
+
+import math
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from landscape_service.core.errors import JobError, RunError, WrongWorker, listed, user_traceback
+from landscape_service.core.grid import Floats, Grid, Integers
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.device import hardware, is_device_fault
+from landscape_service.evaluate.evaluator import Evaluator, PointError
+from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.verify import probe_points, reproduces
+from landscape_service.workers.worker import Worker
+
+ANY_HARDWARE = "*"
+_BLOCK = 1 << 15  # Coordinates are made in blocks that stay in the cache.
+
+
+@dataclass(frozen=True)
+class Task:
+    subspace: Subspace
+    grid: Grid
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def probes(self) -> Floats:
+        return probe_points([(axis.min, axis.max) for axis in self.grid.axes])
+
+    @property
+    def centre(self) -> Floats:
+        return np.array(self.subspace.space.centre)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    hardware: str
+    device: str
+    choice: Choice
+    tolerance: float
+    """How far two right evaluations may differ."""
+    first_batches: dict[str, float] | None
+    """The metrics on each split's first batch at one point. Later workers must reproduce them."""
+    at_origin: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    tally: Tally
+    plans: frozenset[Plan]
+    """Those that were still in use afterwards."""
+
+    def __add__(self, other: "Checked") -> "Checked":
+        return Checked(self.tally + other.tally, self.plans | other.plans)
+
+
+@dataclass
+class _Held:
+    task: Task
+    evaluator: Evaluator
+    rough_cost: float = math.nan
+    first_batches: dict[str, float] | None = None
+    at_origin: dict[str, float] | None = None
+
+
+def prepare(
+    worker: Worker,
+    task: Task,
+    standard: Prepared | None,
+    known: Mapping[str, Choice],
+    points: int,
+    on_all_data: bool,
+) -> Prepared | WrongWorker:
+    """Take the plan that is `known` for this hardware, or else choose one for `points` points.
+
+    `standard` is what the first worker found.
+    """
+    name, held = hardware(worker.replica.device), worker.held
+    if not (isinstance(held, _Held) and held.task.key == task.key):
+        worker.held = None  # Its memory is about to be needed.
+        held = _Held(task, Evaluator(worker.replica, task.subspace, task.probes))
+        if wrong := _compare(worker, held, standard):
+            return wrong
+        worker.held = held
+    evaluator, choice = held.evaluator, known.get(name) or known.get(ANY_HARDWARE)
+    is_settled = choice and (
+        choice.plan == evaluator.choice.plan or evaluator.try_to_adopt(choice.plan, choice.reason)
+    )
+    if points and not is_settled:
+        evaluator.tune(points, on_all_data)
+    ours = evaluator.choice
+    cost = held.rough_cost if math.isnan(ours.seconds_per_point) else ours.seconds_per_point
+    ours = Choice(ours.plan, choice.reason if choice and is_settled else ours.reason, cost)
+    device = worker.replica.device.type
+    return Prepared(name, device, ours, evaluator.tolerance, held.first_batches, held.at_origin)
+
+
+def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWorker | None:
+    objective, task = worker.replica.objective, held.task
+    who, expected = (
+        f"A worker on {hardware(worker.replica.device)}",
+        standard and standard.first_batches,
+    )
+
+    def named(tally: Tally) -> dict[str, float]:
+        return dict(zip(objective.columns, tally.values[0].tolist(), strict=True))
+
+    try:
+        started = time.perf_counter()
+        found = held.evaluator.on_first_batches(task.probes[0])
+        held.rough_cost = (time.perf_counter() - started) * max(map(len, objective.splits.values()))
+        held.first_batches = named(found)
+        if standard is None:
+            held.at_origin = named(held.evaluator.on_first_batches(task.centre))
+            expected = named(held.evaluator.on_first_batches(task.probes[0]))
+    except PointError as error:
+        if is_device_fault(error):
+            raise
+        if not expected:
+            return None  # It comes up again at a point of the grid, which says where.
+        cause = user_traceback(error.__cause__ or error)
+        return WrongWorker(f"{who} failed at a point where another did not:\n{cause}\n")
+    is_alike = standard is None or standard.hardware == hardware(worker.replica.device)
+    if (
+        expected
+        and not reproduces(found, list(expected.values()), held.evaluator.tolerance, is_alike).all()
+    ):
+        if standard:
+            return WrongWorker(
+                f"{who} got {held.first_batches} at a point where the first got {expected}. Check "
+                "their hardware, and that their libraries are the same."
+            )
+        raise JobError(
+            f"Evaluating one point twice gave {held.first_batches} and then {expected}. The model "
+            "or loss keeps state outside its modules, or has a random generator of its own. Remove "
+            "that, or draw from torch's global generator, which is seeded at every point."
+        )
+    still = task.subspace.space.facts.get("zero_weights")
+    if still and held.first_batches == held.at_origin:
+        raise JobError(
+            f"The picture would be flat: {listed(still, 2)} are all zero, as in an untrained "
+            'adapter, so they stay put and the loss does not change. Set normalize = "unit".'
+        )
+    return None
+
+
+@contextmanager
+def _located(grid: Grid, cells: Integers) -> Iterator[None]:
+    try:
+        yield
+    except PointError as error:
+        point, cause = grid.describe(cells[error.index]), error.__cause__ or error
+        raise RunError(f"Evaluation failed at {point}:\n{user_traceback(cause)}") from cause
+
+
+def check(worker: Worker, cells: Integers, span: range | None) -> Checked:
+    grid, evaluator = worker.held.task.grid, worker.held.evaluator
+    with _located(grid, cells):
+        tally = evaluator.check(grid.coordinates(cells)[0], span)
+    return Checked(tally, frozenset([evaluator.choice.plan]))
+
+
+def evaluate(worker: Worker, cells: Integers, span: range | None) -> Tally:
+    grid, evaluator = worker.held.task.grid, worker.held.evaluator
+    step, tallies = max(_BLOCK, evaluator.choice.plan.points), []
+    for start in range(0, len(cells), step):
+        with _located(grid, block := cells[start : start + step]):
+            tallies.append(evaluator(grid.coordinates(block), span))
+    return Tally.stacked(tallies)
+
+
+def evaluate_origin(worker: Worker, _: Integers, span: range | None) -> Tally:
+    held: _Held = worker.held
+    try:
+        return held.evaluator(held.task.centre[None], span)
+    except PointError as error:
+        cause = error.__cause__ or error
+        raise JobError(f"Evaluation failed at the origin:\n{user_traceback(cause)}") from cause
+
+
+def time_points(worker: Worker, cells: Integers, span: range | None) -> float:
+    started = time.perf_counter()
+    evaluate(worker, cells, span)
+    return time.perf_counter() - started

@@ -1,0 +1,140 @@
+"""One run of a training job: the driver's part, which loads it and saves what a worker reports."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from landscape_service.console.progress import progress_display
+from landscape_service.core.errors import RunError, blame
+from landscape_service.job.data import fixed_data
+from landscape_service.job.identity import training_identity
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.training_schema import CurveTable, TrainJob
+from landscape_service.objective.batches import draw
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.seeding import seeded
+from landscape_service.store.location import Location
+from landscape_service.training import loop
+from landscape_service.training.curve import CurveTraining, require_distinct_ends
+from landscape_service.training.fge import FastGeometricEnsembling
+from landscape_service.training.folder import TrainingFolder, training_folder
+from landscape_service.workers.client import Client
+from landscape_service.workers.launch import Launcher
+from landscape_service.workers.scheduler import Call, Computation
+
+log = logging.getLogger(__name__)
+
+
+def run_training(
+    loaded: LoadedJob[TrainJob], location: Location, launcher: Launcher, overwrite: bool
+) -> None:
+    job, loaders, ends = loaded.job, loaded.given.loaders, _load_ends(loaded)
+    moving = _trained_names(loaded)
+    if ends:
+        require_distinct_ends(loaded.model, ends, moving)
+    with seeded(), blame("Reading data.train"):
+        loop.require_repeatable(loaders["train"].call(), job.train.epochs)
+    data = fixed_data({"train": loaders["train"]}, None)
+    batches = data.splits.pop("train")
+    epochs = loop.Epochs(job.train.epochs, len(batches), job.train.seed)
+    if job.is_evaluated:
+        others = {name: draw(each.call, name) for name, each in loaders.items() if name != "train"}
+        objective = loaded.objective({"train": batches, **others})
+    else:
+        objective = loaded.objective({"train": batches[:1]}, "stored")
+    del batches
+    identity = training_identity(loaded, data, ends, moving)
+    training = loop.Training(
+        _method(job, ends, moving, epochs), job.train.momentum, epochs, job.is_evaluated
+    )
+    with launcher.client(objective, 1) as client:
+        start = client.bound(loop.start, training)  # Tries the model before anything is written.
+        with training_folder(location, identity, overwrite) as folder:
+            _follow(client, start, epochs, loaders["train"].call, folder)
+
+
+def _follow(
+    client: Client,
+    start: Callable[..., None],
+    epochs: loop.Epochs,
+    make_loader: Callable[[], Any],
+    folder: TrainingFolder,
+) -> None:
+    attempts: Counter[int] = Counter()
+    with progress_display("steps") as progress:
+
+        def setup() -> Call:
+            """For the first worker, and for any that replaces it."""
+            first = saved["epoch"] if (saved := folder.progress()) else 0
+            attempts[first] += 1
+            if attempts[first] > client.retries + 1:
+                raise RunError(
+                    f"Workers kept dying in epoch {first + 1}. Fix the cause, such as too little "
+                    "memory, and run the job again."
+                )
+            if saved:
+                log.info("Resuming: %d of %d epochs are done.", first, epochs.count)
+            progress.begin(first * epochs.steps, epochs.count * epochs.steps)
+            with seeded(), blame("Reading data.train"):
+                loader = epochs.loader(make_loader, first) if first < epochs.count else ()
+            return (partial(_with_arguments, start, loader, saved),)
+
+        computation, report = Computation(lambda _: (loop.advance,), setup), loop.Report()
+        while not report.is_last:
+            report = client.once(computation)
+            for name, contents in report.files.items():
+                folder.write(name, contents)
+            if report.progress:
+                folder.save_progress(report.progress)
+            if report.message:
+                log.info("%s", report.message)
+            progress.advance(report.steps)
+            progress.show()
+
+
+def _with_arguments(start: Callable[..., None], loader: Any, saved: Any, worker: Any) -> None:
+    start(worker, loader, saved)
+
+
+def _load_ends(loaded: LoadedJob[TrainJob]) -> list[dict[str, Any]]:
+    """Those of a curve. The model is left at the first."""
+    if not isinstance(table := loaded.job.train, CurveTable):
+        return []
+    given = [loaded.read_state(loaded.inputs.path(path)) for path in table.endpoints]
+    parameters = dict(loaded.model.named_parameters())
+    ends = [
+        {n: p.detach().clone() for n, p in parameters.items() if n not in end} | end
+        for end in given
+    ]
+    loaded.load_state(ends[0])
+    return ends
+
+
+def _trained_names(loaded: LoadedJob[TrainJob]) -> list[str]:
+    """FGE goes on with the user's own training, so by default it leaves frozen weights alone."""
+    names = list(loaded.origin())
+    if loaded.job.train.kind == "fge" and loaded.job.model.vary is None:
+        return [name for name in names if loaded.model.get_parameter(name).requires_grad] or names
+    return names
+
+
+def _method(
+    job: TrainJob, ends: list[dict[str, Any]], moving: list[str], epochs: loop.Epochs
+) -> Callable[[Objective], loop.Method]:
+    table = job.train
+    common: dict[str, Any] = {"moving": moving, "weight_decay": table.weight_decay}
+    if isinstance(table, CurveTable):
+        return partial(
+            CurveTraining,
+            kind=table.kind,
+            ends=ends,
+            bends=table.bends,
+            lr=table.lr,
+            steps=epochs.count * epochs.steps,
+            interpolate=job.batchnorm == "interpolate",
+            **common,
+        )
+    cycle = table.cycle_epochs * epochs.steps
+    return partial(FastGeometricEnsembling, high=table.lr1, low=table.lr2, cycle=cycle, **common)

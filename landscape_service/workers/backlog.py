@@ -1,0 +1,85 @@
+"""The work that waits for a worker, and the parts of points that wait for the rest."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from landscape_service.core.grid import Integers
+
+_SUSPECTS_PER_SPLIT = 16
+
+
+@dataclass(eq=False)
+class Tile:
+    """Points x a range of batches. With no range it has them all; with one, a single point."""
+
+    cells: Integers
+    batches: range | None = None
+    losses: int = 0
+    """How many workers were lost while they evaluated this single point."""
+
+
+class Backlog:
+    def __init__(self, cells: Iterable[Integers] = (), count: int = 0, batches: int = 1) -> None:
+        """`cells` is read only as far as it is needed, and holds about `count` cells in all."""
+        self._source = (block for block in cells if len(block))
+        self._block = next(self._source, None)
+        self._batches = batches
+        self._returned: deque[Tile] = deque()
+        self._parts: dict[int, tuple[int, Any]] = {}
+        self.points = float(count)
+
+    def __bool__(self) -> bool:
+        return self._block is not None or bool(self._returned)
+
+    def size(self, tile: Tile) -> float:
+        """In points."""
+        return len(tile.batches) / self._batches if tile.batches else len(tile.cells)
+
+    def take(self, points: float) -> Tile:
+        """Less than one point is some of a point's batches."""
+        tile = (
+            self._returned.popleft() if self._returned else Tile(self._fresh(max(int(points), 1)))
+        )
+        batches, wanted = tile.batches or range(self._batches), math.ceil(points * self._batches)
+        if len(tile.cells) == 1 and wanted < len(batches):
+            self._returned.appendleft(Tile(tile.cells, batches[wanted:], tile.losses))
+            tile = Tile(tile.cells, batches[:wanted], tile.losses)
+        self.points -= self.size(tile)
+        return tile
+
+    def _fresh(self, count: int) -> Integers:
+        parts = []
+        while count and self._block is not None:
+            parts.append(self._block[:count])
+            rest, count = self._block[count:], count - len(parts[-1])
+            self._block = rest if len(rest) else next(self._source, None)
+        return np.concatenate(parts)
+
+    def give_back(self, tile: Tile) -> None:
+        self._returned.append(tile)
+        self.points += self.size(tile)
+
+    def give_back_in_parts(self, tile: Tile) -> None:
+        """If one of its points kills workers, that point is soon alone in a tile."""
+        for cells in np.array_split(tile.cells, min(len(tile.cells), _SUSPECTS_PER_SPLIT)):
+            self.give_back(Tile(cells, tile.batches, tile.losses + (len(tile.cells) == 1)))
+
+    def abandon(self, cell: int) -> None:
+        for tile in [tile for tile in self._returned if tile.cells[0] == cell]:
+            self._returned.remove(tile)
+            self.points -= self.size(tile)
+
+    def completed(self, tile: Tile, result: Any) -> list[tuple[Integers, Any]]:
+        """The tile's points with their result, once all their batches are in."""
+        if tile.batches:
+            done, earlier = self._parts.pop(cell := int(tile.cells[0]), (0, None))
+            done, result = done + len(tile.batches), earlier + result if done else result
+            if done < self._batches:
+                self._parts[cell] = done, result
+                return []
+        return [(tile.cells, result)]

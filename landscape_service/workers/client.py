@@ -1,0 +1,135 @@
+"""The driver's hold on its workers. Whatever runs the model goes through here."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from landscape_service.core.errors import blame
+from landscape_service.core.grid import Floats
+from landscape_service.evaluate.curvature import hessian_product
+from landscape_service.evaluate.reference import measure
+from landscape_service.objective.objective import Inferred, Objective
+from landscape_service.workers.backlog import Tile
+from landscape_service.workers.pool import Pool
+from landscape_service.workers.scheduler import Call, Computation, Scheduler
+from landscape_service.workers.worker import Worker
+
+_USUAL_PRODUCTS = 40
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class Client:
+    """Workers start when they are first needed, so that a bad input is reported before."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        start: Callable[[Objective], Pool],
+        retries: int,
+        most_workers: int,
+    ) -> None:
+        self._given, self._start, self.retries = objective, start, retries
+        self._most_workers = most_workers
+        self._pool: Pool | None = None
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.close()
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        self._pool = self._start(self._given)
+        return Scheduler(self._pool, self.retries, self._most_workers)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """With all that trying the model shows."""
+        inferred: Inferred = self.once(Computation(lambda _: (_infer,)))
+        for note in inferred.notes:
+            log.info("%s", note)
+        return replace(self._given, tried=inferred)
+
+    def bound(self, function: Callable[..., Result], *args: Any) -> Callable[..., Result]:
+        """`function(worker, *args, ...)`, for any worker, also one that has not tried the model."""
+        return partial(_knowing, self.objective.inferred, function, args)
+
+    def once(self, computation: Computation) -> Any:
+        """The result for a single point."""
+        found = list(self.scheduler.run(computation, [np.zeros(1, dtype=np.int64)], 1))
+        if not found:
+            raise computation.give_up()
+        return found[0][1]
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        bound = self.bound(function, *args)
+        result: Result = self.once(Computation(lambda _: (bound,)))
+        return result
+
+    def map(
+        self, function: Callable[..., Result], arguments: Callable[[int], Call], count: int
+    ) -> Iterator[Result]:
+        """In order. Each item's arguments are made only when a worker is free for them."""
+
+        inferred = self.objective.inferred
+
+        def call(tile: Tile) -> Call:
+            return (partial(_knowing, inferred, function, arguments(int(tile.cells[0]))),)
+
+        computation, following = Computation(call, largest_tile=1), 0
+        early: dict[int, Result] = {}
+        for cells, result in self.scheduler.run(computation, [np.arange(count)], count):
+            early[int(cells[0])] = result
+            while following in early:
+                yield early.pop(following)
+                following += 1
+        if computation.fatal:
+            raise computation.give_up()
+
+    def measure(
+        self, state: Callable[[int], Mapping[str, Tensor]], count: int
+    ) -> Iterable[dict[str, float]]:
+        """Every metric for each of some checkpoints."""
+        return self.map(_measure, lambda index: (state(index),), count)
+
+    def hessian(self, names: Sequence[str], split: str) -> Callable[[Floats], Floats]:
+        """The product with the Hessian of a split's loss, whose batches the workers share."""
+        batches = len(self.objective.splits[split]) if self.objective.is_divisible else 1
+        computation = Computation(lambda _: (), batches=batches, points_to_follow=_USUAL_PRODUCTS)
+
+        def product(vector: Floats) -> Floats:
+            bound = self.bound(_hessian_product, names, split, vector)
+            computation.call = lambda tile: (bound, tile.batches)
+            return np.asarray(self.once(computation).values[0])
+
+        return product
+
+
+def _infer(worker: Worker) -> Inferred:
+    return worker.replica.infer()
+
+
+def _knowing(
+    inferred: Inferred, function: Callable[..., Any], bound: Call, worker: Worker, *args: Any
+) -> Any:
+    worker.replica.use(inferred)
+    return function(worker, *bound, *args)
+
+
+def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
+    with blame("Evaluating a checkpoint"):
+        return measure(worker.replica, worker.replica.known(state))
+
+
+def _hessian_product(worker: Worker, *args: Any) -> Any:
+    return hessian_product(worker.replica, *args)

@@ -1,0 +1,101 @@
+"""Chooses where workers run: in this process, on an embedded Ray, or on a cluster that exists.
+
+Torch and Ray are imported late, so that an embedded cluster starts while they load.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from landscape_service.core.errors import JobError
+from landscape_service.core.execution import Execution
+from landscape_service.workers.embedded import EmbeddedCluster
+
+if TYPE_CHECKING:
+    from landscape_service.objective.objective import Objective
+    from landscape_service.workers.client import Client
+    from landscape_service.workers.pool import Pool
+    from landscape_service.workers.resources import Shape
+
+
+@dataclass(frozen=True)
+class Launcher:
+    execution: Execution
+    inline: bool
+    address: str | None
+    embedded: EmbeddedCluster | None
+    folder: Path | None
+    held: ExitStack
+
+    def client(self, objective: "Objective", most_workers: int, shared: int = 0) -> "Client":
+        """`shared` is the size of what else the workers will be sent, such as directions."""
+        from landscape_service.workers.client import Client
+
+        def start(objective: "Objective") -> "Pool":
+            from landscape_service.workers.inline import InlinePool
+
+            if self.inline:
+                return InlinePool(objective, self.execution)
+            return self._ray_pool(objective, shared)
+
+        return Client(objective, start, self.execution.retries, most_workers)
+
+    def _ray_pool(self, objective: "Objective", shared: int) -> "Pool":
+        from landscape_service.objective.user_code import CodeBundle
+        from landscape_service.workers import resources, sizing
+        from landscape_service.workers.actor import Settings
+        from landscape_service.workers.connection import connected
+        from landscape_service.workers.ray_pool import RayPool
+        from landscape_service.workers.transfer import SentObjective
+
+        workers, home = self.execution.workers, None
+        if self.embedded:
+            shared += sizing.model_bytes(objective)
+            workers, cpus, gpus = sizing.local_workers(self.execution, objective, shared)
+            environment = {**self.embedded.environment, "RAY_ADDRESS": None}
+            self.held.enter_context(connected(self.embedded.address(), environment))
+            shape, share, home = resources.Shape(cpus, gpus), 1 / workers, str(Path.home())
+        else:
+            if not _is_connected():
+                self.held.enter_context(connected(self.address or "auto", {}))
+            shape = self._shape_on_cluster(sizing.process_bytes(objective))
+            share = 1 / max(1, *map(shape.fitting, resources.present_nodes()))
+        settings = Settings(math.ceil(shape.cpus), shape.gpus > 0, shape.gpus or share, home)
+        sent = SentObjective.of(objective, CodeBundle.of(self.folder))
+        return RayPool(sent, shape, settings, workers, self.execution.node_timeout)
+
+    def _shape_on_cluster(self, memory: int) -> "Shape":
+        from landscape_service.workers.resources import Shape, largest
+
+        gpus = self.execution.gpus_per_worker
+        if gpus is None:  # A cluster with nothing to compute on can only mean nodes to come.
+            gpus = float(bool(largest("GPU")) or not largest("CPU"))
+            if not gpus and self.address:
+                raise JobError(
+                    "The cluster has no GPU in sight. Set execution.gpus_per_worker: 1 to wait for "
+                    "GPU nodes, or 0 to run on its CPUs."
+                )
+        return Shape(self.execution.cpus_per_worker or 1, gpus, memory)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextmanager
+def launcher(
+    execution: Execution, address: str | None, inline: bool, folder: Path | None
+) -> Iterator[Launcher]:
+    """Uses `address`; else this process's own connection, if it has one; else an embedded Ray."""
+    if inline and address:
+        raise JobError("--inline uses no cluster, so it cannot go with --address.")
+    with ExitStack() as held:
+        embedded = None
+        if not (inline or address or _is_connected()):
+            embedded = EmbeddedCluster(execution.logical_cpus())
+            held.callback(embedded.stop)
+        yield Launcher(execution, inline, address, embedded, folder, held)

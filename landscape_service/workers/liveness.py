@@ -1,0 +1,11 @@
+"""Runs beside a quiet worker. It imports little, so that it starts quickly on a busy node."""
+
+import psutil
+
+
+def is_running(pid: int) -> bool:
+    """Computing or waiting, as opposed to stopped, or stuck in the kernel with no progress."""
+    process = psutil.Process(pid)
+    if process.status() == psutil.STATUS_DISK_SLEEP:
+        return bool(process.cpu_percent(interval=1.0) > 1)
+    return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)

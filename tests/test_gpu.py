@@ -1,0 +1,324 @@
+"""Every kind of job on a GPU, against the same job on the CPU.
+
+The GPU is the machine's own if it has one, which `make gpu` insists on, and else a simulated one.
+"""
+
+import json
+from contextlib import nullcontext
+from dataclasses import replace
+
+import nets
+import numpy as np
+import pytest
+import torch
+from servers import HAS_GPU, Cluster
+from simulated_gpu import simulated_gpu
+from support import CLASSIFIER, assert_bowl, cli, seeded
+from test_paths import PLANS, POINTS, accepted_plans, evaluating, images, network
+from torch import nn
+from torch.nn import functional as F
+
+from landscape_service import (
+    compute_loss_surface_2d,
+    create_random_direction,
+    ensemble,
+    run,
+    sweep,
+    train,
+)
+from landscape_service.evaluate.plan import Plan
+
+SMALL = {"x": (-0.5, 0.5, 3), "y": (-0.5, 0.5, 3)}
+only_simulated = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's gauges")
+
+
+def gpu(**options):
+    return nullcontext() if HAS_GPU else simulated_gpu(**options)
+
+
+def assert_same(found, expected):
+    for name in json.loads(expected.attrs["metrics"]):
+        np.testing.assert_allclose(found[name], expected[name], rtol=2e-4, atol=1e-6, err_msg=name)
+
+
+MODELS = """
+import lightning, nets, transformers
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.scale = nets.batchnorm_net(), torch.linspace(1, 2, 4)
+
+    def forward(self, x):
+        nets.note_device(x)
+        return self.net(x * self.scale + torch.ones(4, device=self.device))
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.GRU(1, 5, batch_first=True), nn.Linear(5, 3)
+
+    def forward(self, x, lengths):
+        nets.note_device(x)
+        self.rnn.flatten_parameters()
+        packed = nn.utils.rnn.pack_padded_sequence(x[..., None], lengths, True, False)
+        return self.head(self.rnn(packed)[1][0])
+
+def ragged():
+    return [(x, 1 + torch.arange(len(x)) % 4, y) for x, y in nets.batches()]
+
+def gpt2():
+    sizes = dict(n_layer=1, n_head=2, n_embd=8, vocab_size=23, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.5, **sizes))
+    model.lm_head.register_forward_pre_hook(lambda _, given: nets.note_device(given[0]))
+    return model
+
+def tokens():
+    return [dict.fromkeys(["input_ids", "labels"], torch.randint(23, (n, 6))) for n in (3, 2)]
+
+def hits(outputs, targets):
+    return (outputs.argmax(1) == targets).sum().item()
+
+def slope(model, batch):
+    x = batch[0].requires_grad_()
+    return torch.autograd.grad(model(x)[:, 0].sum(), x)[0].square().mean()
+"""
+BASE = CLASSIFIER | {
+    "code": MODELS,
+    "model": {"call": "mine:Task"},
+    "data": {
+        "test": {"call": "nets:batches"},
+        "train": {"call": "nets:batches", "args": {"seed": 1}},
+    },
+}
+PLANE = {"x": {"points": 3}, "y": {"points": 3}}
+CURVE = {"kind": "bezier", "endpoints": ["e0.pt", "e1.pt"], "epochs": 2, "lr": 0.1}
+SWEEPS = {
+    "random": {"metrics": {"hits": {"call": "mine:hits"}}},
+    "file": {
+        "space": {"kind": "file", "paths": ["e0.pt", "e1.pt"]},
+        "numerics": {"batchnorm": "stored"},
+    },
+    "parameters": {"space": {"kind": "parameters", "names": ["net.0.bias[0]", "net.4.bias[1]"]}},
+    "checkpoints": {
+        "space": {"kind": "checkpoints", "paths": ["e0.pt", "e1.pt", "e2.pt"]},
+        "grid": PLANE,
+        "numerics": {"batchnorm": "interpolate"},
+    },
+    "pca": {"space": {"kind": "pca", "paths": "e?.pt"}, "grid": PLANE},
+    "hessian": {"space": {"kind": "hessian"}},
+    "gradients": {"loss": None, "measure": {"call": "mine:slope", "gradients": True}},
+    "class weights": {"loss": {"call": "torch.nn:CrossEntropyLoss", "args": {"weight": [1, 2, 9]}}},
+    "lengths": {"model": {"call": "mine:Packed"}, "data": {"test": {"call": "mine:ragged"}}},
+    "hugging face": {
+        "model": {"call": "mine:gpt2"},
+        "data": {"test": {"call": "mine:tokens"}},
+        "loss": None,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def gpu_cluster():
+    running = Cluster()
+    try:
+        running.add_node(cpus=2, gpus=1)
+        yield running
+    finally:
+        running.close()
+
+
+@pytest.fixture(params=["inline", "on Ray"])
+def both(request, folder, monkeypatch):
+    """Calls `function(job)` on the CPU and then on the GPU, and returns both results."""
+    for seed in range(4):
+        state = {f"net.{k}": v for k, v in seeded(nets.batchnorm_net, seed).state_dict().items()}
+        torch.save(state, folder.path / f"e{seed}.pt")
+    where = {}
+    if request.param == "on Ray":
+        cluster = request.getfixturevalue("gpu_cluster")
+        where = {"address": cluster.address}
+        for name, value in cluster.client_environment.items():
+            monkeypatch.setenv(name, value)
+
+    def both(function, **tables):
+        job, inline = folder.write(**BASE | tables), {"inline": True} if function is run else {}
+        cpu = {"execution.gpus_per_worker": 0, "output": folder.path / f"{function.__name__}-cpu"}
+        expected = function(job, settings=cpu, **inline)
+        assert folder.devices() == {"cpu"}
+        with nullcontext() if where else gpu():
+            found = function(
+                job, settings={"output": folder.path / function.__name__}, **where or inline
+            )
+        assert folder.devices() == {"cuda"}
+        return found, expected
+
+    return both
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep(both, name):
+    assert_same(*both(run, **SWEEPS[name]))
+
+
+def test_training_a_curve_sweeping_it_and_its_ensemble(both, folder):
+    quiet = {
+        "code": MODELS.replace("torch.linspace(1, 2, 4)", "torch.ones(4); self.net[3].p = 0.0")
+    }
+    places = both(train, grid=None, train=CURVE, **quiet)
+    found, expected = (torch.load(f"{place}/curve.pt")["nodes"] for place in places)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert_same(
+        *both(run, space={"kind": "curve", "path": "train"}, grid={"x": {"points": 4}}, **quiet)
+    )
+    found, expected = both(ensemble, grid=None, ensemble={"curve": "train", "points": 3}, **quiet)
+    assert found["ensemble"] == pytest.approx(expected["ensemble"], rel=1e-4)
+    fge = {"kind": "fge", "epochs": 2, "lr1": 0.1, "lr2": 0.01}
+    model = {"call": "mine:Task", "checkpoint": "e0.pt"}
+    places = both(lambda *a, **k: train(*a, **k), grid=None, model=model, train=fge, **quiet)
+    torch.testing.assert_close(
+        *(torch.load(f"{p}/member_1.pt") for p in places), rtol=1e-3, atol=1e-4
+    )
+
+
+def test_a_model_and_a_loss_that_hold_tensors_on_the_gpu_come_back_there():
+    model, weights, batches = nets.mlp(), torch.tensor([1.0, 2, 9]), nets.batches([16])
+
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets, weights)
+
+    expected = sweep(model, batches, loss, gpus_per_worker=0, **SMALL)
+    with gpu():
+        assert_same(sweep(model, batches, loss, **SMALL), expected)
+        assert not weights.is_cuda
+        assert not model[0].weight.is_cuda
+        model, weights = model.cuda(), weights.cuda()
+        assert_same(
+            sweep(model, [(x.cuda(), y.cuda()) for x, y in batches], loss, **SMALL), expected
+        )
+        assert model[0].weight.is_cuda
+
+
+@pytest.mark.parametrize("room_for_data", [True, False])
+def test_the_surface_functions(room_for_data, monkeypatch):
+    model, ((x, y),) = nets.mlp(), nets.batches([16])
+    directions = [create_random_direction(model) for _ in range(2)]
+    expected = compute_loss_surface_2d(model, F.cross_entropy, x, y, *directions, num_points=4)
+    if not room_for_data:
+        monkeypatch.setattr("landscape_service.evaluate.replica.Replica.budget", lambda _: 0)
+    with gpu():
+        given = model.cuda(), F.cross_entropy, x.cuda(), y.cuda(), *directions
+        torch.testing.assert_close(compute_loss_surface_2d(*given, num_points=4), expected)
+
+
+def test_every_path_and_its_cuda_graph():
+    plans = [replace(plan, fused=False) for plan in PLANS]
+    plans += [replace(plan, cuda_graph=True) for plan in plans if plan.traced]
+    with gpu() as card:
+        assert accepted_plans(network("folded", "residual"), plans, device="cuda") == plans
+    assert HAS_GPU or card.replays
+
+
+def test_a_loss_that_waits_for_the_gpu_is_found_before_a_capture():
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs, targets).item()
+
+    with (
+        gpu(),
+        evaluating(network("folded"), images([9]), loss, device="cuda") as (evaluator, expected),
+    ):
+        assert not evaluator.try_to_adopt(Plan(traced=True, cuda_graph=True), "")
+        assert "synchronizing" in evaluator.choice.reason
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+def test_data_that_does_not_fit_is_streamed(monkeypatch):
+    monkeypatch.setattr("landscape_service.evaluate.replica.free_memory", lambda _: 0)
+    with gpu():
+        assert accepted_plans(network("folded"), PLANS[:2], device="cuda") == PLANS[:2]
+
+
+def test_the_planner_finds_a_fast_path():
+    with gpu(), evaluating(network("folded"), images(), device="cuda") as (evaluator, expected):
+        evaluator.tune(20_000)
+        assert evaluator.choice.plan.traced
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("points", [3, 401])
+def test_weights_that_a_recurrent_layer_packs_afresh_still_move(points):
+    class Repacking(nn.Linear):
+        def forward(self, x):  # As cuDNN does in `flatten_parameters`.
+            self.weight.set_(self.weight.clone())
+            return super().forward(x)
+
+    model, line = Repacking(4, 3), {"x": (-1, 1, points), "y": None}
+    (plain := nn.Linear(4, 3)).load_state_dict(model.state_dict())
+    expected = sweep(plain, nets.batches(), F.cross_entropy, gpus_per_worker=0, **line)
+    with gpu():
+        assert_same(sweep(model, nets.batches(), F.cross_entropy, **line), expected)
+
+
+def test_trials_run_without_tf32_even_where_the_sweep_uses_it():
+    seen = []
+
+    def loss(outputs, targets):
+        seen.append(torch.backends.cudnn.conv.fp32_precision)
+        return F.cross_entropy(outputs, targets)
+
+    with gpu():
+        sweep(nets.mlp(), nets.batches(), loss, numerics={"precision": "tf32"}, **SMALL)
+    assert (seen[0], seen[-1]) == ("ieee", "tf32")
+
+
+def test_a_default_device_does_no_harm():
+    model, batches = nets.mlp(), nets.batches()
+    expected = sweep(model, batches, lambda z, y: F.cross_entropy(z, y), gpus_per_worker=0, **SMALL)
+    with gpu(), torch.device("cuda"):
+        assert_same(sweep(model, batches, lambda z, y: F.cross_entropy(z, y), **SMALL), expected)
+
+
+@only_simulated
+def test_a_job_that_does_not_fit_the_gpu_is_refused_with_both_numbers(folder):
+    with gpu(capacity=100_000):
+        message = folder.refusal(model={"call": "nets:mlp", "args": {"hidden": 4000}})
+    assert "A worker needs 128.0 kB" in message
+
+
+class TestOnRay:
+    @pytest.fixture
+    def go(self, gpu_cluster, monkeypatch):
+        for name, value in gpu_cluster.client_environment.items():
+            monkeypatch.setenv(name, value)
+        return lambda job, *options: cli("run", job, "--address", gpu_cluster.address, *options)
+
+    def test_tensors_that_a_notebook_holds_on_its_gpu_arrive_on_the_workers(self, gpu_cluster, go):
+        scale, weights = torch.linspace(1, 2, 4), torch.tensor([1.0, 2, 9])
+
+        class Scaled(nn.Linear):
+            def forward(self, x):
+                return super().forward(x * scale)
+
+        model, batches = Scaled(4, 3), nets.batches([16])
+        given = model, batches, lambda z, y: F.cross_entropy(z, y, weights)
+        expected = sweep(*given, gpus_per_worker=0, **SMALL)
+        with gpu():
+            scale, weights = scale.cuda(), weights.cuda()
+            model.cuda()
+            assert_same(sweep(*given, address=gpu_cluster.address, **SMALL), expected)
+
+    def test_a_cuda_fault_replaces_the_worker(self, folder, go):
+        result = go(folder.scripted("fault once 0.25 -1.5", execution={"gpus_per_worker": 0.5}))
+        assert result.exit_code == 0, result.stderr
+        assert "Lost a worker" in result.stderr
+        assert "uncorrectable ECC error" in result.stderr
+        assert_bowl(folder.store)
+
+    def test_a_fault_that_stays_ends_with_its_traceback(self, folder, go):
+        result = go(
+            folder.scripted("fault always 0.5 -1.0", x=5, y=5, delay=0.01, execution={"retries": 0})
+        )
+        assert result.exit_code == 1
+        assert "Workers kept dying at (x = 0.5, y = -1)" in result.stderr
+        assert 'nets.py", line' in result.stderr
+        assert len(assert_bowl(folder.store, complete=False)) == 24

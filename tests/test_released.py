@@ -1,0 +1,74 @@
+"""What release 0.1.0 wrote must open and resume in every later release.
+
+`format_1/outputs.tar.gz` holds some jobs, and under `runs` what commit b12bdbc made of them.
+"""
+
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from support import ROOT, cli, plain_metrics, plain_surface
+from torch.nn import functional as F
+
+from landscape_service import open_directions, open_landscape, run, sweep, train
+from landscape_service.objective.user_code import inside
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    with tarfile.open(ROOT / "tests" / "format_1" / "outputs.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["finished", "refined", "along", "noisy"])
+def test_a_finished_store_is_recognised_and_kept(jobs, name):
+    before = open_landscape(store := jobs / "runs" / f"{name}.zarr")
+    result = cli("resume", store, "--job-dir", jobs)
+    assert "Nothing is left" in result.stderr
+    xr.testing.assert_identical(open_landscape(store), before)
+
+
+def test_an_interrupted_store_is_completed(jobs):
+    before = open_landscape(store := jobs / "runs" / "interrupted.zarr")
+    after = run(jobs / "interrupted.toml", inline=True)
+    assert int(before.evaluated.sum()) == 192
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
+    with inside(jobs):
+        import net
+
+        (model := net.Net()).load_state_dict(torch.load("a.pt"))
+        stacks, batches = open_directions(store), net.batches()
+        expected = plain_surface(model, stacks, after, lambda m: plain_metrics(m, batches)[0])
+    np.testing.assert_allclose(after.train_loss, expected, rtol=1e-5)
+
+
+def test_a_refined_store_is_made_exact(jobs):
+    before = open_landscape(jobs / "runs" / "refined.zarr")
+    after = run(jobs / "refined.toml", inline=True, settings={"grid.tolerance": None})
+    assert after.evaluated.all()
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
+    np.testing.assert_allclose(after.train_loss, before.train_loss_estimate, rtol=0.01)
+
+
+def test_a_store_of_live_objects(jobs):
+    before = open_landscape(store := jobs / "runs" / "live.zarr")
+    with inside(jobs):
+        import net
+
+        (model := net.Net()).load_state_dict(torch.load("a.pt"))
+        given = model, net.batches(), lambda z, y: F.cross_entropy(z, y)
+        xr.testing.assert_identical(sweep(*given, x=(-1, 1, 5), y=None, output=store), before)
+
+
+@pytest.mark.parametrize(("name", "result"), [("curve", "curve.pt"), ("fge", "member_3.pt")])
+def test_training_goes_on_to_the_weights_that_it_would_have_reached(jobs, name, result):
+    expected = torch.load(jobs / "runs" / name / result)
+    assert "6 of 6 epochs are done" in cli("train", jobs / f"{name}.toml").stderr
+    resumed = train(
+        jobs / f"{name}.toml", settings={"output": jobs / "runs" / f"{name}-interrupted"}
+    )
+    found = torch.load(f"{resumed}/{result}")
+    torch.testing.assert_close(found.get("nodes", found), expected.get("nodes", expected))

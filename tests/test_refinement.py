@@ -146,7 +146,9 @@ def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     straight = run(tolerant(folder, 0.002), inline=True, output=folder.path / "straight.zarr")
     late = max(points(straight) - points(straight.isel(x=slice(None, None, 4))))
     assert (
-        cli("run", tolerant(folder, 0.002, "raise always {} {}".format(*late)), "--inline").exit_code
+        cli(
+            "run", tolerant(folder, 0.002, "raise always {} {}".format(*late)), "--inline"
+        ).exit_code
         == 1
     )
     assert "test_loss_estimate" not in open_landscape(folder.store)

@@ -71,7 +71,7 @@ class _Search:
         passes = self._points * max(map(len, self._candidates.splits.values()))
         samples = fitting if fitting < batch_size and passes >= 24 else None
         per_point = found.bytes_per_sample * batch_size + self._weight_bytes
-        points = 1 if found.convolutional else self._allowed(_power_of_two(working / 2 / per_point))
+        points = 1 if found.convolutional else self._allowed(_power_of_two(working / per_point))
         plan = Plan(
             traced=True,
             points=points,

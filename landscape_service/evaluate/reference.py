@@ -64,7 +64,8 @@ def add_up(objective: Objective, predictions: Predictions, device: torch.device)
         return torch.full((), value, dtype=torch.float64, device=device)
 
     keys = [(split, name) for split in objective.splits for name in objective.metrics]
-    return [torch.stack([scalar(each.get(key, 0)) for key in keys]) for each in (totals, counts)]
+    columns = ([scalar(each.get(key, 0)) for key in keys] for each in (totals, counts))
+    return [torch.stack(row) if len(row) > 1 else row[0][None] for row in columns]
 
 
 def measure(replica: Replica, weights: Weights) -> dict[str, float]:

@@ -15,6 +15,7 @@ from landscape_service.objective.batch_format import entry
 from landscape_service.objective.objective import Reduction, Score
 
 _CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
+_VECTOR_WIDTH = 16
 _CROSS_ENTROPY = nn.CrossEntropyLoss()
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _AS_MODULE: dict[Any, type[nn.Module]] = {
@@ -84,12 +85,20 @@ def _logits(outputs: Any) -> Tensor:
     return found
 
 
+def _apply(criterion: Any, logits: Tensor, targets: Any) -> Any:
+    """A CPU's softmax is vectorised along the last dimension, which few classes do not fill."""
+    is_narrow = logits.ndim == 2 and logits.shape[1] < _VECTOR_WIDTH <= len(logits) // 4
+    if is_narrow and type(criterion) is nn.CrossEntropyLoss and logits.is_cpu and targets.ndim == 1:
+        return criterion(logits.T.contiguous()[None], targets[None])
+    return criterion(logits, targets)
+
+
 @dataclass(frozen=True)
 class Plain:
     name: str
 
     def __call__(self, criterion: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
-        return {self.name: criterion(_logits(outputs), targets)}
+        return {self.name: _apply(criterion, _logits(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -108,7 +117,7 @@ class Classes:
         counted = labels != self.ignore_index
         if criterion.weight is not None:
             counted = criterion.weight[labels * counted].double() * counted
-        return {self.name: criterion(logits, labels), "weight": counted.sum()}
+        return {self.name: _apply(criterion, logits, labels), "weight": counted.sum()}
 
     def accuracy(self, _: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits, labels = self.aligned(outputs, targets)

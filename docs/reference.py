@@ -67,6 +67,8 @@ def job_reference() -> str:
                 tables = [
                     part for table in tables_in(field.annotation) for part in _section(name, table)
                 ]
+                if not tables and name != key:
+                    tables = [f"### `[{key}]`", " ".join(field.description.split())]
                 parts += tables or [
                     f"`{key}`, before the first table: {' '.join(field.description.split())}"
                 ]

@@ -68,6 +68,9 @@ def scripted(model, batch):
         if [x, y] == list(map(float, point)) and not os.path.exists(f"done{number}"):
             if when == "once":
                 Path(f"done{number}").touch()
+            if action == "dawdle":
+                time.sleep(8)
+                continue
             if action == "fault":
                 raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
             if action == "raise":

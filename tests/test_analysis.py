@@ -176,3 +176,13 @@ def test_a_barrier_lies_between_the_checkpoints_however_far_the_line_goes(surfac
         lambda x: (x * (1 - x)) ** 2, (-2, 3, 101), None, space=Space("checkpoints", ["t"], [0.0])
     )
     assert analyze(line)["barrier"] == pytest.approx(1 / 16)
+
+
+@pytest.mark.parametrize("points", [5, 21, 201, 2001])
+@pytest.mark.parametrize("reach", [1, 0.1, 0.01, 1e-3, 1e-4])
+def test_rounding_is_never_reported_as_curvature(surface, reach, points):
+    def rounded(x):
+        return (1.1 + 0.03 * x + 0.02 * x**2).astype(np.float32)
+
+    found = analyze(surface(rounded, (-reach, reach, points), None))["centre"]["x"]["curvature"]
+    assert found == pytest.approx(0.04, rel=0.1) or (found is None and reach < 0.1)

@@ -43,7 +43,9 @@ from landscape_service import JobError, open_landscape, run, sweep
         *(({"grid": {"x": axis(0, 1, 3), "tolerance": t}}, "grid.tolerance") for t in (0, 1, -0.1)),
         ({"data": {"../up": {"call": "nets:batches"}}}, "cannot name an array"),
         ({"data": {"test": {"call": "builtins:list"}}}, "data.test is empty"),
-        ({"measure": {"call": "nets:bowl"}}, "takes the place of [loss]"),
+        ({"data": {"test": {"call": "nets:batches", "inputs": 1.5}}}, "data.test.inputs"),
+        ({"better": {"loss": "up"}}, "'higher' or 'lower'"),
+        ({"model": {"call": "mine:net"}, "code": "import sys\nsys.exit()"}, 'mine.py", line 4'),
         ({"output": "runs\new.zarr"}, "Write paths with /"),
         ({"output": "s3://key:secret@bucket/a"}, "may not hold a password"),
         ({"output": "s3://bucket/run[1].zarr"}, "cannot hold"),
@@ -84,7 +86,7 @@ def test_paths_on_the_command_line_are_the_shells(folder, tmp_path, monkeypatch)
         *(f"--set={s}" for s in settings),
     )
     assert f"landscape plot {tmp_path / 'here.zarr'}" in result.stdout
-    assert "No checkpoint" not in result.stderr
+    assert "The weights are those" not in result.stderr
     expected = plain_metrics(seeded(nets.mlp, 5), nets.batches())[0]
     assert open_landscape("here.zarr").test_loss[2] == pytest.approx(expected)
     assert cli("resume", "here.zarr").exit_code == 0
@@ -267,3 +269,114 @@ def test_reading_imports_neither_torch_nor_ray(folder):
         "assert not {'torch', 'ray'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program], cwd=folder.path, check=True)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"api_token": "made-up"},
+        {"sources": [{"password": "made-up"}]},
+        {"db": "postgresql://me:made-up@db.invalid/x"},
+        {"urls": ["https://b.invalid/d.npz?X-Amz-Signature=made-up"]},
+        {"headers": {"Authorization": "Bearer made-up"}},
+        {"connection": "host=db.invalid password=made-up"},
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(folder, args):
+    message = folder.refusal(data={"test": {"call": "nets:batches", "args": args}})
+    assert "looks like a secret" in message
+    assert "made-up" not in message
+
+
+def test_a_tokenizers_tokens_and_a_plain_url_are_no_secrets(folder):
+    args = {
+        "pad_token": "PAD",
+        "image_token": "<image>",
+        "url": "https://b.invalid/d.npz",
+        "max_token": 5,
+    }
+    code = "import nets\ndef batches(**_):\n    return nets.batches()"
+    assert folder.run(
+        code=code, data={"test": {"call": "mine:batches", "args": args}}
+    ).evaluated.all()
+
+
+def test_the_page_names_no_path_of_this_machine(folder):
+    torch.save(nets.mlp().state_dict(), path := folder.path / "final.pt")
+    folder.run(model={"call": "nets:mlp", "checkpoint": str(path)})
+    cli("plot", folder.store, "-o", page := folder.path / "page.html")
+    assert "final.pt" in page.read_text()
+    assert str(folder.path) not in page.read_text()
+
+
+def test_a_training_script_that_parses_arguments_and_lives_under_src(folder, monkeypatch):
+    expected = folder.run(output="expected")
+    (package := folder.path / "src" / "project").mkdir(parents=True)
+    script = "import argparse, nets\nparser = argparse.ArgumentParser()\n"
+    script += "parser.add_argument('--width', default=8)\nwidth = parser.parse_args().width\n"
+    (package / "train.py").write_text(f"{script}def build():\n    return nets.mlp(hidden=width)\n")
+    monkeypatch.setattr(sys, "argv", ["landscape", "run", "--inline"])
+    xr.testing.assert_equal(folder.run(model={"call": "project.train:build"}), expected)
+
+
+def test_a_module_named_like_a_standard_one_is_named(folder):
+    shutil.copy(nets.__file__, folder.path / "random.py")
+    assert "random.py has the name of a module" in folder.refusal(model={"call": "random:mlp"})
+
+
+@pytest.mark.parametrize("is_complete", [True, False])
+def test_a_changed_settings_file_is_noticed(folder, is_complete):
+    code = "def top(z, y):\n    k = int(open('k.txt').read())\n"
+    code += "    return (z.topk(k).indices == y[:, None]).sum()"
+    (folder.path / "k.txt").write_text("1")
+    before = folder.run(
+        code=code,
+        metrics={"top": {"call": "mine:top"}},
+        grid={"x": axis(-1, 1, 300), "y": axis(-1, 1, 220)},
+    )
+    if not is_complete:
+        (folder.store / "evaluated" / "c" / "0" / "0").unlink()
+    (folder.path / "k.txt").write_text("3")
+    result = cli("run", folder.job, "--inline")
+    assert result.exit_code == 2
+    assert "now gives test_top = 16 where it gave" in result.stderr
+    assert open_landscape(folder.store).test_top.max() <= before.test_top.max()
+
+
+def test_other_labels_behind_unseeded_augmentation_are_noticed(tmp_path):
+    class Augmented:
+        def __init__(self, y):
+            self.y = y
+
+        def __iter__(self):
+            noise = torch.from_numpy(generator.normal(0, 0.01, x.shape)).float()
+            return zip((x + noise).split(50), self.y.split(50), strict=True)
+
+    def go(labels):
+        return sweep(
+            model, Augmented(labels), torch.nn.CrossEntropyLoss(), output=tmp_path / "out", y=None
+        )
+
+    model, ((x, y),), generator = nets.mlp(), nets.batches([200]), np.random.default_rng(0)
+    first = go(y)
+    for _ in range(20):
+        xr.testing.assert_identical(go(y), first)
+    with pytest.raises(JobError, match="by more than its draws differ"):
+        go(y.roll(1))
+
+
+def test_overwrite_keeps_the_old_store_until_the_new_job_has_measured_a_point(folder):
+    before = folder.run()
+    code = "import nets\ndef late():\n"
+    code += "    return [*nets.batches(), (torch.zeros(2, 4), torch.tensor([0, 3]))]"
+    job = folder.write(code=code, data={"test": {"call": "mine:late"}})
+    assert "out of bounds" in cli("run", job, "--inline", "--overwrite").stderr
+    xr.testing.assert_identical(open_landscape(folder.store), before)
+
+
+def test_overwrite_never_erases_an_input(folder):
+    folder.run()
+    torch.save(nets.mlp().state_dict(), path := folder.store / "sweep" / "start.pt")
+    job = folder.write(model={"call": "nets:mlp", "checkpoint": str(path)})
+    assert "is an input of this job" in cli("run", job, "--inline", "--overwrite").stderr
+    assert path.exists()

@@ -1,6 +1,7 @@
-"""Models and checkpoints from transformers, peft and Lightning, made by those libraries."""
+"""Models and checkpoints from other libraries, made by those libraries."""
 
 import argparse
+import pickle
 
 import lightning
 import nets
@@ -8,6 +9,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 
@@ -179,3 +181,131 @@ def test_a_lightning_checkpoint(tmp_path):
     (path,) = tmp_path.rglob("*.ckpt")
     load_checkpoint(model := nets.batchnorm_net(), path)
     torch.testing.assert_close(model.state_dict(), task.net.state_dict(), rtol=0, atol=0)
+
+
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+IDS = torch.arange(28).view(4, 7) * 5 % 23
+PICTURES = {"pixel_values": torch.arange(768.0).view(4, 3, 8, 8).sin(), "labels": IDS[:, 0] % 2}
+
+
+def between_folders(model, batch, paths, **options):
+    space = {"kind": "checkpoints", "paths": paths}
+    return sweep(model, [batch], space=space, x=2, y=None, **options).data_loss.values
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (transformers.ViTForImageClassification, {"image_size": 8, "patch_size": 4}),
+        (transformers.GPTNeoXForCausalLM, {"vocab_size": 23}),
+        (
+            transformers.MixtralForCausalLM,
+            {"vocab_size": 23, "num_key_value_heads": 2, "num_local_experts": 2},
+        ),
+    ],
+)
+def test_folders_that_hold_other_names_than_the_model(tmp_path, kind, sizes):
+    config = kind.config_class(initializer_range=0.2, **SMALL, **sizes)
+    batch = PICTURES if "image_size" in sizes else {"input_ids": IDS, "labels": IDS}
+    saved = [kind(config).eval() for _ in range(2)]
+    for name, model in zip("ab", saved, strict=True):
+        model.save_pretrained(tmp_path / name)
+    found = between_folders(kind(config), batch, [tmp_path / "a", tmp_path / "b/model.safetensors"])
+    np.testing.assert_allclose(found, [model(**batch).loss.item() for model in saved], rtol=1e-5)
+    deeper = kind.config_class(**SMALL | {"num_hidden_layers": 2}, **sizes)
+    with pytest.raises(JobError, match="missing"):
+        load_checkpoint(kind(deeper), tmp_path / "a")
+
+
+def bert(kind=transformers.BertForSequenceClassification, **options):
+    return kind(
+        transformers.BertConfig(vocab_size=23, initializer_range=0.5, **SMALL, **options)
+    ).eval()
+
+
+@pytest.mark.parametrize("body", [transformers.BertForPreTraining, transformers.BertModel, None])
+def test_a_pretrained_body_with_other_heads_than_the_fine_tune(tmp_path, body):
+    base, tuned = bert(body) if body else bert(num_labels=5), bert()
+    batch = {"input_ids": IDS, "labels": IDS[:, 0] % 2}
+    base.save_pretrained(tmp_path / "base")
+    tuned.save_pretrained(tmp_path / "tuned")
+    found = between_folders(tuned, batch, [tmp_path / "base", tmp_path / "tuned"], vary=["bert.*"])
+    assert found[1] == pytest.approx(tuned(**batch).loss.item(), rel=1e-5)
+    tuned.bert.load_state_dict(base.base_model.state_dict())
+    assert found[0] == pytest.approx(tuned(**batch).loss.item(), rel=1e-5)
+
+
+def test_an_adapter_with_its_saved_head(tmp_path):
+    model = peft.get_peft_model(bert(), peft.LoraConfig(r=2, task_type="SEQ_CLS")).eval()
+    batch, losses = {"input_ids": IDS, "labels": IDS[:, 0] % 2}, []
+    for name in "ab":
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            nn.init.normal_(parameter)
+        model.save_pretrained(tmp_path / name, save_embedding_layers=False)
+        losses.append(model(**batch).loss.item())
+    np.testing.assert_allclose(
+        between_folders(model, batch, [tmp_path / "a", tmp_path / "b"]), losses, rtol=1e-5
+    )
+    load_checkpoint(model, tmp_path / "a")
+    assert model(**batch).loss.item() == losses[0]
+
+
+def test_ids_on_the_hub(tmp_path, monkeypatch):
+    """From the Hub client's own cache, as on a node with no network."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    saved, batch = [gpt2(), gpt2()], {"input_ids": IDS, "labels": IDS}
+    for name, model in zip(("base", "tuned"), saved, strict=True):
+        model.save_pretrained(
+            (repository := tmp_path / f"models--lab--{name}") / "snapshots" / ("0" * 40)
+        )
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text("0" * 40)
+    found = between_folders(gpt2(), batch, ["lab/base", "lab/tuned"])
+    np.testing.assert_allclose(found, [model(**batch).loss.item() for model in saved], rtol=1e-5)
+    with pytest.raises(JobError, match=r"lab/absent does not exist, and .* Hub"):
+        between_folders(gpt2(), batch, ["lab/base", "lab/absent"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("library", ["diffusers", "stable-baselines3", "distributed"])
+def test_other_libraries_files(tmp_path, library):
+    if library == "diffusers":
+        import diffusers
+
+        blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        saved, model = (
+            diffusers.UNet2DModel(block_out_channels=[8], norm_num_groups=2, **blocks)
+            for _ in range(2)
+        )
+        saved.save_pretrained(path := tmp_path / "unet")
+    elif library == "stable-baselines3":
+        from stable_baselines3 import PPO
+
+        agent, other = (PPO("MlpPolicy", "CartPole-v1", device="cpu") for _ in range(2))
+        agent.save(path := tmp_path / "agent.zip")
+        saved, model = agent.policy, other.policy
+    else:
+        saved, model = nets.batchnorm_net(), nets.batchnorm_net()
+        optimizer = torch.optim.Adam(saved.parameters())
+        saved(torch.randn(5, 4)).sum().backward()
+        optimizer.step()
+        contents = {"model": saved.state_dict(), "optimizer": optimizer.state_dict(), "step": 7}
+        dcp.save(contents, checkpoint_id=(path := tmp_path / "step_7"), no_dist=True)
+    load_checkpoint(model, path)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_the_index_of_a_distributed_checkpoint_runs_no_code(tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Touching()))
+    with pytest.raises(JobError, match="could run code"):
+        load_checkpoint(nets.mlp(), tmp_path)
+    assert not (tmp_path / "ran").exists()

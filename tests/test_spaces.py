@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from contextlib import nullcontext
 
 import nets
 import numpy as np
@@ -106,7 +107,8 @@ def test_direction_files_are_matched_by_name(folder):
         "model": {"call": "nets:batchnorm_net"},
         "space": {"kind": "file", "paths": ["a.pt", "b.pt"]},
     }
-    result = folder.run(**tables)
+    assert "holds BatchNorm statistics" in folder.refusal(**tables)
+    result = folder.run(numerics={"batchnorm": "stored"}, **tables)
     stacks = {n: torch.stack([p, given[0][n], given[1][n]]) for n, p in model.named_parameters()}
     expected = plain_surface(model, stacks, result, lambda m: plain_metrics(m, nets.batches())[0])
     np.testing.assert_allclose(result.test_loss, expected, rtol=1e-5)
@@ -344,3 +346,59 @@ def test_complex_weights(tmp_path):
     origin, first, second = torch.from_numpy(open_directions(tmp_path / "out")["weight"])
     expected = F.linear(x, origin + first - second, model.bias).abs().mean()
     assert result.data_loss[2, 0] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_normalisation_layers_stay_put_and_stacked_matrices_have_a_filter_for_each_row():
+    model = nn.ModuleDict({"norm": nn.LayerNorm([4, 6]), "conv": nn.Conv1d(5, 4, 3)})
+    model.experts = nn.Parameter(torch.randn(4, 6, 8) * torch.logspace(-2, 0, 6)[:, None])
+    stacks = random_space(model, select(model), 1).stacks
+    assert stacks.keys() == {"experts", "conv.weight"}
+    torch.testing.assert_close(*stacks["experts"].norm(dim=-1))
+    torch.testing.assert_close(*stacks["conv.weight"].flatten(2).norm(dim=-1))
+    assert not torch.allclose(*stacks["conv.weight"].norm(dim=-1))
+
+
+def test_the_difference_of_two_state_dicts_leads_to_the_second_model():
+    base, tuned = nets.batchnorm_net(), nets.batchnorm_net()
+    tuned(torch.randn(9, 4) * 3 + 2)
+    step = {name: value - base.state_dict()[name] for name, value in tuned.state_dict().items()}
+    options = {"directions": [step], "numerics": {"batchnorm": "interpolate"}}
+    found = sweep(base, nets.batches(), F.cross_entropy, x=(0, 1, 2), y=None, **options)
+    expected = [plain_metrics(model, nets.batches())[0] for model in (base, tuned)]
+    np.testing.assert_allclose(found.data_loss, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_integer_buffers_that_differ_between_checkpoints(tmp_path, is_used):
+    class Pruned(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 3)
+            self.register_buffer("mask", torch.rand(3, 4) > 0.5)
+
+        def forward(self, x):
+            return F.linear(x, self.weight * (self.mask if is_used else 1), self.bias)
+
+    models, paths = [Pruned(), Pruned()], [tmp_path / "a.pt", tmp_path / "b.pt"]
+    for model, path in zip(models, paths, strict=True):
+        torch.save(model.state_dict(), path)
+    with pytest.raises(JobError, match=r"b\.pt differs .* in mask") if is_used else nullcontext():
+        space = {"kind": "checkpoints", "paths": paths}
+        found = sweep(Pruned(), nets.batches(), F.cross_entropy, space=space, x=2, y=None)
+        assert found.data_loss[1] == pytest.approx(plain_metrics(models[1], nets.batches())[0])
+
+
+def test_a_live_model_in_half_precision_meets_its_checkpoints(tmp_path):
+    models, paths = [nets.mlp(), nets.mlp()], [tmp_path / "a.pt", tmp_path / "b.pt"]
+    for model, path in zip(models, paths, strict=True):
+        torch.save(model.state_dict(), path)
+    space = {"kind": "checkpoints", "paths": paths}
+    found = sweep(nets.mlp().bfloat16(), nets.batches(), F.cross_entropy, space=space, x=2, y=None)
+    expected = [plain_metrics(model, nets.batches())[0] for model in models]
+    np.testing.assert_allclose(found.data_loss, expected, rtol=1e-6)
+
+
+def test_no_room_for_temporary_files_is_explained(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
+    model = nets.mlp()
+    with pytest.raises(RunError, match="TMPDIR"), span_of(model, select(model), [{}], False):
+        pass

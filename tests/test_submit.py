@@ -154,3 +154,25 @@ def test_an_outage_loses_nothing_that_was_stored(folder, s3, monkeypatch):
     run(folder.scripted(output=store), inline=True)
     assert open_landscape(store).evaluated.all()
     assert stored.isdisjoint(folder.evaluations())
+
+
+@pytest.mark.parametrize("is_stored", [False, True], ids=["twice refused", "stored, but no reply"])
+def test_errors_that_s3_recovers_from_do_not_end_the_run(folder, s3, monkeypatch, is_stored):
+    from moto.moto_server.werkzeug_app import DomainDispatcherApplication as Server
+
+    failures = ["lease"] if is_stored else ["lease", "lease", "test_loss/c", "test_loss/c"]
+
+    def answer(server, request, start, real=Server.__call__):
+        if not (
+            failures and request["REQUEST_METHOD"] == "PUT" and failures[0] in request["PATH_INFO"]
+        ):
+            return real(server, request, start)
+        failures.pop(0)
+        list(real(server, request, lambda *_: None) if is_stored else ())
+        start("500 Internal Server Error", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>InternalError</Code><Message>Try again</Message></Error>"]
+
+    monkeypatch.setattr(Server, "__call__", answer)
+    run(folder.scripted(output=(store := f"s3://{s3.bucket}/out.zarr")), inline=True)
+    assert not failures
+    assert_bowl(store)

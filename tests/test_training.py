@@ -109,7 +109,7 @@ def test_the_bends_gradient_agrees_with_finite_differences(kind):
         model, {"train": [(x.double(), y)]}, Scoring({"loss": Metric(nn.CrossEntropyLoss())})
     )
     objective = replace(objective, tried=infer(objective, torch.device("cpu"), lambda: None))
-    divide = objective.inferred.divide
+    divide = objective.inferred.formats["train"]
     ends, t, names = [tied().state_dict() for _ in range(2)], 0.3, dict(model.named_parameters())
     training = CurveTraining(objective, kind, ends, names, 1, 0.1, 0.05, 10)
     training.loss_at(t, divide((x.double(), y)))[1].backward()
@@ -417,3 +417,50 @@ def test_an_ensemble_has_the_points_of_the_sweep_along_its_curve(folder, policy)
     job = folder.write(BASE, ensemble={"curve": "curve", "points": 5}, output=None, **tables)
     members = [member["nll"] for member in ensemble(job)["members"]]
     np.testing.assert_allclose(members, along(folder, **tables).test_loss, rtol=1e-5)
+
+
+def test_overwrite_keeps_the_old_result_through_a_failure_and_never_erases_an_input(folder):
+    save_ends(folder)
+    fge, model = {"kind": "fge", "epochs": 4, "lr1": 0.1, "lr2": 0.01}, BASE["model"]
+    trained(folder, model=model | {"checkpoint": "a.pt"}, train=fge, output="fge")
+    before = {path: path.read_bytes() for path in (folder.path / "fge").glob("*.*")}
+    for start, rate, message in [
+        ("fge/member_2.pt", 0.1, "is an input"),
+        ("b.pt", 1e9, "diverged"),
+    ]:
+        job = folder.write(
+            BASE, model=model | {"checkpoint": start}, train=fge | {"lr1": rate}, output="fge"
+        )
+        assert message in cli("train", job, "--overwrite").stderr
+        assert {path: path.read_bytes() for path in (folder.path / "fge").glob("*.*")} == before
+    job = folder.write(
+        BASE, model=model | {"checkpoint": "b.pt"}, train=fge | {"epochs": 2}, output="fge"
+    )
+    assert cli("train", job, "--overwrite").exit_code == 0
+    assert sorted(path.name for path in (folder.path / "fge").glob("*.*")) == [
+        "member_1.pt",
+        "progress.bin",
+    ]
+
+
+PERMUTED = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("order", torch.randperm(4))
+
+    def forward(self, x):
+        return super().forward(x[:, self.order])
+"""
+
+
+def test_a_curve_keeps_the_integer_buffers_of_its_ends(folder):
+    exec(PERMUTED, scope := {"torch": torch, "nn": nn})
+    first, second = save_ends(folder, scope["Net"])
+    base = BASE | {"model": {"call": "mine:Net"}}
+    assert "integers cannot" in cli("train", folder.write(base, PERMUTED, train=CURVE)).stderr
+    second.order = first.order
+    torch.save(second.state_dict(), folder.path / "b.pt")
+    trained(folder, base)
+    expected = plain_metrics(second, nets.batches())[0]
+    assert along(folder, base).test_loss[-1] == pytest.approx(expected, rel=1e-5)

@@ -183,3 +183,28 @@ def test_a_store_made_on_ray_is_checked_again_inline(folder, job, cluster):
     run(job(), address=cluster.address)
     assert "Nothing is left" in cli("run", folder.job).stderr
     assert open_landscape(folder.store).evaluated.all()
+
+
+GLOBALS = """
+import nets
+net, SETTINGS, PROCESS = nets.mlp(), {"scale": 1}, __import__("os").getpid()
+
+def build(scale):
+    SETTINGS["scale"] = scale
+    return net
+
+def norm(outputs, targets):
+    assert __import__("os").getpid() == PROCESS, "an unchanged global is the worker's own"
+    return SETTINGS["scale"] * net[0].weight.norm() * len(outputs)
+"""
+
+
+def test_a_modules_globals_are_on_a_worker_what_they_are_inline(folder, job, cluster):
+    model = {"call": "mine:build", "args": {"scale": 3}, "checkpoint": "e1.pt"}
+    folder.write(
+        code=GLOBALS, model=model, metrics={"norm": {"call": "mine:norm"}}, execution=ON_CPUS
+    )
+    found = run(folder.job, address=cluster.address)
+    expected = run(folder.job, inline=True, output=folder.path / "inline")
+    assert len(np.unique(found.test_norm)) > 9
+    np.testing.assert_allclose(found.test_norm, expected.test_norm, rtol=1e-6)

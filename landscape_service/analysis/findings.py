@@ -32,12 +32,18 @@ def analyze(dataset: xr.Dataset, metric: str | None = None, rise: float = 0.1) -
     if surface.values.shape != tuple(map(len, source.nodes)):
         size = " x ".join(map(str, surface.values.shape))
         remarks.append(f"Chords and passes are taken at {size}; each minimum is at full resolution")
+    optima = optima_of(source, most)
     findings = {
         "metric": source.metric,
         "basis": source.basis,
         "remark": ". ".join(filter(None, remarks)),
         "not_finite": float((~np.isfinite(surface.values) & ~surface.missing).mean()),
-        "minima": minima_of(source, most),
+        "better": source.better,
+        "best": {k: optima[0][k] for k in (*source.dimensions, "value")}
+        if optima and source.better
+        else None,
+        "minima": [] if source.better == "higher" else optima,
+        **({"maxima": optima} if source.better == "higher" else {}),
         "convex": not chords["failed"] if chords["tested"] else None,
         "chords": chords,
         "centre": _centre(source, rise),
@@ -48,11 +54,16 @@ def analyze(dataset: xr.Dataset, metric: str | None = None, rise: float = 0.1) -
     return dict(_with_nulls(findings))
 
 
+def _sign(source: Source) -> int:
+    return -1 if source.better == "higher" else 1
+
+
 def _as_plane(values: Floats) -> Floats:
     return values.reshape(len(values), -1)
 
 
-def minima_of(source: Source, most: int) -> list[dict[str, Any]]:
+def optima_of(source: Source, most: int) -> list[dict[str, Any]]:
+    """The minima, or where higher is better the maxima, best first."""
     lowest, rows, columns = _pooled(source, most)
     evaluated = source.dataset["evaluated"].transpose(*source.dimensions).values
     axes = [source.dataset[name].values for name in source.dimensions]
@@ -62,7 +73,7 @@ def minima_of(source: Source, most: int) -> list[dict[str, Any]]:
         found.append(
             {name: float(axis[i]) for name, axis, i in zip("xy", axes, index, strict=False)}
             | {
-                "value": minimum.value,
+                "value": _sign(source) * minimum.value,
                 "depth": minimum.depth,
                 "global": bool(minimum.is_global),
                 "on_border": any(
@@ -82,7 +93,7 @@ def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
     parts = []
     for start in range(0, len(down), step):
         rows = down[start : start + step]
-        band = _as_plane(source.read((rows, across)[: len(source.nodes)]))
+        band = _sign(source) * _as_plane(source.read((rows, across)[: len(source.nodes)]))
         margins = [(0, -len(rows) % height), (0, -len(across) % width)]
         padded = np.pad(np.where(np.isfinite(band), band, np.inf), margins, constant_values=np.inf)
         squares = padded.reshape(len(padded) // height, height, -1, width).swapaxes(1, 2)
@@ -109,15 +120,18 @@ def _centre(source: Source, rise: float) -> dict[str, Any] | None:
     for number, name in enumerate(source.dimensions):
         line = source.read((*point[:number], source.nodes[number], *point[number + 1 :])).ravel()
         at = float(axes[number][nearest[number]])
-        centre[name] = {"at": at, **basin(axes[number], line, nearest[number], rise)}
+        centre[name] = {
+            "at": at,
+            **basin(axes[number], line, nearest[number], _sign(source) * rise),
+        }
     return centre
 
 
 def _path(source: Source, most: int) -> dict[str, Any]:
     line = surface_of(source, most)
-    known, is_accuracy = ~line.missing, source.metric.endswith("_accuracy")
+    known = ~line.missing
     return path_statistics(
-        line.axes[0][known], line.values[known], space_of(source.dataset), is_accuracy
+        line.axes[0][known], line.values[known], space_of(source.dataset), source.better
     )
 
 

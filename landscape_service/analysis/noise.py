@@ -29,6 +29,21 @@ def roughness(values: Floats) -> Floats:
     return np.asarray(np.minimum.reduce(estimates) * _SIGMA_PER_MEDIAN * _SIGMAS)
 
 
+def noise_around(line: Floats, centre: int) -> float:
+    """The standard deviation of the rounding in a line's values, near one of them."""
+    near = line[max(centre - _BLOCK, 0) : centre + _BLOCK + 1]
+    differences = np.abs(np.diff(near, _ORDER))
+    differences = differences[np.isfinite(differences)]
+    if len(differences) < _ORDER:
+        return ROUNDING / 10 * abs(float(line[centre]))
+    # Rounding gives steps with flat stretches between them, in which a median would see nothing.
+    typical = max(
+        float(np.median(differences)), float(differences.mean()) * np.mean(np.diff(near) == 0)
+    )
+    is_flat = not np.diff(near).any()
+    return float(ROUNDING / 10 * abs(line[centre]) if is_flat else typical * _SIGMA_PER_MEDIAN)
+
+
 def _block_medians(values: Floats) -> Floats:
     height, width = (_BLOCK, _BLOCK) if values.shape[1] > 1 else (4 * _BLOCK, 1)
     padded = np.pad(

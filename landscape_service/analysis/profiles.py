@@ -4,26 +4,41 @@ from typing import Any
 
 import numpy as np
 
+from landscape_service.analysis.noise import noise_around
 from landscape_service.core.curves import blend
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
 
+_SIGNAL_PER_NOISE = 50  # A second difference is then right to about 5%.
+
 
 def basin(x: Floats, values: Floats, centre: int, rise: float) -> dict[str, float | None]:
-    """The second derivative at `centre`, and how far around it the values rise by under `rise`."""
-    # On a fine grid, the nearest neighbours differ by little more than rounding.
-    step = min(max(len(x) // 200, 1), centre, len(x) - 1 - centre)
-    around = [centre - step, centre, centre + step]
-    curvature = None
-    if step and np.isfinite(values[around]).all():
-        slopes = np.diff(values[around]) / np.diff(x[around])
-        curvature = float(2 * (slopes[1] - slopes[0]) / (x[around[2]] - x[around[0]]))
-    limit = values[centre] + rise
+    """The second derivative at `centre`, and how far around it the values rise by under `rise`.
+
+    With a negative `rise`, how far they fall by less.
+    """
+    curvature = _curvature(x, values, centre)
+    values = values * np.sign(rise)
+    limit = values[centre] + abs(rise)
     left, right = (_edge(x[centre::way], values[centre::way], limit) for way in (-1, 1))
     return {
         "curvature": curvature,
         "width": None if left is None or right is None else right - left,
     }
+
+
+@np.errstate(all="ignore")
+def _curvature(x: Floats, values: Floats, centre: int) -> float | None:
+    """Over the shortest step at which it stands clear of rounding. None if there is none."""
+    noise = noise_around(values, centre)
+    step = max(len(x) // 200, 1)
+    while step <= min(centre, len(x) - 1 - centre):
+        before, here, after = values[around := [centre - step, centre, centre + step]]
+        if abs(before - 2 * here + after) > _SIGNAL_PER_NOISE * noise:
+            slopes = np.diff(values[around]) / np.diff(x[around])
+            return float(2 * (slopes[1] - slopes[0]) / (x[around[2]] - x[around[0]]))
+        step += step // 2 + 1
+    return None
 
 
 def _edge(x: Floats, values: Floats, limit: float) -> float | None:
@@ -37,9 +52,7 @@ def _edge(x: Floats, values: Floats, limit: float) -> float | None:
 
 
 @np.errstate(all="ignore")
-def path_statistics(
-    x: Floats, values: Floats, space: Space, higher_is_better: bool
-) -> dict[str, Any]:
+def path_statistics(x: Floats, values: Floats, space: Space, better: str | None) -> dict[str, Any]:
     """Between the two landmarks of a line or curve, as far as it is swept; else from end to end."""
     if space.kind in ("checkpoints", "curve") and x[0] < 1 and x[-1] > 0:
         ends = max(x[0], 0), min(x[-1], 1)
@@ -52,7 +65,7 @@ def path_statistics(
             float(np.trapezoid(values, along) / np.ptp(along)) if len(x) > 1 else float(values[0])
         )
 
-    signed = -values if higher_is_better else values
+    signed = -values if better == "higher" else values
     return {
         "start": float(values[0]),
         "end": float(values[-1]),
@@ -60,7 +73,7 @@ def path_statistics(
         "max": float(values.max()),
         "mean": mean_over(x),
         "mean_over_length": mean_over(distance),
-        "barrier": float(signed.max() - max(signed[0], signed[-1])),
+        "barrier": float(signed.max() - max(signed[0], signed[-1])) if better else None,
         "length_ratio": length_ratio,
     }
 

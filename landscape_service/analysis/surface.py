@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import Floats, Integers, Mask, levels
 from landscape_service.core.space import Space
@@ -29,6 +30,11 @@ class Source:
     """What a reader must know about it. Empty if every point is measured."""
     error: float = 0.0
     """The relative error that an estimate is known to keep."""
+
+    @property
+    def better(self) -> str | None:
+        """Whether higher or lower is, if that is known."""
+        return better_of(self.dataset.attrs).get(self.metric)
 
     @property
     def dimensions(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +16,10 @@ from landscape_service.evaluate.plan import Choice
 from landscape_service.job.file import JobFile
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective import tree
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.reduction import describe
+from landscape_service.objective.samples import find_samples
+from landscape_service.objective.scores import Classes
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
@@ -34,7 +39,10 @@ class Forecast:
     space: Space
     weights: int
     moving_weights: int
-    samples: dict[str, int]
+    data: dict[str, str]
+    """How each split is read."""
+    metrics: dict[str, str]
+    """How each combines, and which way is better."""
     origin: dict[str, float]
     choice: Choice
     seconds_per_point: float
@@ -68,6 +76,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
             task = sweep.task(client)
             left, objective = sweep.points_left(task.grid, evaluated), client.objective
             evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
+            sweep.better(objective)
             evaluation.check()
             setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
             origin = client.once(evaluation.computation(evaluate_origin)).values[0]
@@ -81,16 +90,13 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
         notes.append("With a tolerance this is the least: a rougher surface needs more points.")
     elif advice := tolerance_advice(task.grid, seconds):
         notes.append(advice)
-    divide = objective.inferred.divide
     return Forecast(
         task.grid,
         task.subspace.space,
         sum(tensor.numel() for tensor in objective.model.parameters()),
         sum(int(stack[1:].ne(0).any(0).sum()) for stack in task.subspace.stacks.values()),
-        {
-            name: sum(tree.rows(divide(b)) for b in split)
-            for name, split in objective.splits.items()
-        },
+        {name: _reading(objective, name) for name in objective.splits},
+        _combining(objective, objective.better | file.job.better),
         dict(zip(objective.columns, origin.tolist(), strict=True)),
         choice,
         cost,
@@ -113,3 +119,28 @@ def _cost(evaluation: Evaluation, choice: Choice) -> float:
     computation = evaluation.computation(time_points)
     computation.call = lambda tile: (time_points, cells, tile.batches)
     return float(evaluation.client.once(computation)) / len(cells)
+
+
+def _reading(objective: Objective, split: str) -> str:
+    form, batches = objective.inferred.formats[split], objective.splits[split]
+    targets = [objective.loss_score.own(form(batch).targets) for batch in batches]
+    samples = find_samples(batches, targets, None)
+    count = f"{sum(map(samples, targets)):,} samples in " if samples else ""
+    return f"{count}{len(batches):,} batch{'es' * (len(batches) > 1)}; {form}"
+
+
+def _combining(objective: Objective, better: Mapping[str, str]) -> dict[str, str]:
+    has_several = any(len(split) > 1 for split in objective.splits.values())
+    found = {}
+    for score in objective.inferred.scores:
+        for name, reduction in score.reductions.items():
+            how = describe(reduction) if has_several else "of the one batch"
+            if isinstance(classes := getattr(score.call, "__self__", score.call), Classes):
+                how = classes.describe(is_mean=reduction != "sum")
+            way = (
+                f"{better[name]} is better"
+                if name in better
+                else "[better] does not say which way is"
+            )
+            found[name] = f"{how}; {way}"
+    return found

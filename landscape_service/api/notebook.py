@@ -16,7 +16,8 @@ from landscape_service.job.data import Loader
 from landscape_service.job.file import JobFile, validated
 from landscape_service.job.loading import UserObjects, metric_of
 from landscape_service.job.schema import SweepJob
-from landscape_service.objective.objective import Combine, Scoring
+from landscape_service.objective.lightning import loader_of, splits_of
+from landscape_service.objective.objective import Better, Combine, Key, Scoring, State
 from landscape_service.store.reading import open_landscape
 from landscape_service.torch_internals import uncompiled
 
@@ -34,6 +35,10 @@ def sweep(
     space: Mapping[str, Any] | None = None,
     directions: Sequence[Any] | None = None,
     vary: Sequence[str] | None = None,
+    state: State | None = None,
+    inputs: Key | Sequence[Key] | None = None,
+    targets: Key | Sequence[Key] | None = None,
+    better: Mapping[str, Better] | None = None,
     metrics: Mapping[str, Function] | None = None,
     measure: Function | None = None,
     gradients: bool = False,
@@ -51,29 +56,47 @@ def sweep(
     `loader` is the split `data`, or a dict of splits. `x` and `y` are (min, max, points), or only
     the points where the space has landmarks; `y=None` gives a line. `space` and `numerics` are the
     job file's tables, and `directions` gives your own in place of `space`. `combine` is for the
-    loss, or a dict by metric. With `output` the sweep is stored and resumes; with `workers` or
+    measure if there is one, else for the loss, or a dict by name. `vary`, `state`, `inputs`,
+    `targets` and `better` are the job file's keys.
+    With `output` the sweep is stored and resumes; with `workers` or
     `address` it runs on Ray.
     """
     if directions is not None and space is not None:
         raise JobError("Give `space` or `directions`, not both.")
-    loaders = dict(loader) if isinstance(loader, Mapping) else {"data": loader}
+    loaders = (
+        dict(loader)
+        if isinstance(loader, Mapping)
+        else dict.fromkeys(splits_of(loader) or ["data"], loader)
+    )
     live = {"call": "builtins:object"}  # The objects themselves take the place of each call.
     document: dict[str, Any] = {
-        "model": live | {"vary": vary if isinstance(vary, str | None) else list(vary)},
-        "data": dict.fromkeys(loaders, live),
-        "space": _plain(space or {}),
+        "model": live
+        | {"vary": vary if isinstance(vary, str | None) else list(vary), "state": state},
+        "data": dict.fromkeys(loaders, live | _plain({"inputs": inputs, "targets": targets})),
+        "space": _plain(space or {}) if directions is None else {"kind": "file", "paths": []},
+        "better": dict(better or {}),
         "grid": {"x": _axis(x), "y": None if y is None else _axis(y), "tolerance": tolerance},
         "numerics": dict(numerics or {}),
         "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
     }
-    rules = combine if isinstance(combine, Mapping) else {"loss": combine}
+    rules = (
+        dict(combine)
+        if isinstance(combine, Mapping)
+        else {"measure" if measure else "loss": combine}
+    )
+    if unknown := rules.keys() - {"loss", "measure", *(metrics or ())}:
+        raise JobError(
+            f"`combine` names '{unknown.pop()}', which is not loss, measure or one of `metrics`."
+        )
     functions = ({} if loss is None else {"loss": loss}) | dict(metrics or {})
     scoring = Scoring(
         {name: metric_of(function, rules.get(name)) for name, function in functions.items()},
-        None if measure is None else metric_of(measure, rules.get("loss")),
+        None
+        if measure is None
+        else metric_of(measure, rules.get("measure", None if loss else rules.get("loss"))),
         gradients,
     )
-    splits = {name: Loader(partial(_itself, each)) for name, each in loaders.items()}
+    splits = {name: Loader(partial(loader_of, each, name)) for name, each in loaders.items()}
     objects = UserObjects(uncompiled(model), splits, scoring, directions)
     with tempfile.TemporaryDirectory() as scratch:
         document["output"] = os.fspath(output or scratch)
@@ -84,10 +107,6 @@ def sweep(
         if not output:
             del dataset.load().encoding["source"]
         return dataset
-
-
-def _itself(value: Any) -> Any:
-    return value
 
 
 def _axis(given: Any) -> dict[str, Any]:

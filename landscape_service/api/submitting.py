@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from landscape_service.core.errors import JobError, blame
+from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_any_job
 from landscape_service.store.urls import is_url
 from landscape_service.workers.jobs_api import Jobs, entry_point
@@ -64,7 +65,9 @@ def _require_files(file: JobFile[Any], uploads: set[Path]) -> None:
     """Absolute paths, URLs and installed modules are the cluster's to find."""
     present = uploads.union(*(path.parents for path in uploads))
     for given in file.job.input_files:
-        if not (is_url(given) or os.path.isabs(given)):
+        if not (
+            is_url(given) or os.path.isabs(given) or Inputs(file, file.folder).is_hub_id(given)
+        ):
             matches = [
                 os.path.normpath(file.folder / m) for m in glob.glob(given, root_dir=file.folder)
             ]

@@ -13,20 +13,19 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import require_size
-from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, widened
+from landscape_service.core.subspace import widened
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.replica import Replica, private_copy, replica_of
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective import tree
-from landscape_service.objective.batch_format import ModelCall
+from landscape_service.objective.model_call import ModelCall
 from landscape_service.objective.objective import Batch, Inferred, Metric, Objective, Score, Scoring
 from landscape_service.objective.scores import Custom, Plain, as_torch_loss
 from landscape_service.objective.seeding import random_state
-from landscape_service.spaces.file import as_direction
+from landscape_service.spaces.file import as_direction, given_space, with_buffers
 from landscape_service.spaces.random import Normalize, random_direction
-from landscape_service.spaces.selection import select, stacked
+from landscape_service.spaces.selection import select
 
 Loss = Callable[[Any, Any], Any]
 Direction = Sequence[Tensor] | Mapping[str, Tensor]
@@ -100,8 +99,7 @@ def _surface(
     require_size(total := count ** len(ranges))
     origin, first = select(model), next(model.parameters())
     named = [as_direction(given, model, origin, "The direction") for given in directions]
-    stacks = stacked(origin, named, "Check the direction.")
-    subspace = Subspace(stacks, Space("file", [], [0.0] * len(ranges)))
+    subspace = given_space(*with_buffers(model, origin, named, "interpolate"))
     dtype = torch.promote_types(next(iter(origin.values())).real.dtype, torch.float32)
     axes = [torch.linspace(*bounds, count, dtype=dtype, device="cpu") for bounds in ranges]
     losses = torch.empty(total, dtype=dtype, device="cpu")
@@ -132,7 +130,7 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()
     known = Inferred(
-        Batch._make, ModelCall(), [Score("loss", call, {"loss": "sum"})], False, on_host
+        {"data": Batch._make}, ModelCall(), [Score("loss", call, {"loss": "sum"})], False, on_host
     )
     return Objective(model, {"data": [batch]}, Scoring({"loss": Metric(loss_fn)}), tried=known)
 

@@ -105,10 +105,8 @@ def check(
             "Model",
             f"{file.job.model.call}: {found.moving_weights:,} of {found.weights:,} weights move",
         ),
-        (
-            "Data",
-            ", ".join(f"{split}: {count:,} samples" for split, count in found.samples.items()),
-        ),
+        *(("Data", f"{split}: {reading}") for split, reading in found.data.items()),
+        *(("Metric", f"{name}: {how}") for name, how in found.metrics.items()),
         ("Space", f"{found.space.kind}, {grid.size:,} points"),
         *(
             (f"  {name}", f"{axis.min:g} to {axis.max:g} in {axis.points:,} points: {label}")

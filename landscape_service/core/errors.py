@@ -1,6 +1,8 @@
 """The errors that users see, and the exit status of each."""
 
 import difflib
+import errno
+import tempfile
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -51,8 +53,22 @@ def blame(action: str, advice: str = "") -> Iterator[None]:
         yield
     except LandscapeError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise JobError(f"{action} failed:\n{user_traceback(error)}\n{advice}".rstrip()) from error
+
+
+@contextmanager
+def scratch_space() -> Iterator[None]:
+    """Around the use of temporary files."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        raise RunError(
+            f"There is no room for temporary files in {tempfile.gettempdir()} ({error.strerror}). "
+            "Set TMPDIR to a folder on a larger disk."
+        ) from error
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

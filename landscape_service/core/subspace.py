@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,11 +66,25 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
-def batchnorm_layers(model: nn.Module) -> dict[str, BatchNorm]:
+def kind_of(module: nn.Module) -> str:
+    """The name of its class, or of the one that it was scripted from."""
+    return (
+        module.original_name
+        if isinstance(module, torch.jit.ScriptModule)
+        else type(module).__name__
+    )
+
+
+def batchnorm_layers(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, BatchNorm) and module.track_running_stats
+        if (
+            isinstance(module, BatchNorm)
+            or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in kind_of(module))
+        )
+        and getattr(module, "running_mean", None) is not None
+        and getattr(module, "track_running_stats", True)
     }
 
 

@@ -44,8 +44,8 @@ class Candidates:
     @cached_property
     def _total(self) -> int:
         objective = self.replica.objective  # Its batches, unlike `splits`, stay on the host.
-        divide = objective.inferred.divide
-        return sum(tree.rows(divide(b)) for batches in objective.splits.values() for b in batches)
+        formats = objective.inferred.formats
+        return sum(tree.rows(formats[k](b)) for k, split in objective.splits.items() for b in split)
 
     @cached_property
     def standing(self) -> StandingWeights:

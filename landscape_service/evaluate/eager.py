@@ -47,7 +47,7 @@ class EagerPath:
             statistics = replica.recompute_statistics(self._splits[source], plan.channels_last)
         for split, numbers in parts(self._splits, span):
             for number in numbers:
-                if number == numbers[0]:
+                if number == numbers[0] or replica.objective.state == "reset":
                     self._load(row, statistics)
                 inputs, targets = self._splits[split][number]
                 copies = (

@@ -3,20 +3,24 @@
 import math
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.autotune import choose, reason
 from landscape_service.evaluate.candidates import Candidates
 from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.examination import Examination, require_no_state
+from landscape_service.evaluate.feed import Feed, Room
 from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
@@ -37,6 +41,8 @@ class PointError(Exception):
 def _at_point(index: int) -> Iterator[None]:
     try:
         yield
+    except JobError:
+        raise
     except Exception as error:
         raise PointError(index) from error
 
@@ -103,25 +109,63 @@ class Evaluator:
             )
         return self._tally([found])
 
+    def require_defined(self, point: Floats) -> None:
+        """Early, on a few batches, what `check` does for the model's state on them all."""
+        few = {
+            name: [batches[n] for n in dict.fromkeys([0, 1, len(batches) - 1])]
+            for name, batches in self._replica.splits.items()
+            if len(batches) > 1
+        }
+        if few and self._replica.objective.state is None and self._leaves_state(point):
+            require_no_state(
+                replace(self._candidates.reference, splits=few),
+                self._subspace.rows(point[None]),
+                None,
+                self.tolerance,
+            )
+
+    def _leaves_state(self, point: Floats) -> bool:
+        with Examination(self._replica, self.tolerance) as examination:
+            self.on_first_batches(point)
+            return examination.sees_state()
+
     def check(self, point: Floats, span: range | None = None) -> Tally:
-        """The reference's tally. The path is dropped unless it agrees."""
-        rows, plan = self._subspace.rows(point[None]), self.choice.plan
-        if plan == Plan():
-            return self(point[None], span)
+        """The reference's tally. Verifies what was inferred, and drops a path that disagrees."""
+        rows, plan, reference = (
+            self._subspace.rows(point[None]),
+            self.choice.plan,
+            self._candidates.reference,
+        )
         try:
-            with _at_point(0):
-                expected = Expectation(self._candidates.reference, rows, span)
+            with _at_point(0), Examination(self._replica, self.tolerance) as examination:
+                observed = replace(reference, observe=partial(examination.observe, span))
+                expected = Expectation(observed, rows, span, is_needed=plan != Plan())
         except PointError as error:
             if not isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise
             # Only smaller slices fit, so the start of the data must do as their proof.
             return self(point[None], span)
+        if examination.has_seen_state and self._replica.objective.state is None:
+            require_no_state(reference, rows, span, self.tolerance)
         try:
             with warnings.catch_warnings(action="ignore"):
-                self._candidates.verify(plan, self._path, expected)
+                if plan != Plan():
+                    self._candidates.verify(plan, self._path, expected)
         except Exception as error:
             self._fall_back(f"dropped ({plan}): {reason(error)}")
         return self._tally(expected.results[:1])
+
+    def on_other_data(self, point: Floats, split: str, batches: Sequence[Any]) -> Tally:
+        """By the reference, with `batches` in place of one split. Only its columns have values."""
+        replica = self._replica
+        splits: dict[str, Any] = {
+            split: Feed(batches, split, replica.objective.inferred, replica.device, Room(0))
+        }
+        source = replica.objective.batchnorm_split
+        splits = splits | ({source: replica.splits[source]} if source and source != split else {})
+        with _at_point(0):
+            path = ReferencePath(replica, self._subspace, splits)
+            return self._tally([path(self._subspace.rows(point[None]), range(len(batches)))])
 
     def __call__(self, points: Floats, span: range | None = None) -> Tally:
         rows, done = self._subspace.rows(points), 0

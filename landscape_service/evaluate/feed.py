@@ -24,9 +24,15 @@ class Feed(Sequence[Batch]):
     """A split's batches, divided and moved when they are first asked for."""
 
     def __init__(
-        self, batches: Sequence[Any], inferred: Inferred, device: torch.device, room: Room
+        self,
+        batches: Sequence[Any],
+        split: str,
+        inferred: Inferred,
+        device: torch.device,
+        room: Room,
     ) -> None:
         self._batches, self._inferred, self._device, self._room = batches, inferred, device, room
+        self._divide = inferred.formats[split]
         self._resident: dict[int, Batch] = {}
 
     def __len__(self) -> int:
@@ -39,7 +45,7 @@ class Feed(Sequence[Batch]):
         fits = (size := tree.byte_count(given)) <= self._room.left
         if not fits and self._device.type == "cuda":
             given = self._overlapped(given)
-        batch = self._inferred.divide(on_device(given, self._device, self._inferred.on_host))
+        batch = self._divide(on_device(given, self._device, self._inferred.on_host))
         if fits:
             self._resident[index] = batch
             self._room.left -= size

@@ -1,7 +1,7 @@
 """What all evaluation paths share, and the reference in the form of one."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -55,6 +55,7 @@ class ReferencePath:
     replica: Replica
     subspace: Subspace
     splits: Splits
+    observe: Callable[[Predictions], Predictions] = iter
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
@@ -63,4 +64,4 @@ class ReferencePath:
         source = self.splits.get(replica.objective.batchnorm_split or "")
         weights = partial(self.subspace.weights, row)
         predictions = reference(replica, weights, self.splits, span, source)
-        return [result[None] for result in summarise(replica, predictions, excerpts)]
+        return [result[None] for result in summarise(replica, self.observe(predictions), excerpts)]

@@ -1,6 +1,7 @@
 """What a value means: what the user's own script would print. Fast paths must agree with it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch import Tensor
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import Splits, parts
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
-from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
+from landscape_service.objective.samples import joined
 
 Predictions = Iterable[tuple[str, Any, Any]]
 """Each batch's split, outputs and targets."""
@@ -30,7 +31,7 @@ def reference(
         statistics = replica.recompute_statistics(statistics_from)
     for split, numbers in parts(splits, span):
         for number in numbers:
-            if number == numbers[0]:
+            if number == numbers[0] or replica.objective.state == "reset":
                 replica.load(chain(weights(), statistics))
             inputs, targets = splits[split][number]
             yield split, replica.forward(private_copy(inputs), number), targets
@@ -53,10 +54,11 @@ def add_up(objective: Objective, predictions: Predictions, device: torch.device)
 
     for split, outputs, targets in predictions:
         add(split, per_batch, outputs, targets)
-        if on_whole:
-            kept.setdefault(split, []).append((outputs, targets))
+        if on_whole:  # Only a loss's part of a pair is ever needed whole.
+            kept.setdefault(split, []).append((on_whole[0].own(outputs), on_whole[0].own(targets)))
     for split, batches in kept.items():
-        add(split, on_whole, *tree.joined(batches))
+        unpaired = [replace(score, part=None) for score in on_whole]
+        add(split, unpaired, *map(joined, zip(*batches, strict=True)))
 
     def scalar(value: Tensor | int) -> Tensor:
         if isinstance(value, Tensor):  # A metric may return its number on the host.

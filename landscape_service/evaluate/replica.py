@@ -1,7 +1,7 @@
 """The one place where weights are put into the model, and where it is run."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,7 +24,7 @@ from landscape_service.objective.inference import infer
 from landscape_service.objective.memory import free_memory, require_memory, weight_bytes
 from landscape_service.objective.objective import Batch, Inferred, Objective
 from landscape_service.objective.seeding import seed_all
-from landscape_service.objective.snapshot import Snapshot, working_copy
+from landscape_service.objective.snapshot import Snapshot, Watch, working_copy
 from landscape_service.torch_internals import version
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -42,6 +42,7 @@ class Replica:
         self.originals = {id(t): m for t, m in zip(original.tensors, original.memory, strict=True)}
         self._handed_over = Snapshot(objective.modules)
         self._versioned = [t for t in self._handed_over.tensors if version(t) is not None]
+        self.on_load: Callable[[], None] = lambda: None
         self.loads = 0
         """How often the model has been restored, which undoes whatever a fast path set up."""
 
@@ -59,7 +60,9 @@ class Replica:
     @cached_property
     def splits(self) -> Splits:
         room, inferred = Room(self.budget()), self.objective.inferred
-        return {k: Feed(v, inferred, self.device, room) for k, v in self.objective.splits.items()}
+        return {
+            k: Feed(v, k, inferred, self.device, room) for k, v in self.objective.splits.items()
+        }
 
     def restore(self) -> None:
         """Back to the model as it was handed over, whatever has happened to it."""
@@ -79,22 +82,23 @@ class Replica:
             module.to(self.device)
             module.train()  # Some models drop what they have cached when they start to train.
             module.eval()
+        self.on_load()
 
     def known(self, state: Mapping[str, Any]) -> Weights:
         """The entries of a state dict that are this model's tensors."""
         return [(name, state[name]) for name in self.tensors if name in state]
 
-    def forward(self, inputs: Any, batch_number: int = 0) -> Any:
+    def forward(self, inputs: Any, batch_number: int = 0, part: int | None = None) -> Any:
         """The outputs for `inputs`, which the model is free to change."""
         objective = self.objective
         if objective.inferred.random:
             seed_all(batch_number)
         with autocast(objective.precision, self.device):
             if not objective.scoring.gradients:
-                return tree.mapped(widened, objective.forward(inputs))
+                return tree.mapped(widened, objective.forward(inputs, part))
             self.model.zero_grad()
             with torch.enable_grad():
-                return tree.mapped(lambda t: widened(t.detach()), objective.forward(inputs))
+                return tree.mapped(lambda t: widened(t.detach()), objective.forward(inputs, part))
 
     def recompute_statistics(
         self, batches: Iterable[Batch], channels_last: bool = False
@@ -106,8 +110,13 @@ class Replica:
             layer.momentum, layer.training = None, True
             # It is read in Python at every step, which on a GPU would mean a wait.
             layer.num_batches_tracked = torch.zeros((), dtype=torch.int64, device="cpu")
+        watch = None
+        if self.objective.state == "reset":
+            watch = Watch(self.objective.modules, [b for layer in layers for b in layer.buffers()])
         for number, batch in enumerate(batches):
             self.forward(private_copy(batch.inputs, channels_last), number)
+            if watch:
+                watch.rewind()
         for layer in layers:
             layer.training = False
         return [(n, self.model.get_buffer(n).clone()) for n in statistics_names(self.model)]

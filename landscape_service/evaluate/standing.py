@@ -8,7 +8,7 @@ from torch import Tensor
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.replica import Replica, Weights
-from landscape_service.objective.snapshot import Snapshot
+from landscape_service.objective.snapshot import Snapshot, equal
 from landscape_service.torch_internals import copy_all, version
 
 _SMALL = 1 << 16  # Entries. Copying such a tensor back costs less than finding out whether to.
@@ -25,7 +25,7 @@ class StandingWeights:
         if not (
             all(id(tensor) in replica.originals for tensor in still)
             and all(map(self._is_original, still))
-            and all(_equal(replica.tensors[name], w) for name, w in subspace.weights(row))
+            and all(equal(replica.tensors[name], w) for name, w in subspace.weights(row))
         ):
             raise Refusal("the model derives tensors from its weights outside its forward pass")
         self._small = [tensor.data for tensor in still if tensor.numel() <= _SMALL]
@@ -41,7 +41,7 @@ class StandingWeights:
         self._dtypes = {stack.dtype for stack in subspace.stacks.values()}
 
     def _is_original(self, tensor: Tensor) -> bool:
-        return _equal(tensor, self._replica.originals[id(tensor)].to(tensor))
+        return equal(tensor, self._replica.originals[id(tensor)].to(tensor))
 
     def reset(self) -> None:
         """Undo what forward passes did: what they cached or counted belongs to the last point."""
@@ -77,10 +77,3 @@ class StandingWeights:
         self.reset()
         if not all(map(self._is_original, self._large)):
             raise Refusal("the model writes to weights that do not move")
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    first, second = first.detach().to_dense(), second.to_dense()
-    return first.shape == second.shape and (
-        torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
-    )

@@ -22,26 +22,33 @@ def probe_points(ranges: Sequence[tuple[float, float]]) -> Floats:
 
 
 class Expectation:
-    def __init__(self, reference: ReferencePath, rows: Tensor, span: range | None = None) -> None:
+    def __init__(
+        self,
+        reference: ReferencePath,
+        rows: Tensor,
+        span: range | None = None,
+        is_needed: bool = True,
+    ) -> None:
+        """Unless it `is_needed` for verifying, it has only the tallies at `rows`."""
         centre = reference.subspace.rows(np.array([reference.subspace.space.centre]))[0]
         # Neighbours in a call must differ, or a path that mixes them up would pass.
         self._rows: list[Tensor] = []
         self._span = span
         self.results: list[list[Tensor]] = []
-        self._is_finite = True
+        self.is_finite = True
         for row in rows:
             # Two paths that overflow prove nothing, so such a point is also tried nearer in.
             for share in (0, 0.5, 0.9, 0.99):
                 self._rows.append(torch.lerp(row, centre, share))
-                self.results.append(reference(self._rows[-1][None], span, excerpts=True))
+                self.results.append(reference(self._rows[-1][None], span, excerpts=is_needed))
                 if all(excerpt.isfinite().all() for excerpt in self.results[-1][2:]):
                     break
             else:
-                self._is_finite = False
+                self.is_finite = False
 
     def verify(self, path: EvaluationPath, points_per_call: int, tolerance: float) -> None:
         """Raise a refusal unless `path` gives every sample's outputs, and every metric."""
-        if not self._is_finite:
+        if not self.is_finite:
             raise Refusal("the outputs are not finite anywhere near, so nothing can be checked")
         blocks = torch.stack(self._rows).split(points_per_call)
         calls = [path(rows, self._span, excerpts=True) for rows in blocks]

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from landscape_service.core.errors import JobError
-from landscape_service.job.likeness import Summary, resembles
 from landscape_service.objective import tree
 from landscape_service.objective.batches import draw
 from landscape_service.objective.digests import digest
@@ -61,12 +60,8 @@ def fixed_data(loaders: Mapping[str, Loader], store: Store | None, is_kept: bool
                 "data.%s differs between seeded draws, so one draw is kept in the store.", split
             )
             if store and store.metadata.array(f"{SUBGROUP}/{_name(split)}"):
-                stored = _stored(store, split, batches)
-                if resembles(*map(Summary.of, (stored, batches, again))):
-                    log.info("Using that draw. After changing the data, use --overwrite.")
-                    batches = stored
-                else:
-                    fingerprint = digest(batches)
+                log.info("Using that draw. After changing the data, use --overwrite.")
+                batches = _stored(store, split, batches)
         data.splits[split], data.fingerprints[f"data.{split}"] = batches, fingerprint
     return data
 

@@ -2,17 +2,38 @@
 
 import glob
 import json
+import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from landscape_service.core.errors import JobError, require_exists
+from landscape_service.core.errors import JobError, LandscapeError, require_exists, scratch_space
 from landscape_service.job.file import JobFile
 from landscape_service.objective.user_code import require_module
 from landscape_service.store.urls import filesystem, is_url
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_ENDINGS = (
+    ".pt",
+    ".pth",
+    ".th",
+    ".bin",
+    ".ckpt",
+    ".safetensors",
+    ".json",
+    ".zip",
+    ".h5",
+    ".tar",
+)
+
+
+def _texts(value: Any) -> list[str]:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [value] if isinstance(value, str) else [text for each in inner for text in _texts(each)]
 
 
 class Inputs:
@@ -23,6 +44,8 @@ class Inputs:
     def path(self, given: str) -> Path:
         """A URL is downloaded, once."""
         address = self._file.locate(given)
+        if self.is_hub_id(given):
+            return self._from_hub(given)
         if not is_url(address):
             return Path(address)
         if address not in self._fetched:
@@ -35,6 +58,46 @@ class Inputs:
             self._fetched[address] = target
         return self._fetched[address]
 
+    def is_hub_id(self, given: str) -> bool:
+        """Such as "google/vit-base-patch16-224", where there is no folder `google`."""
+        owner = Path(self._file.locate(given.partition("/")[0]))
+        is_file = Path(given).suffix in _FILE_ENDINGS or given.startswith("runs/")
+        return bool(
+            _HUB_ID.fullmatch(given)
+            and not (is_file or owner.exists())
+            and find_spec("huggingface_hub")
+        )
+
+    def _from_hub(self, name: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if not (link := self._downloads / name).exists():
+            try:
+                for weights in ("*.safetensors", "*.bin"):
+                    folder = Path(snapshot_download(name, allow_patterns=["*.json", weights]))
+                    if any(folder.glob(weights)):
+                        break
+            except Exception as error:
+                raise JobError(
+                    f"{self._file.locate(name)} does not exist, and '{name}' is not to be had from "
+                    f"the Hugging Face Hub ({type(error).__name__}). Check the path or the id."
+                ) from error
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(folder)  # So that it goes by its name, and not by its revision.
+        return link
+
+    def require_kept(self, is_erased: Callable[[Path], bool]) -> None:
+        """Refuse a job that would erase one of the files that it reads."""
+        job = self._file.job
+        given = [match for entry in job.input_files for match in self._matches(entry)]
+        given += [text for table in job.calls.values() for text in _texts(table.args)]
+        for path in (Path(self._file.locate(each)) for each in given if not is_url(each)):
+            if os.path.exists(path) and is_erased(path.resolve()):
+                raise JobError(
+                    f"{path} is an input of this job, and lies in its output, where it would be "
+                    "replaced. Choose another output, or move the file."
+                )
+
     def paths(self, given: Sequence[str]) -> list[Path]:
         """In the order given, with each glob's matches in natural order."""
         return [self.path(match) for entry in given for match in self._matches(entry)]
@@ -45,7 +108,9 @@ class Inputs:
         for key, table in job.calls.items():
             require_module(table.call, f"{key}.call", self._file.folder)
         for match in (match for entry in job.input_files for match in self._matches(entry)):
-            if not is_url(match):
+            if self.is_hub_id(match):
+                self._from_hub(match)
+            elif not is_url(match):
                 require_exists(Path(self._file.locate(match)))
             elif match.startswith("s3://"):
                 with _explained(match):
@@ -73,8 +138,9 @@ def natural_order(name: str) -> list[Any]:
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
     try:
-        yield
-    except JobError:
+        with scratch_space():
+            yield
+    except LandscapeError:
         raise
     except FileNotFoundError as error:
         raise JobError(f"{url} does not exist. Check the bucket and the path.") from error

@@ -17,15 +17,17 @@ from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile, Kind
 from landscape_service.job.identity import described
 from landscape_service.job.schema import Call, Job, LossTable
-from landscape_service.objective import tree
-from landscape_service.objective.objective import Combine, Metric, Objective, Scoring
+from landscape_service.objective.lightning import loader_of
+from landscape_service.objective.objective import BatchKeys, Combine, Metric, Objective, Scoring
+from landscape_service.objective.samples import joined
 from landscape_service.objective.scores import as_torch_loss
 from landscape_service.objective.seeding import seeded
 from landscape_service.objective.snapshot import working_copy
-from landscape_service.objective.user_code import inside, resolve
+from landscape_service.objective.user_code import inside, modules_from, resolve
 from landscape_service.spaces.selection import select
 from landscape_service.spaces.state_dicts import load_checkpoint, read_state
 from landscape_service.torch_internals import uncompiled
+from landscape_service.workers import module_globals
 
 _TENSOR_ARGUMENTS = ("weight", "pos_weight")
 
@@ -83,6 +85,14 @@ class LoadedJob(Generic[Kind]):
         source = None
         if (batchnorm or self.job.batchnorm) == "recompute" and batchnorm_layers(model):
             source = numerics.batchnorm_split
+            if any(
+                isinstance(layer, torch.jit.ScriptModule)
+                for layer in batchnorm_layers(model).values()
+            ):
+                raise JobError(
+                    "BatchNorm statistics cannot be recomputed inside TorchScript. Set "
+                    'numerics.batchnorm = "interpolate" or "stored".'
+                )
             if source not in splits:
                 raise JobError(
                     f"BatchNorm statistics are recomputed at each point from the split '{source}', "
@@ -99,8 +109,11 @@ class LoadedJob(Generic[Kind]):
             )
         if scoring.measure and scoring.measure.combine == "whole":
             with blame('Joining the batches for combine = "whole"'):
-                splits = {name: [tree.joined(split)] for name, split in splits.items()}
-        return Objective(model, splits, scoring, source, numerics.precision)
+                splits = {name: [joined(split)] for name, split in splits.items()}
+        keys = {name: BatchKeys(t.inputs, t.targets) for name, t in self.job.data.items()}
+        return Objective(
+            model, splits, scoring, source, numerics.precision, self.job.model.state, keys
+        )
 
 
 @contextmanager
@@ -112,10 +125,6 @@ def load(
         if live is None:
             resources.enter_context(inside(file.folder))
         given = live or _called(file.job, inputs)
-        if given.scoring.measure and given.scoring.metrics:
-            raise JobError(
-                "A measure takes the place of loss and metrics: return them all from it."
-            )
         yield LoadedJob(file, inputs, given, live is not None, resources)
 
 
@@ -142,7 +151,7 @@ def _called(job: Job, inputs: Inputs) -> UserObjects:
     measure = metric(job.measure, "measure") if job.measure else None
     loaders = {
         name: Loader(
-            partial(_named(table, f"data.{name}"), **table.args),
+            partial(_batches, _named(table, f"data.{name}"), table.args, name),
             described({"call": table.call, "args": table.args}),
         )
         for name, table in job.data.items()
@@ -152,9 +161,15 @@ def _called(job: Job, inputs: Inputs) -> UserObjects:
     )
 
 
+def _batches(call: Callable[..., Any], args: Mapping[str, Any], split: str) -> Any:
+    return loader_of(call(**args), split)
+
+
 def _named(table: Call, key: str) -> Any:
     with seeded():
-        return resolve(table.call, f"{key}.call")
+        found = resolve(table.call, f"{key}.call")
+    module_globals.remember(modules_from(Path.cwd()))
+    return found
 
 
 def _model(job: Job, inputs: Inputs) -> nn.Module:

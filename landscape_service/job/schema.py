@@ -7,12 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Axis, Grid, require_size
+from landscape_service.job.secrets import require_no_secrets
 from landscape_service.store.urls import require_no_secret
-
-_SECRET = re.compile(
-    r"(hf_|access_|auth_|use_auth_|(aws_)?session_)?token|.*(secret(_access)?(_key)?|password|api_?key)",
-    re.IGNORECASE,
-)
 
 
 def _valid_call(call: str) -> str:
@@ -29,17 +25,6 @@ def _valid_path(path: str) -> str:
     return require_no_secret(path.strip())
 
 
-def _no_secrets(args: Any) -> Any:
-    for key, value in args.items() if isinstance(args, dict) else ():
-        if isinstance(value, str) and _SECRET.fullmatch(key):
-            raise ValueError(
-                f"'{key}' looks like a secret, and the job is recorded in the store. Let your "
-                "code read it from an environment variable"
-            )
-        _no_secrets(value)
-    return args
-
-
 def _valid_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]*", name):
         raise ValueError(f"'{name}' cannot name an array. Use letters, digits and _ . @ -")
@@ -54,13 +39,20 @@ def _one_at_most(gpus: float) -> float:
     return gpus
 
 
+def _valid_entries(keys: list[Any]) -> list[Any]:
+    if not keys or any(type(key) not in (int, str) for key in keys):
+        raise ValueError('give a position such as 0, a key such as "image", or a list of them')
+    return keys
+
+
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int) else value
 
 
 Address = Annotated[str, AfterValidator(_valid_path)]
 Addresses = Annotated[list[Address], BeforeValidator(_as_list)]
 Strings = Annotated[list[str], BeforeValidator(_as_list)]
+Entries = Annotated[list[Any], BeforeValidator(_as_list), AfterValidator(_valid_entries)]
 Name = Annotated[str, AfterValidator(_valid_name)]
 Seed = Annotated[int, Field(ge=0)]
 
@@ -74,7 +66,7 @@ class Table(BaseModel):
 class Call(Table):
     call: Annotated[str, AfterValidator(_valid_call)]
     """`module:name`. The job's folder is on the import path."""
-    args: Annotated[dict[str, Any], AfterValidator(_no_secrets)] = {}
+    args: Annotated[dict[str, Any], AfterValidator(require_no_secrets)] = {}
     """Keyword arguments for the call."""
 
 
@@ -82,15 +74,22 @@ class ModelTable(Call):
     """The call returns a `torch.nn.Module`. It runs under a fixed seed."""
 
     checkpoint: Address | None = None
-    """Weights to load: a file, a folder or a URL."""
+    """Weights to load: a file, a folder, a URL, or an id on the Hugging Face Hub."""
     checkpoint_key: str | None = None
     """Which of several sets of weights in a file, such as `"ema"` or `"state_dict.model"`."""
     vary: Strings | None = None
     """Only parameters that match one of these patterns move, such as `["layer3.*"]`."""
+    state: Literal["reset", "carry"] | None = None
+    """For a model that keeps state: reset it before each batch, or carry it through a split."""
 
 
 class DataTable(Call):
     """One table for each split. The call returns an iterable of batches."""
+
+    inputs: Entries | None = None
+    """Which entries of a batch go to the model, by position or key. Only where that is unclear."""
+    targets: Entries | None = None
+    """Which entries go to the loss."""
 
 
 class LossTable(Call):
@@ -101,7 +100,7 @@ class LossTable(Call):
 
 
 class MeasureTable(LossTable):
-    """In place of `[loss]`: `(model, batch) ->` a scalar, or a dict of scalars."""
+    """Beside `[loss]`, or in its place: `(model, batch) ->` a scalar, or a dict of scalars."""
 
     gradients: bool = False
     """Allow autograd inside the call."""
@@ -282,11 +281,7 @@ class Job(Table):
         return self.numerics.batchnorm or "stored"
 
     @model_validator(mode="after")
-    def _one_measure(self) -> Self:
-        if self.measure and (self.loss or self.metrics):
-            raise ValueError(
-                "[measure] takes the place of [loss] and [metrics]: return them all from it"
-            )
+    def _names_are_free(self) -> Self:
         if "loss" in self.metrics or "weight" in self.metrics:
             raise ValueError("a metric cannot be named 'loss' or 'weight'. Rename it")
         return self
@@ -301,6 +296,10 @@ class SweepJob(Job):
         SpaceTable, Field(discriminator="kind"), BeforeValidator(_random_by_default)
     ] = RandomSpace()
     grid: GridTable
+    better: dict[Name, Literal["higher", "lower"]] = {}
+    """Which way each metric improves, as in `top1 = "higher"`. It is known for losses, for the
+    built-in accuracy and for torchmetrics. Never part of a job's identity.
+    """
 
     @model_validator(mode="after")
     def _axes_match(self) -> Self:
@@ -317,9 +316,10 @@ class SweepJob(Job):
                     raise ValueError(
                         f"grid.{name} needs min and max in a space of kind '{space.kind}'"
                     )
-            if self.numerics.batchnorm == "interpolate":
+            if self.numerics.batchnorm == "interpolate" and space.kind != "file":
                 raise ValueError(
-                    'numerics.batchnorm = "interpolate" needs a space made of checkpoints'
+                    'numerics.batchnorm = "interpolate" needs a space made of checkpoints, or '
+                    "directions of your own"
                 )
         return self
 

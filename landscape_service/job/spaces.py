@@ -1,19 +1,25 @@
 """From a job's [space] and [grid] to a subspace and a grid."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.errors import JobError, listed, suggest
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, statistics_names
+from landscape_service.core.subspace import (
+    Subspace,
+    batchnorm_layers,
+    named_tensors,
+    statistics_names,
+)
 from landscape_service.job import schema
 from landscape_service.job.loading import LoadedJob
 from landscape_service.objective.digests import digest
@@ -21,12 +27,13 @@ from landscape_service.objective.memory import require_memory, weight_bytes
 from landscape_service.spaces.checkpoints import checkpoint_space
 from landscape_service.spaces.curve import curve_space
 from landscape_service.spaces.curve_file import Curve, read_curve
-from landscape_service.spaces.file import as_direction, given_space, read_directions
+from landscape_service.spaces.file import as_direction, given_space, read_directions, with_buffers
 from landscape_service.spaces.hessian import LANCZOS_VECTORS, hessian_space
 from landscape_service.spaces.parameters import parameter_space
 from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.random import random_space
-from landscape_service.spaces.span import span_of
+from landscape_service.spaces.selection import Direction
+from landscape_service.spaces.span import differing_integers, span_of
 from landscape_service.workers.client import Client
 
 _MARGIN = 0.2
@@ -56,7 +63,7 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
         if len(given) != axes:
             raise JobError("Give one direction for each axis. For a line, pass y=None.")
         named = [as_direction(each, model, origin, "The direction") for each in given]
-        return Recipe(digest(named), lambda _: given_space(origin, named))
+        return _given(loaded, named, None)
     settings = [table.model_dump(exclude={"paths", "path", "restarts"}), list(origin)]
     match table:
         case schema.RandomSpace(seed=seed, normalize=normalize, biases=biases):
@@ -68,12 +75,20 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
             return Recipe(digest(settings), lambda _: parameter_space(model, names))
         case schema.FileSpace():
             directions = read_directions(inputs.paths(table.paths), model, origin, axes)
-            return Recipe(digest([settings, directions]), lambda _: given_space(origin, directions))
+            return _given(loaded, directions, settings)
         case schema.HessianSpace(which=which, seed=seed, restarts=restarts):
             split = table.split or ("train" if "train" in job.data else next(iter(job.data)))
             if split not in job.data:
                 raise JobError(
                     f"space.split: there is no split '{split}'. {suggest(split, job.data)}"
+                )
+            if job.model.state == "carry" or (
+                job.batchnorm == "recompute" and batchnorm_layers(model)
+            ):
+                raise JobError(
+                    "The Hessian takes each batch by itself, with stored BatchNorm statistics, "
+                    "so it would belong to another surface than the one drawn. Remove "
+                    'numerics.batchnorm = "recompute" or state = "carry", or choose another space.'
                 )
 
             def build(client: Client) -> Subspace:
@@ -105,8 +120,20 @@ def _between_checkpoints(
     _load_anchor(loaded, read(paths[-1 if is_pca else 0]))
 
     def build(client: Client) -> Subspace:
-        states = map(read, paths if is_pca else paths[1:])
-        with span_of(loaded.model, loaded.origin(), states, interpolate) as span:
+        anchor = {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()}
+        suspects: dict[tuple[str, ...], Path] = {}
+
+        def states() -> Iterator[Mapping[str, Tensor]]:
+            for path in paths if is_pca else paths[1:]:
+                yield (state := read(path))
+                if differing := differing_integers(loaded.model, anchor, state):
+                    suspects.setdefault(tuple(differing), path)
+
+        with span_of(loaded.model, loaded.origin(), states(), interpolate) as span:
+            for differing, path in suspects.items():
+                _require_unused(
+                    client, read(path), {name: anchor[name] for name in differing}, path
+                )
             if not is_pca:
                 return checkpoint_space(span, names)
             log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
@@ -114,6 +141,28 @@ def _between_checkpoints(
             return pca_space(span, names, list(values), axes)
 
     return Recipe(digest([settings, digest(map(read, paths))]), build)
+
+
+def _require_unused(
+    client: Client, state: Mapping[str, Tensor], integers: Mapping[str, Tensor], path: Path
+) -> None:
+    """A step counter does no harm. A mask would keep the landmark from being its checkpoint."""
+    own, ours = client.measure([state, {**state, **integers}].__getitem__, 2)
+    if not np.allclose(list(own.values()), list(ours.values()), 1e-6, 0, equal_nan=True):
+        raise JobError(
+            f"{path} differs from the other checkpoints in {listed(integers)}, and its loss "
+            "depends on that. Integers cannot change along a line: multiply masks into the "
+            "weights, or store them as floats."
+        )
+
+
+def _given(
+    loaded: LoadedJob[schema.SweepJob], directions: list[Direction], settings: Any
+) -> Recipe:
+    policy = loaded.job.numerics.batchnorm
+    start, moving, logarithmic = with_buffers(loaded.model, loaded.origin(), directions, policy)
+    fingerprint = digest(moving if settings is None else [settings, moving])
+    return Recipe(fingerprint, lambda _: given_space(start, moving, logarithmic))
 
 
 def load_curve(loaded: LoadedJob[Any], given: str, axes: int = 1) -> Curve:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, blame, scratch_space
 from landscape_service.core.subspace import widened
 from landscape_service.objective import tree
 from landscape_service.objective.memory import free_memory
@@ -42,9 +42,13 @@ def iterate(source: Any, split: str) -> Iterator[Any]:
                 "If it never ends, cut it with itertools.islice."
             )
         converted = tree.mapped(_as_tensor, batch, Tensor | np.ndarray)
-        if not tree.tensors(converted):
-            raise JobError(f"Batch {number} of data.{split} holds no tensors: {batch!r:.80}")
-        if any(tensor.numel() for tensor in tree.tensors(converted)):
+        tensors = tree.tensors(converted)
+        if not tensors and (isinstance(batch, str) or not tree.flatten(batch, str | np.ndarray)[0]):
+            raise JobError(
+                f"Batch {number} of data.{split} is {batch!r:.80}, which is neither tensors nor a "
+                "list of strings. If that is one sample, wrap the samples in a DataLoader."
+            )
+        if not tensors or any(tensor.numel() for tensor in tensors):
             yield converted
 
 
@@ -79,7 +83,7 @@ def _on_disk(batches: list[Any]) -> list[Any]:
     if not batches:
         return []
     leaves, build = tree.flatten(batches)
-    with tempfile.TemporaryFile() as file:
+    with scratch_space(), tempfile.TemporaryFile() as file:
         spans = []
         for leaf in leaves:
             start = file.seek(-file.tell() % _ALIGNMENT, 1)

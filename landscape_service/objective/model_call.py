@@ -1,7 +1,7 @@
-"""Tries a model on one batch, to settle how it is called and what its own loss is."""
+"""Tries each reading of a batch on the model, and takes one only if no other fits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,75 +11,168 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, blame
 from landscape_service.objective import tree
-from landscape_service.objective.batch_format import Divider, dividers, entry
+from landscape_service.objective.batch_format import BatchFormat, Reading, entries, entry, readings
+from landscape_service.objective.objective import BatchKeys, Objective
 from landscape_service.objective.reduction import disturbed
 from landscape_service.objective.scores import Classes, own_loss
 
 _FORMS = (
-    "A batch is (inputs, targets), or a dict of the model's arguments and `labels`. For any other "
-    "form, use [measure]."
+    "A batch is (inputs, targets), or a dict of the model's arguments and `labels`. For another "
+    "form, name its `inputs` and `targets`, or use [measure]. Single samples need a DataLoader."
 )
 
 
+class NoLoss(JobError):
+    """The model runs, and gives no loss of its own."""
+
+
 @dataclass(frozen=True)
+class ModelCall:
+    logits_only: bool = False
+
+    def __call__(self, objective: Objective, inputs: Any) -> Any:
+        args, kwargs = inputs
+        outputs = objective.model(*args, **kwargs)
+        return entry(outputs, "logits") if self.logits_only else outputs
+
+
+@dataclass(frozen=True)
+class _Fit:
+    format: BatchFormat
+    standing: str
+    outputs: Any
+    loss: float
+
+
 class CallSearch:
-    model: nn.Module
-    run: Callable[[Any], Any]
-    batches: Sequence[Any]
-    first: Any
-    """The first batch, on the model's device."""
+    def __init__(
+        self,
+        model: nn.Module,
+        run: Callable[[Any], Any],
+        batches: Sequence[Any],
+        first: Any,
+        keys: BatchKeys,
+    ) -> None:
+        """`first` is the first of `batches`, on the model's device."""
+        self._model, self._run, self._first, self._keys = model, run, first, keys
+        with blame("Dividing the batches into inputs and targets", "Give all batches one form."):
+            self._readings = readings(model, batches, keys)
+        self._model_errors: list[Exception] = []
+        self._loss_errors: list[Exception] = []
 
-    def _labelled(self) -> Divider | None:
-        """The reading that hands the model its labels, if it takes any."""
-        found = dividers(self.model, self.batches)
-        return next((d for d in found if "labels" in d(self.first).inputs[1]), None)
-
-    def choose(self, needs_own_loss: bool) -> tuple[Divider, Any]:
-        """The first way to call the model that works, and its outputs."""
-        errors: list[Exception] = []
-        ran = False
-        for divide in dividers(self.model, self.batches):
-            try:
-                outputs, ran = self.run(divide(self.first).inputs), True
-            except Exception as error:
-                errors.append(error)
-                continue
-            if not needs_own_loss or own_loss(outputs) is not None:
-                return self._with_labels_if_they_matter(divide, outputs)
-        if ran:
+    def choose(self, loss: Callable[[Any, Any], float]) -> tuple[BatchFormat, Any]:
+        """The one format under which `loss(outputs, targets)` has a value, and its outputs."""
+        fits = self._fitting(loss, "usual") or self._fitting(loss, "fallback")
+        rivals = self._fitting(loss, "rival")
+        if not (fits or rivals):
+            raise self._failure()
+        # A decoder may run without its labels, and then decode something else.
+        labelled = [fit for fit in fits if "labels" in fit.format(self._first).inputs[1]]
+        if labelled and not _is_same(fits[0].loss, labelled[0].loss):
+            fits = labelled
+        others = [
+            fit for fit in (*fits, *rivals) if not (fits and _is_same(fits[0].loss, fit.loss))
+        ]
+        if others:
             raise JobError(
-                "The job has no [loss], and the model returns no `loss` of its own. Add [loss] or "
-                "[measure], or put `labels` in the batches of a Hugging Face model."
+                f"The first batch, {tree.sketch(self._first)}, "
+                + (
+                    "can be read in more than one way:"
+                    if fits
+                    else "fits only if part is left out:"
+                )
+                + "".join(f"\n  {fit.format}" for fit in (*fits[:1], *others))
+                + f"\nSay which with `inputs` and `targets`, as in {_as_keys(others[0].format)}. "
+                "For weights or masks, use [measure]."
             )
-        form = tree.sketch(self.first)
-        if errors:
-            with blame(f"Calling the model on the first batch, {form},", _FORMS):
-                raise errors[0]
-        raise JobError(f"The first batch, {form}, does not fit the model's forward(). {_FORMS}")
+        self._require_no_masks(fits[0].format)
+        return fits[0].format, fits[0].outputs
 
-    def _with_labels_if_they_matter(self, divide: Divider, outputs: Any) -> tuple[Divider, Any]:
-        """A decoder may run without its labels, and then decode something else."""
-        logits = entry(outputs, "logits")
-        if (labelled := self._labelled()) and isinstance(logits, Tensor):
-            with suppress(Exception):
-                theirs = self.run(labelled(self.first).inputs)
-                if not torch.equal(entry(theirs, "logits"), logits):
-                    return labelled, theirs
-        return divide, outputs
+    def _fitting(self, loss: Callable[[Any, Any], float], standing: str) -> list[_Fit]:
+        fits, tried = [], []
+        for reading in (each for each in self._readings if each.standing == standing):
+            if not (called := self._called(reading)):
+                continue
+            form, outputs = called
+            given = outputs, form(self._first).targets
+            if standing == "rival":  # On a GPU, a label out of range would end the process.
+                given = tree.mapped(Tensor.cpu, given)
+            try:
+                if form not in tried:
+                    fits.append(_Fit(form, standing, outputs, loss(*given)))
+            except Exception as error:
+                self._loss_errors.append(error)
+            tried.append(form)
+        return fits
+
+    def _called(self, reading: Reading) -> tuple[BatchFormat, Any] | None:
+        for form in reading.formats:
+            try:
+                return form, self._run(form(self._first).inputs)
+            except Exception as error:
+                self._model_errors.append(error)
+        return None
+
+    def _failure(self) -> Exception:
+        form = tree.sketch(self._first)
+        if self._loss_errors:
+            return self._loss_errors[0]
+        if self._model_errors:
+            with blame(f"Calling the model on the first batch, {form},", _FORMS):
+                raise self._model_errors[0]
+        return JobError(f"The first batch, {form}, does not fit the model's forward(). {_FORMS}")
+
+    def _require_no_masks(self, form: BatchFormat) -> None:
+        """A graph's labels cover all its nodes, and a mask says which belong to the split."""
+        if (
+            isinstance(self._first, Mapping | list | tuple)
+            or self._keys.targets
+            or form.targets == ((),)
+        ):
+            return
+        if masks := [
+            key
+            for key in entries(self._first)
+            if str(key).endswith(("train_mask", "val_mask", "test_mask"))
+        ]:
+            raise JobError(
+                f"The batch has {', '.join(masks)}, so the loss may be over some nodes or over "
+                f"all. Apply the mask in a [measure], or for all of them set {_as_keys(form)}."
+            )
 
     def own_cross_entropy(self) -> tuple[bool, bool]:
         """Whether the model's own loss is its logits' cross-entropy, and shifts the labels."""
+        formats = (form(self._first) for reading in self._readings for form in reading.formats)
+        if not (labelled := next((each for each in formats if "labels" in each.inputs[1]), None)):
+            return False, False
         is_plain = shifted = False
-        if labelled := self._labelled():
-            (args, kwargs), labels = labelled(self.first)
-            with suppress(Exception), disturbed(self.model, 0.1):
-                outputs = self.run((args, kwargs))
-                if labels.ndim == 2 and not labels.is_floating_point():
-                    # Nothing predicts the first label of a causal model.
-                    other = torch.cat([(labels[:, :1] == 0).to(labels), labels[:, 1:]], 1)
-                    changed = self.run((args, kwargs | {"labels": other}))
-                    shifted = bool(own_loss(changed) == own_loss(outputs))
-                ours = Classes("loss", classes_last=True, shifted=shifted)
-                value = float(ours(None, outputs, labels)["loss"])
-                is_plain = math.isclose(value, float(own_loss(outputs)), rel_tol=1e-5)
+        (args, kwargs), labels = labelled.inputs, labelled.inputs[1]["labels"]
+        with suppress(Exception), disturbed(self._model, 0.1):
+            outputs = self._run((args, kwargs))
+            if labels.ndim == 2 and not labels.is_floating_point():
+                # Nothing predicts the first label of a causal model.
+                other = torch.cat([(labels[:, :1] == 0).to(labels), labels[:, 1:]], 1)
+                changed = self._run((args, kwargs | {"labels": other}))
+                shifted = bool(own_loss(changed) == own_loss(outputs))
+            if (
+                not labels.is_floating_point()
+                and entry(outputs, "logits").shape[:-1] == labels.shape
+            ):
+                value = Classes("loss", classes_last=True, shifted=shifted)(None, outputs, labels)
+                is_plain = math.isclose(
+                    float(value["loss"]), float(own_loss(outputs)), rel_tol=1e-5
+                )
         return is_plain, shifted
+
+
+def _is_same(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5) or (math.isnan(first) and math.isnan(second))
+
+
+def _as_keys(form: BatchFormat) -> str:
+    def keys(places: Sequence[Any]) -> str:
+        each = [p[0] if len(p) == 1 else ".".join(map(str, p)) for p in places]
+        return repr(each[0] if len(each) == 1 else each).replace("'", '"')
+
+    sides = {"inputs": form.inputs, "targets": form.targets}
+    return ", ".join(f"{side} = {keys(places)}" for side, places in sides.items() if all(places))

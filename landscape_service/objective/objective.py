@@ -12,6 +12,9 @@ from landscape_service.core.grid import Mask
 
 Precision = Literal["float32", "tf32", "bfloat16", "float16"]
 Combine = Literal["mean", "sum", "whole"]
+State = Literal["reset", "carry"]
+Better = Literal["higher", "lower"]
+Key = int | str
 
 Count = Callable[[Any], Tensor | int]
 """How many items a mean covers, given the batch's targets."""
@@ -23,6 +26,14 @@ Reduction = Count | Literal["sum", "whole", "weight"]
 class Batch(NamedTuple):
     inputs: Any
     targets: Any
+
+
+@dataclass(frozen=True)
+class BatchKeys:
+    """Which entries of a batch are which, as far as the user has said."""
+
+    inputs: Sequence[Key] | None = None
+    targets: Sequence[Key] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +65,16 @@ class Score:
     call: Callable[[Any, Any, Any], Mapping[str, Tensor]]
     """From that function, the outputs and the targets."""
     reductions: Mapping[str, Reduction]
+    better: Mapping[str, Better] = field(default_factory=dict)
     is_share: bool = False
     """Whether it counts hits, and so moves in steps between 0 and 1."""
+    tried_on: Any = None
+    """How to count a batch's samples, if the reductions were found by trial and need verifying."""
+    part: int | None = None
+    """With a measure beside a loss, outputs and targets are pairs, and it takes this one."""
+
+    def own(self, pair: Any) -> Any:
+        return pair if self.part is None else pair[self.part]
 
     @property
     def needs_whole_split(self) -> bool:
@@ -66,7 +85,8 @@ class Score:
 class Inferred:
     """What a worker learns by trying the model. It holds none of the user's objects."""
 
-    divide: Callable[[Any], Batch]
+    formats: Mapping[str, Callable[[Any], Batch]]
+    """How each split's batches divide."""
     forward: Callable[["Objective", Any], Any]
     scores: Sequence[Score]
     random: bool = False
@@ -84,6 +104,10 @@ class Objective:
     batchnorm_split: str | None = None
     """The split from which BatchNorm statistics are recomputed at each point, if they are."""
     precision: Precision = "float32"
+    state: State | None = None
+    keys: Mapping[str, BatchKeys] = field(default_factory=dict)
+    wants_own_loss: bool = True
+    """Beside a measure. A store that was made without it goes on without it."""
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     on_gpu: Sequence[Tensor] = ()
     """Tensors that were on a GPU before they were sent to a worker, wherever they are held."""
@@ -135,10 +159,16 @@ class Objective:
     def is_divisible(self) -> bool:
         """Whether a point's batches can be evaluated apart, and their tallies added."""
         needs_whole = any(score.needs_whole_split for score in self.inferred.scores)
-        return not (needs_whole or self.batchnorm_split)
+        return not (needs_whole or self.batchnorm_split or self.state == "carry")
 
-    def forward(self, inputs: Any) -> Any:
-        return self.inferred.forward(self, inputs)
+    @property
+    def better(self) -> dict[str, Better]:
+        """For each metric that is known to have a better direction."""
+        return {name: way for score in self.inferred.scores for name, way in score.better.items()}
+
+    def forward(self, inputs: Any, part: int | None = None) -> Any:
+        forward: Any = self.inferred.forward
+        return (forward if part is None else forward.parts[part])(self, inputs)
 
     def function(self, key: str) -> Any:
         metric = self.scoring.metrics.get(key)
@@ -148,6 +178,7 @@ class Objective:
         self, score: Score, outputs: Any, targets: Any
     ) -> Iterator[tuple[str, Tensor, Tensor | int]]:
         """What one batch adds to the total and the count of each of a score's metrics."""
+        outputs, targets = score.own(outputs), score.own(targets)
         scalars = score.call(self.function(score.key), outputs, targets)
         for name, reduction in score.reductions.items():
             if reduction in ("sum", "whole"):

@@ -5,20 +5,26 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
+from landscape_service.core.grid import Floats
 from landscape_service.objective import tree
-from landscape_service.objective.batch_format import TARGET_KEYS, entry
+from landscape_service.objective.batch_format import TARGET_KEYS, at, entry
 from landscape_service.objective.objective import Batch, Count, Reduction
+from landscape_service.objective.samples import Samples, joined, some, some_of
 
 _IGNORED = -100
 _MOST_BATCHES = 6
 _TOLERANCE = 2e-5
+_ADVICE = (
+    'Say combine = "mean" (each batch weighted by its samples), "sum" or "whole" (once, on all '
+    'outputs), or return a dict whose "weight" is the number of items that it averages.'
+)
 
 
 def _labels(targets: Any) -> list[Tensor]:
@@ -28,9 +34,17 @@ def _labels(targets: Any) -> list[Tensor]:
     return named[:1] or (tensors[-1:] if len(tensors) <= 2 else tensors)
 
 
-def _unpadded(which: int, shifted: bool, targets: Any) -> Tensor:
-    labels = _labels(targets)[which]
-    return ((labels[:, 1:] if shifted else labels) != _IGNORED).sum()
+@dataclass(frozen=True)
+class _Labels:
+    which: int
+    shifted: bool
+
+    def __call__(self, targets: Any) -> Tensor:
+        labels = _labels(targets)[self.which]
+        return ((labels[:, 1:] if self.shifted else labels) != _IGNORED).sum()
+
+    def __str__(self) -> str:
+        return f"labels other than {_IGNORED}" + ", after the shift" * self.shifted
 
 
 @dataclass(frozen=True)
@@ -42,78 +56,148 @@ class _Part:
 Evidence = list[tuple[_Part, list[_Part]]]
 
 
+@dataclass(frozen=True)
+class Experiment:
+    """Scores a batch, and then the two parts that it is cut into."""
+
+    forward: Callable[[Any], Any]
+    score: Callable[[Any, Any], Mapping[str, Tensor]]
+    samples: Samples
+
+    def _is_by_sample(self, batch: Batch, outputs: Any) -> bool:
+        rows = self.samples(batch.targets)
+        return all(tensor.shape[:1] == (rows,) for tensor in tree.tensors(outputs))
+
+    def on(self, batch: Batch, outputs: Any, size: int, cut: int) -> tuple[_Part, list[_Part]]:
+        """On the first `size` samples."""
+        rows, by_sample = self.samples(batch.targets), self._is_by_sample(batch, outputs)
+
+        def part(start: int, stop: int) -> _Part:
+            inputs, targets = some_of(batch, rows, start, stop)
+            is_known = by_sample or stop - start == rows
+            found = some(outputs, rows, start, stop) if is_known else self.forward(inputs)
+            return _Part({k: float(v) for k, v in self.score(found, targets).items()}, targets)
+
+        return part(0, size), [part(0, cut), part(cut, size)]
+
+    def head(self, batch: Batch, outputs: Any = None) -> tuple[Batch, Any]:
+        """Its first two samples, with their outputs if those can be cut too."""
+        rows = self.samples(batch.targets)
+        is_known = outputs is not None and self._is_by_sample(batch, outputs)
+        return some_of(batch, rows, 0, 2), some(outputs, rows, 0, 2) if is_known else None
+
+    def across(
+        self, first: tuple[Batch, Any], second: tuple[Batch, Any]
+    ) -> tuple[_Part, list[_Part]]:
+        """In sorted data, a batch's samples may all weigh the same while two batches' do not."""
+        batch = _joined([first[0], second[0]])
+        outputs = self.forward(batch.inputs) if first[1] is None else joined([first[1], second[1]])
+        return self.on(batch, outputs, self.samples(batch.targets), self.samples(first[0].targets))
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    targets = joined([batch.targets for batch in batches])
+    if batches[0].inputs is batches[0].targets:
+        return Batch(targets, targets)
+    args = tuple(map(joined, zip(*(batch.inputs[0] for batch in batches), strict=True)))
+    return Batch((args, joined([batch.inputs[1] for batch in batches])), targets)
+
+
 def infer_reductions(
     model: nn.Module,
-    place: Callable[[Batch], Batch],
-    forward: Callable[[Any], Any],
-    score: Callable[[Any, Any], Mapping[str, Tensor]],
+    experiment: Experiment,
     names: Sequence[str],
-    splits: Sequence[Sequence[Batch]],
+    batches: Sequence[Batch],
+    on_device: Callable[[int], Batch],
 ) -> dict[str, Reduction]:
-    """For each name, "sum" or the count that its mean is over."""
-    batches = [batch for split in splits if len(split) > 1 for batch in split]
-    counts = _counts(batches)
+    """For each name, "sum" or the count that its mean is over. `verify_reductions` must follow."""
+    counts = _counts(batches, experiment.samples)
     evidence: Evidence = []
-    # A trained model's parts can all score alike, which any rule would explain.
+    # A trained model's parts can all score alike, which any reduction would explain.
     for noise in (0.1, 1.0, 0.0):
         with disturbed(model, noise):
-            for whole in _informative_batches(batches, counts):
+            for whole in _informative_batches(on_device, counts, experiment):
                 with suppress(Exception):
-                    evidence += _experiments(forward, score, place(whole))
+                    rows, outputs = (
+                        experiment.samples(whole.targets),
+                        experiment.forward(whole.inputs),
+                    )
+                    # In a large batch, the parts of even a root mean square are too alike to tell.
+                    for size in {rows, min(rows, 7)} - {1}:
+                        evidence.append(experiment.on(whole, outputs, size, max(size // 3, 1)))
         if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
             break
     return {name: _only_reduction(name, evidence, counts) for name in names}
 
 
-def _counts(batches: Sequence[Batch]) -> dict[Count, Tensor]:
+def verify_reductions(
+    experiment: Experiment,
+    reductions: Mapping[str, Reduction],
+    batch: Batch,
+    outputs: Any,
+    before: tuple[Batch, Any] | None,
+    tolerance: float,
+    where: str,
+) -> None:
+    """On one batch, and together with the head of the one `before`."""
+    evidence: Evidence = []
+    with suppress(Exception):  # Not every batch can be cut, or joined to another.
+        if (rows := experiment.samples(batch.targets)) > 1:
+            evidence.append(experiment.on(batch, outputs, rows, rows // 2))
+        if before:
+            evidence.append(experiment.across(before, experiment.head(batch, outputs)))
+    for name, reduction in reductions.items():
+        usable = (case for case in evidence if math.isfinite(case[0].values[name]))
+        if not all(
+            _explains(reduction, name, *case, tolerance, tolerance / 1000) for case in usable
+        ):
+            raise JobError(
+                f"'{name}' is {describe(reduction)} in the batches that were tried first, but not "
+                f"in {where}, so its value over several batches is not defined. {_ADVICE}"
+            )
+
+
+def describe(reduction: Reduction) -> str:
+    if callable(reduction):
+        return f"a mean over {reduction}"
+    return {
+        "sum": "a sum",
+        "whole": "computed once on the whole split",
+        "weight": "a mean over the items that it counts",
+    }[reduction]
+
+
+def _counts(batches: Sequence[Batch], samples: Samples) -> dict[Count, Floats]:
     """The counts that apply to this data, each with its value for every batch."""
-    found: dict[Count, Tensor] = {}
-    options = itertools.product(range(len(_labels(batches[0].targets))), (False, True))
-    candidates: list[Count] = [tree.rows, *(partial(_unpadded, *option) for option in options)]
+    candidates: list[Count] = [samples]
+    # The tensors in a list of samples are not fields of the batch.
+    if isinstance(at(batches[0].targets, samples.place), Tensor):
+        options = itertools.product(range(len(_labels(batches[0].targets))), (False, True))
+        candidates += [_Labels(*option) for option in options]
+    found: dict[Count, Floats] = {}
     for count in candidates:
         with suppress(IndexError):
-            found[count] = torch.tensor(
-                [float(count(b.targets)) for b in batches], device="cpu"
-            ).double()
+            found[count] = np.array([float(count(batch.targets)) for batch in batches])
     return found
 
 
 def _informative_batches(
-    batches: Sequence[Batch], counts: Mapping[Count, Tensor]
+    on_device: Callable[[int], Batch], counts: Mapping[Count, Floats], experiment: Experiment
 ) -> Iterator[Batch]:
     """Batches from all over the data, the one with the fewest labels for its size, then a mix."""
+    sizes = counts[experiment.samples]
     spread = (
-        torch.linspace(0, len(batches) - 1, min(len(batches), _MOST_BATCHES), device="cpu")
-        .round()
-        .long()
+        np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_BATCHES)).round().astype(int).tolist()
     )
-    sparsest = ([*counts.values()][:2][-1] / counts[tree.rows]).argmin()
-    for index in dict.fromkeys([*spread.tolist(), int(sparsest)]):
-        batch = batches[index]
-        if tree.rows(batch) < 3:
-            with suppress(RuntimeError):  # Shapes that differ cannot be joined.
-                batch = tree.joined(batches[max(index - 2, 0) :][:5])
-        if tree.rows(batch) > 1:
-            yield batch
-    # In sorted data, a batch's samples may all weigh the same while those of two batches do not.
-    with suppress(RuntimeError):
-        yield tree.joined([tree.sliced(batches[index], 0, 2) for index in spread.tolist()])
-
-
-def _experiments(forward: Callable[[Any], Any], score: Any, batch: Batch) -> Evidence:
-    rows, outputs = tree.rows(batch), forward(batch.inputs)
-    by_sample = all(tensor.shape[:1] == (rows,) for tensor in tree.tensors(outputs))
-
-    def part(start: int, stop: int) -> _Part:
-        inputs, targets = tree.sliced(batch, start, stop)
-        found = tree.sliced(outputs, start, stop) if by_sample else forward(inputs)
-        return _Part({name: float(value) for name, value in score(found, targets).items()}, targets)
-
-    # In a large batch, the parts of even a root mean square are too alike to tell.
-    return [
-        (part(0, size), [part(0, cut := max(size // 3, 1)), part(cut, size)])
-        for size in {rows, min(rows, 7)}
-    ]
+    sparsest = int(([*counts.values()][:2][-1] / np.maximum(sizes, 1)).argmin())
+    for index in dict.fromkeys([*spread, sparsest]):
+        batch = on_device(index)
+        if sizes[index] < 3:
+            with suppress(Exception):  # Shapes that differ cannot be joined.
+                batch = _joined(list(map(on_device, range(len(sizes))[max(index - 2, 0) :][:5])))
+        yield batch
+    with suppress(Exception):
+        yield _joined([experiment.head(on_device(index))[0] for index in spread])
 
 
 def _varies(parts: list[_Part], name: str) -> bool:
@@ -121,50 +205,51 @@ def _varies(parts: list[_Part], name: str) -> bool:
     return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=0.03)
 
 
-def _explains(rule: Reduction, name: str, whole: _Part, parts: list[_Part]) -> bool:
-    weights = [float(rule(part.targets)) if callable(rule) else 1.0 for part in parts]
-    total = sum(weights) if callable(rule) else 1.0
+def _explains(
+    reduction: Reduction,
+    name: str,
+    whole: _Part,
+    parts: list[_Part],
+    tolerance: float = _TOLERANCE,
+    slack: float = 0.0,
+) -> bool:
+    weights = [float(reduction(part.targets)) if callable(reduction) else 1.0 for part in parts]
+    total = sum(weights) if callable(reduction) else 1.0
     terms = [w / total * p.values[name] for w, p in zip(weights, parts, strict=True) if w]
-    return abs(sum(terms) - whole.values[name]) <= _TOLERANCE * sum(map(abs, terms))
+    return abs(sum(terms) - whole.values[name]) <= tolerance * sum(map(abs, terms)) + slack
 
 
-def _only_reduction(name: str, evidence: Evidence, counts: Mapping[Count, Tensor]) -> Reduction:
+def _only_reduction(name: str, evidence: Evidence, counts: Mapping[Count, Floats]) -> Reduction:
     usable = [(whole, parts) for whole, parts in evidence if math.isfinite(whole.values[name])]
     candidates: list[Reduction] = [*counts, "sum"]
-    rules = [r for r in candidates if all(_explains(r, name, *case) for case in usable)]
+    fitting = [r for r in candidates if all(_explains(r, name, *case) for case in usable)]
     # Counts in proportion to each other give the same mean.
-    shares = [counts[r] / counts[r].sum() if callable(r) else None for r in rules]
-    if usable and rules and all(_alike(shares[0], other) for other in shares):
-        return rules[0]
+    shares = [counts[r] / (counts[r].sum() or 1) if callable(r) else None for r in fitting]
+    if usable and fitting and all(_alike(shares[0], other) for other in shares):
+        return fitting[0]
     finding = "is neither a sum nor a mean over samples or labels"
-    if rules:
+    if fitting:
         finding = "could combine in more than one way"
     raise JobError(
-        f"'{name}' {finding}, so its value over several batches is not defined. Say "
-        'combine = "mean" (each batch weighted by len(targets)), "sum" or "whole" (once, on all '
-        'outputs), or return a dict whose "weight" is the number of items that it averages.'
+        f"'{name}' {finding}, so its value over several batches is not defined. {_ADVICE}"
     )
 
 
-def _alike(first: Tensor | None, second: Tensor | None) -> bool:
+def _alike(first: Floats | None, second: Floats | None) -> bool:
     if first is None or second is None:
         return first is second
-    return torch.allclose(first, second, rtol=1e-9, atol=0)
+    return np.allclose(first, second, rtol=1e-9, atol=0)
 
 
 @contextmanager
 def disturbed(model: nn.Module, noise: float) -> Iterator[None]:
-    saved = [(p, p.data) for p in model.parameters() if p.is_floating_point()]
+    saved = [(p, p.data) for p in model.parameters() if p.is_floating_point() and p.numel()]
     generator = torch.Generator().manual_seed(0)
     try:
         for parameter, data in saved:
             scale = noise * (float(data.abs().mean()) or 1.0)
-            parameter.data = (
-                torch.randn(data.shape, generator=generator, device="cpu")
-                .to(data)
-                .mul_(scale)
-                .add_(data)
-            )
+            drawn = torch.randn(data.shape, generator=generator, device="cpu")
+            parameter.data = drawn.to(data).mul_(scale).add_(data)
         yield
     finally:
         for parameter, data in saved:

@@ -12,12 +12,9 @@ from torch.nn import functional
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import entry
-from landscape_service.objective.objective import Reduction, Score
 
-_CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
 _VECTOR_WIDTH = 16
-_CROSS_ENTROPY = nn.CrossEntropyLoss()
-_BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+CROSS_ENTROPY = nn.CrossEntropyLoss()
 _AS_MODULE: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
     functional.nll_loss: nn.NLLLoss,
@@ -25,6 +22,7 @@ _AS_MODULE: dict[Any, type[nn.Module]] = {
     functional.l1_loss: nn.L1Loss,
     functional.smooth_l1_loss: nn.SmoothL1Loss,
     functional.huber_loss: nn.HuberLoss,
+    functional.ctc_loss: nn.CTCLoss,
     functional.kl_div: nn.KLDivLoss,
     functional.poisson_nll_loss: nn.PoissonNLLLoss,
     functional.binary_cross_entropy: nn.BCELoss,
@@ -75,7 +73,7 @@ def as_torch_loss(function: Any) -> Any:
     return function if is_torch_loss else None
 
 
-def _logits(outputs: Any) -> Tensor:
+def logits_of(outputs: Any) -> Tensor:
     found = outputs if isinstance(outputs, Tensor) else entry(outputs, "logits")
     if not isinstance(found, Tensor):
         raise JobError(
@@ -96,9 +94,12 @@ def _apply(criterion: Any, logits: Tensor, targets: Any) -> Any:
 @dataclass(frozen=True)
 class Plain:
     name: str
+    takes_several: bool = False
 
     def __call__(self, criterion: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
-        return {self.name: _apply(criterion, _logits(outputs), targets)}
+        if self.takes_several:
+            return {self.name: criterion(logits_of(outputs), *targets)}
+        return {self.name: _apply(criterion, logits_of(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -106,13 +107,13 @@ class Classes:
     """Cross-entropy or NLL on class indices, and what follows from it."""
 
     name: str
-    ignore_index: int = _CROSS_ENTROPY.ignore_index
+    ignore_index: int = CROSS_ENTROPY.ignore_index
     classes_last: bool = False
     shifted: bool = False
     """Each position predicts the next label, as in a causal language model."""
 
     def __call__(self, criterion: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
-        criterion = criterion or _CROSS_ENTROPY
+        criterion = criterion or CROSS_ENTROPY
         logits, labels = self.aligned(outputs, targets)
         counted = labels != self.ignore_index
         if criterion.weight is not None:
@@ -126,44 +127,17 @@ class Classes:
         hits, count = (predicted == labels) & counted & ~highest.isnan(), counted.sum()
         return {"accuracy": hits.sum(dtype=torch.float64) / count, "weight": count}
 
+    def describe(self, is_mean: bool) -> str:
+        axis = "last" if self.classes_last else "second"
+        labels = f"labels other than {self.ignore_index}" + ", after the shift" * self.shifted
+        return f"a {'mean' if is_mean else 'sum'} over {labels}, with classes on the {axis} axis"
+
     def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits, labels = _logits(outputs), targets.long()
+        logits, labels = logits_of(outputs), targets.long()
         if self.shifted:  # Padding the labels, unlike cutting the logits, copies nothing large.
             labels = functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
-        return (logits.flatten(0, -2), labels.flatten()) if self.classes_last else (logits, labels)
-
-
-def torch_scores(
-    name: str, criterion: Any, outputs: Any, targets: Any, shifted: bool
-) -> list[Score]:
-    """The score of one of torch's losses, then accuracy if it comes with it."""
-    logits, criterion = _logits(outputs), criterion or _CROSS_ENTROPY
-    if criterion.reduction == "none":
-        raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
-    if not isinstance(targets, Tensor):
-        raise JobError(
-            f"'{name}' needs a tensor of targets, not a {type(targets).__name__}. A batch is "
-            "(inputs, "
-            "targets) or a dict with `labels`; a single batch goes in a list."
+        return (
+            (logits.reshape(-1, logits.shape[-1]), labels.flatten())
+            if self.classes_last
+            else (logits, labels)
         )
-    summed = criterion.reduction == "sum"
-    if isinstance(criterion, _CLASSIFYING) and not targets.is_floating_point():
-        fits_torch = logits.shape[:1] + logits.shape[2:] == targets.shape
-        last = logits.ndim > 2 and logits.shape[:-1] == targets.shape
-        from_sequence_model = not isinstance(outputs, Tensor)
-        classes = Classes(
-            name, criterion.ignore_index, last and (from_sequence_model or not fits_torch), shifted
-        )
-        return [
-            Score(name, classes, {name: "sum" if summed else "weight"}),
-            Score(name, classes.accuracy, {"accuracy": "weight"}, is_share=True),
-        ]
-    if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
-        raise JobError(
-            f"'{name}' would broadcast outputs of shape {list(logits.shape)} against targets of "
-            f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape."
-        )
-    reduction: Reduction = (
-        "sum" if summed else len if criterion.reduction == "batchmean" else torch.numel
-    )
-    return [Score(name, Plain(name), {name: reduction})]

@@ -3,12 +3,13 @@
 import logging
 import operator
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -29,11 +30,13 @@ class Snapshot:
     The values in that memory are not copied.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], skipped: type | None = None) -> None:
+        self._leaves = (*_LEAVES, skipped) if skipped else _LEAVES
         self.tensors: list[Tensor] = []
         self._dicts: list[dict[Any, Any]] = []
         self._collections: list[Any] = []
         self._scripted: list[tuple[nn.Module, str, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         self._visit(list(roots), _OBJECT_DEPTH)
         self.memory = [tensor.data for tensor in self.tensors]
@@ -44,11 +47,17 @@ class Snapshot:
 
     def _visit(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
-            if isinstance(value, _LEAVES) or id(value) in self._seen:
+            if isinstance(value, self._leaves) or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, Tensor):
                 self.tensors += [] if nn.parameter.is_lazy(value) else [value]
+            elif isinstance(value, np.ndarray):
+                self._arrays += (
+                    [(value, value.copy())]
+                    if value.flags.writeable and value.dtype.kind in "biufc"
+                    else []
+                )
             elif isinstance(value, dict):
                 self._dicts.append(value)
                 self._visit(value.values(), depth)
@@ -78,6 +87,7 @@ class Snapshot:
             len(entries) == len(self._entries)
             and all(map(operator.is_, entries, self._entries))
             and self._present_addresses() == self._addresses
+            and all(np.array_equal(now, then, equal_nan=True) for now, then in self._arrays)
             and all(getattr(module, name) is value for module, name, value in self._scripted)
         )
 
@@ -91,6 +101,8 @@ class Snapshot:
             if len(collection) != len(items) or not _same(collection, items):
                 collection.clear()
                 (collection.update if isinstance(collection, set) else collection.extend)(items)
+        for array, values in self._arrays:
+            array[...] = values
         for module, name, value in self._scripted:
             setattr(module, name, value)
         for tensor, requires_grad, _ in self._gradients:
@@ -145,3 +157,40 @@ def _move_together(tensors: list[Tensor], device: torch.device) -> None:
             if len(tensors) > 1
             else moved
         )
+
+
+class Watch:
+    """Notices, and undoes, the state that forward passes leave in some modules.
+
+    Parameters are left to whoever moves them.
+    """
+
+    def __init__(self, roots: Sequence[Any], ignored: Collection[Tensor] = ()) -> None:
+        self._snapshot, skipped = Snapshot(roots, nn.Parameter), set(map(id, ignored))
+        self._values = [
+            (t, t.detach().clone()) for t in self._snapshot.tensors if id(t) not in skipped
+        ]
+        self._parameters = [(p, version(p)) for p in nn.ModuleList(roots).parameters()]
+        self.has_seen_state = False
+
+    def has_changed(self) -> bool:
+        self.has_seen_state |= (
+            has_changed := not self._snapshot.is_current()
+            or any(version(parameter) != before for parameter, before in self._parameters)
+            or not all(equal(tensor, before) for tensor, before in self._values)
+        )
+        return has_changed
+
+    def rewind(self) -> None:
+        if self.has_changed():
+            self._snapshot.restore()
+            for tensor, before in self._values:
+                tensor.data.copy_(before)
+
+
+def equal(first: Tensor, second: Tensor) -> bool:
+    """With NaN equal to NaN."""
+    first, second = first.detach().to_dense(), second.detach().to_dense()
+    return first.shape == second.shape and (
+        torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
+    )

@@ -1,11 +1,15 @@
 """The tensors inside batches and outputs, whatever containers hold them."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from landscape_service.core.errors import listed
 
@@ -31,6 +35,8 @@ def _visit(node: Any, leaf: Any, leaves: list[Any], parents: tuple[int, ...]) ->
     builders = {key: _visit(child, leaf, leaves, inside) for key, child in entries.items()}
     if len(leaves) == found:
         return lambda _: node
+    if callable(node):
+        return partial(_copied_around, node, leaves[found:])
     refill = _refiller(node)
     return lambda new: refill({key: build(new) for key, build in builders.items()})
 
@@ -40,7 +46,18 @@ def children(node: Any) -> Mapping[Any, Any]:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    return {} if callable(node) else getattr(node, "__dict__", {})
+    is_code = inspect.isroutine(node) or isinstance(node, type | nn.Module | partial | ModuleType)
+    return {} if is_code else getattr(node, "__dict__", {})
+
+
+def _copied_around(node: Any, old: list[Any], new: Iterator[Any]) -> Any:
+    """For objects, such as graphs, whose parts point back to them."""
+    return copy.deepcopy(node, {id(leaf): next(new) for leaf in old})
+
+
+def rebuilt(node: Any, entries: dict[Any, Any]) -> Any:
+    """A like container around other children."""
+    return _refiller(node)(entries) if entries else node
 
 
 def _refiller(node: Any) -> Callable[[dict[Any, Any]], Any]:
@@ -105,13 +122,16 @@ def joined(trees: Sequence[Any]) -> Any:
     return build([torch.cat(parts) for parts in zip(*map(tensors, trees), strict=True)])
 
 
-def sketch(tree: Any) -> str:
+def sketch(tree: Any, most: int | None = 8) -> str:
     """Its form for a message, such as (float32[8, 4], int64[8])."""
     if isinstance(tree, Tensor):
         return f"{str(tree.dtype).removeprefix('torch.')}{list(tree.shape)}"
-    if not tensors(tree):
-        return type(tree).__name__
-    parts = (
-        f"{k}: {sketch(v)}" if isinstance(k, str) else sketch(v) for k, v in children(tree).items()
-    )
-    return f"({listed(parts)})"
+    if not (tensors(tree) or isinstance(tree, tuple | Mapping)):
+        return type(tree).__name__ + (
+            f"[{len(tree)}]" if isinstance(tree, list | np.ndarray) else ""
+        )
+    parts = [
+        f"{k}: {sketch(v, most)}" if isinstance(k, str) else sketch(v, most)
+        for k, v in children(tree).items()
+    ]
+    return f"({listed(parts, most or len(parts))})"

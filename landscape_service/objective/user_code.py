@@ -10,8 +10,8 @@ import os
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +25,8 @@ _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
 @contextlib.contextmanager
 def inside(folder: Path) -> Iterator[None]:
     """Work in `folder` and import from it afresh, so that one process can run many jobs."""
-    offered = {module.name for module in pkgutil.iter_modules([str(folder)])}
+    roots = _roots(folder)
+    offered = {module.name for module in pkgutil.iter_modules(roots)}
     shadowed = [
         n
         for n, m in list(sys.modules.items())
@@ -34,7 +35,8 @@ def inside(folder: Path) -> Iterator[None]:
     hidden = {name: sys.modules.pop(name) for name in {*shadowed, *modules_from(folder)}}
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     previous = Path.cwd()
-    sys.path.insert(0, str(folder))
+    sys.path[:0] = roots
+    arguments, sys.argv = sys.argv, sys.argv[:1]  # A script may parse them as it is imported.
     importlib.invalidate_caches()
     try:
         os.chdir(folder)
@@ -46,8 +48,14 @@ def inside(folder: Path) -> Iterator[None]:
         for name in modules_from(folder):
             del sys.modules[name]
         sys.modules.update(hidden)
-        sys.path.remove(str(folder))
+        for root in roots:
+            sys.path.remove(root)
+        sys.argv = arguments
         sys.dont_write_bytecode = wrote_bytecode
+
+
+def _roots(folder: Path) -> list[str]:
+    return [str(folder), *(str(folder / "src") for _ in range((folder / "src").is_dir()))]
 
 
 def _own_file(name: str, module: Any) -> Path | None:
@@ -103,7 +111,7 @@ def require_module(call: str, key: str, folder: Path) -> None:
     top = module.partition(".")[0]
     if not (
         top in sys.modules
-        or PathFinder.find_spec(top, [str(folder)])
+        or PathFinder.find_spec(top, _roots(folder))
         or importlib.util.find_spec(top)
     ):
         raise _no_module(module, key, folder)
@@ -119,6 +127,20 @@ def _no_module(module: str, key: str, folder: Path) -> JobError:
 def resolve(call: str, key: str) -> Any:
     """The object that "module:name" names. `key` is where the job says so."""
     module_name, _, path = call.partition(":")
+    top = module_name.partition(".")[0]
+    own = PathFinder.find_spec(top, _roots(Path.cwd()))
+    taken = sys.modules.get(top)
+    if (
+        own
+        and own.origin
+        and taken
+        and getattr(taken, "__file__", None) != own.origin
+        and top not in _NEVER_THE_USERS
+    ):
+        raise JobError(
+            f"{key}: {own.origin} has the name of a module that Python or a library has imported "
+            "already, which would be used in its place. Rename it."
+        )
     with blame(f"{key}: importing {module_name}"):
         try:
             found = importlib.import_module(module_name)
@@ -143,6 +165,7 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     folder: Path
     sources: dict[str, tuple[Path, bytes]]
     search_path: list[str]
+    after_import: list[Callable[[ModuleType], None]] = field(default_factory=list)
 
     @classmethod
     def of(cls, folder: Path | None) -> "CodeBundle":
@@ -155,6 +178,9 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
+        sys.argv = sys.argv[:1]
+        for name in self.sources.keys() & sys.modules.keys():  # Ray's, by chance of the same name.
+            del sys.modules[name]
         sys.path += [entry for entry in self.search_path if entry not in sys.path]
         sys.dont_write_bytecode = True
         with contextlib.suppress(OSError):
@@ -172,3 +198,5 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         file, source = self.sources[module.__name__]
         exec(compile(source, file, "exec"), vars(module))
+        for hook in self.after_import:
+            hook(module)

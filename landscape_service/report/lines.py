@@ -61,7 +61,10 @@ def draw_lines(
         *(auto if given is None else given for auto, given in zip(padded, limits, strict=True))
     )
     axes.set_yscale("log" if shown.log else "linear")
-    axes.set_ylabel(metric or "loss", parse_math=False)
+    are_losses = all(line.metric.endswith("_loss") for line in left)
+    axes.set_ylabel(
+        metric or ("loss" if are_losses else left[0].metric.partition("_")[2]), parse_math=False
+    )
     axes.grid(alpha=0.25)
     if right_axes:
         right_axes.set_ylabel("accuracy")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from landscape_service.analysis.findings import minima_of
+from landscape_service.analysis.findings import optima_of
 from landscape_service.analysis.surface import Surface, space_of
 from landscape_service.core.grid import Floats
 
@@ -30,9 +30,7 @@ def marks_of(surface: Surface) -> Marks:
     if len(names) > _MOST_NAMES:
         names[1:-1] = [""] * (len(names) - 2)
     is_flat = len(np.unique(surface.finite)) < 2
-    minima = (
-        [] if is_flat or surface.metric.endswith("_accuracy") else minima_of(surface.source, 513)
-    )
+    minima = [] if is_flat or surface.source.better != "lower" else optima_of(surface.source, 513)
     return Marks(
         {name: np.array(path) for name, path in space.paths.items()},
         np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),

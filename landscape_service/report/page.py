@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import PurePath
 from string import Template
 from typing import Any
 
@@ -113,7 +114,7 @@ def _facts(dataset: xr.Dataset) -> dict[str, str]:
     mask = dataset["evaluated"].values
     facts = {
         "model": job.get("model", {}).get("call"),
-        "checkpoint": job.get("model", {}).get("checkpoint"),
+        "checkpoint": PurePath(job.get("model", {}).get("checkpoint") or "").name,
         "data": ", ".join(
             f"{name}: {table['call']}" for name, table in job.get("data", {}).items()
         ),

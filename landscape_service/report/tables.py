@@ -55,14 +55,17 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
     gaps = f"{findings['not_finite']:.2%} of the values are not finite, and are left out"
     opening = [f"{findings['metric']}, from {findings['basis']} values", findings["remark"]]
     yield ". ".join(filter(None, [*opening, gaps if findings["not_finite"] else ""])) + "."
-    yield _minima(findings["minima"])
+    if not findings["better"]:
+        yield (
+            "Whether higher or lower is better is not known, so there is no best point and no "
+            "barrier. Say which under [better] in the job, and run it again."
+        )
+    yield _optima(findings.get("maxima", findings["minima"]), "maxima" in findings)
     yield _convexity(findings["convex"], findings["chords"])
     if centre := findings["centre"]:
         rows = [(name, *centre[name].values()) for name in "xy" if name in centre]
         heading = f"At the centre the value is {_cell(centre['value'])}:\n"
-        yield heading + table(
-            ["axis", "at", "curvature", f"width within +{centre['rise']:g}"], rows
-        )
+        yield heading + table(["axis", "at", "curvature", f"width within {centre['rise']:g}"], rows)
     if paths := findings.get("path"):
         names = [name.replace("_", " ") for name in next(iter(paths.values()))]
         rows = [(metric, *statistics.values()) for metric, statistics in paths.items()]
@@ -71,9 +74,14 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _minima(minima: Sequence[Mapping[str, Any]]) -> str:
+def _optima(minima: Sequence[Mapping[str, Any]], are_maxima: bool) -> str:
+    one, several, beyond = (
+        ("maximum", "maxima", "above the pass to a higher")
+        if are_maxima
+        else ("minimum", "minima", "below the pass to a lower")
+    )
     if not minima:
-        return "No minimum: no value is finite."
+        return f"No {one}: no value is finite."
     keys = [key for key in ("x", "y", "value", "depth") if key in minima[0]]
 
     def notes(minimum: Mapping[str, Any]) -> str:
@@ -85,9 +93,9 @@ def _minima(minima: Sequence[Mapping[str, Any]]) -> str:
         return ", ".join(fact for fact, holds in facts.items() if holds)
 
     rows = [[*(minimum[key] for key in keys), notes(minimum)] for minimum in minima[:_MOST_MINIMA]]
-    count = "1 minimum" if len(minima) == 1 else f"{len(minima):,} minima"
-    shown = f", the lowest {_MOST_MINIMA}" if len(minima) > _MOST_MINIMA else ""
-    return f"{count}{shown} (depth is below the pass to a lower one):\n" + table([*keys, ""], rows)
+    count = f"1 {one}" if len(minima) == 1 else f"{len(minima):,} {several}"
+    shown = f", the first {_MOST_MINIMA}" if len(minima) > _MOST_MINIMA else ""
+    return f"{count}{shown} (depth is {beyond} one):\n" + table([*keys, ""], rows)
 
 
 def _convexity(convex: bool | None, chords: Mapping[str, Any]) -> str:

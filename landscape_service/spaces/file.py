@@ -9,17 +9,51 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace
+from landscape_service.core.subspace import Subspace, statistics_names, widened
 from landscape_service.spaces.selection import Direction, cosine, stacked
 from landscape_service.spaces.state_dicts import match_state
 from landscape_service.spaces.weight_files import read_weight_file, require_file
 
 
-def given_space(origin: Direction, directions: Sequence[Direction]) -> Subspace:
+def with_buffers(
+    model: nn.Module, origin: Direction, directions: Sequence[Direction], batchnorm: str | None
+) -> tuple[Direction, list[Direction], frozenset[str]]:
+    """The origin and directions with the buffers that those move, and which hold logarithms."""
+    statistics, buffers = statistics_names(model), dict(model.named_buffers())
+    moved = list(dict.fromkeys(name for each in directions for name in each if name not in origin))
+    if integers := [name for name in moved if not buffers[name].is_floating_point()]:
+        raise JobError(
+            f"A direction moves {listed(integers)}, and integers cannot move. Leave them out."
+        )
+    if batchnorm is None and (named := [name for name in moved if name in statistics]):
+        raise JobError(
+            f"A direction holds BatchNorm statistics ({listed(named, 2)}). Say what becomes of "
+            'them: numerics.batchnorm = "interpolate" moves them too, "stored" keeps the '
+            'model\'s, and "recompute" measures them at each point.'
+        )
+    moved = [name for name in moved if name not in statistics or batchnorm == "interpolate"]
+    start = {**origin, **{name: widened(buffers[name]).cpu() for name in moved}}
+    steps = [{name: part for name, part in each.items() if name in start} for each in directions]
+    variances = frozenset(name for name in moved if name in statistics and name.endswith("_var"))
+    for name in variances:  # As between checkpoints, so that none is ever negative.
+        logarithm = start[name].clamp_min(1e-30).log()
+        for step in (each for each in steps if name in each):
+            step[name] = (start[name] + step[name]).clamp_min(1e-30).log() - logarithm
+        start[name] = logarithm
+    return start, list(steps), variances
+
+
+def given_space(
+    origin: Direction, directions: Sequence[Direction], logarithmic: frozenset[str] = frozenset()
+) -> Subspace:
     stacks = stacked(origin, directions, "Check the direction, and model.vary if it is set.")
     facts = {"cosine": cosine(*directions)} if len(directions) == 2 else {}
     labels = [f"direction {number + 1}" for number in range(len(directions))]
-    return Subspace(stacks, Space("file", labels, [0.0] * len(directions), facts=facts))
+    return Subspace(
+        stacks,
+        Space("file", labels, [0.0] * len(directions), facts=facts),
+        logarithmic.intersection(stacks),
+    )
 
 
 def read_directions(
@@ -38,7 +72,10 @@ def read_directions(
 
 
 def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str) -> Direction:
-    """From tensors by name, or by position among the parameters or in the state dict."""
+    """From tensors by name, or by position among the parameters or in the state dict.
+
+    It has the buffers that are not zero in it too: see `with_buffers`.
+    """
     if isinstance(contents, list | tuple):
         orders = [list(dict(model.named_parameters())), list(model.state_dict())]
         names = next((order for order in orders if len(order) == len(contents)), None)
@@ -48,9 +85,13 @@ def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str
                 f"parameters ({listed(orders[0])}). Give one for each."
             )
         contents = dict(zip(names, map(torch.as_tensor, contents), strict=True))
-        contents = {name: contents[name] for name in orders[0]}
     state = match_state(contents, model, source, required=origin)
-    return {name: state[name].detach().to(start) for name, start in origin.items()}
+    buffers = {
+        name: widened(state[name].detach()).cpu()
+        for name, _ in model.named_buffers()
+        if name in state and not name.endswith("num_batches_tracked") and state[name].any()
+    }
+    return {name: state[name].detach().to(start) for name, start in origin.items()} | buffers
 
 
 def _read_li_format(path: Path, axes: int) -> list[list[Tensor]]:

@@ -1,7 +1,8 @@
 """Gaussian directions, scaled to the weights as in Li et al. (2018)."""
 
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace
+from landscape_service.core.subspace import Subspace, kind_of
 from landscape_service.spaces.selection import Direction, cosine, stacked
 from landscape_service.torch_internals import ConvTranspose
 
@@ -58,9 +59,11 @@ def random_direction(
 ) -> dict[str, Tensor]:
     if normalize not in ("filter", "layer", "unit"):
         raise JobError(f"normalize is '{normalize}'. Choose from: filter, layer, unit.")
-    direction = {}
+    direction, layers = {}, dict(model.named_modules())
     for name, weight in origin.items():
-        if weight.ndim < 2 and normalize != "unit" and not biases:
+        layer = _owner(layers, name)
+        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias" or _normalises(layer)
+        if is_bias and normalize != "unit" and not biases:
             continue
         # NumPy's stream is the same on every machine; one per name makes `vary` only a mask.
         generator = np.random.default_rng([*seed, zlib.crc32(name.encode())])
@@ -68,7 +71,7 @@ def random_direction(
         noise = torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
         noise = (torch.view_as_complex(noise) if weight.is_complex() else noise).to(weight.dtype)
         by_filter = normalize == "filter" and weight.ndim > 1
-        units = _filters(model, name, weight) if by_filter else (1, 1, 1, -1)
+        units = _filters(layer, weight) if by_filter else (1, 1, 1, -1)
         wanted = 1 if normalize == "unit" else _norms(weight.reshape(units))
         parts = noise.view(units)
         parts *= (wanted / _norms(parts).clamp_min(1e-30)).to(weight.dtype)
@@ -80,11 +83,29 @@ def _norms(parts: Tensor) -> Tensor:
     return parts.abs().square().sum((1, 3), keepdim=True).sqrt()
 
 
-def _filters(model: nn.Module, name: str, weight: Tensor) -> tuple[int, ...]:
+def _owner(layers: Mapping[str, nn.Module], name: str) -> nn.Module:
+    return layers[f".{name}".rpartition(".")[0].partition(".parametrizations")[0][1:]]
+
+
+def _normalises(layer: nn.Module) -> bool:
+    is_named_so = re.search(
+        r"(Layer|RMS|Group|Batch|Instance|Response)Norm\w{0,2}$", kind_of(layer)
+    )
+    is_leaf = not any(True for _ in layer.children())
+    return isinstance(layer, nn.LayerNorm | nn.RMSNorm) or bool(is_named_so and is_leaf)
+
+
+def _filters(layer: Any, weight: Tensor) -> tuple[int, ...]:
     """A shape for `weight` in which dimensions 0 and 2 together number its output units."""
-    layer = model.get_submodule(name.rpartition(".")[0].partition(".parametrizations")[0])
-    if isinstance(layer, ConvTranspose) and len(weight) == layer.in_channels:
-        return layer.groups, len(weight) // layer.groups, weight.shape[1], -1
-    if type(layer).__name__ == "Conv1D" and getattr(layer, "nf", None) == weight.shape[1]:
+    is_transposed = isinstance(layer, ConvTranspose) or kind_of(layer).startswith("ConvTranspose")
+    if is_transposed and len(weight) == getattr(layer, "in_channels", len(weight)):
+        groups = getattr(layer, "groups", 1)
+        return groups, len(weight) // groups, weight.shape[1], -1
+    if kind_of(layer) == "Conv1D" and getattr(layer, "nf", None) == weight.shape[1]:
         return 1, len(weight), weight.shape[1], -1  # GPT-2's, which stores [inputs, outputs].
+    is_per_output = isinstance(layer, nn.Conv1d | nn.Bilinear) or re.search(
+        "Conv|Bilinear", kind_of(layer)
+    )
+    if weight.ndim == 3 and not is_per_output:  # Stacked matrices, such as experts or heads.
+        return len(weight), 1, weight.shape[1], -1
     return len(weight), 1, 1, -1

@@ -4,19 +4,20 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError
+from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import (
     Subspace,
     as_vector,
     from_vector,
+    named_tensors,
     statistics_names,
     widened,
 )
@@ -99,8 +100,26 @@ class Span:
 def span_of(
     model: nn.Module, origin: Direction, states: Iterable[Mapping[str, Tensor]], interpolate: bool
 ) -> Iterator[Span]:
-    with tempfile.TemporaryFile() as file:
+    with scratch_space(), tempfile.TemporaryFile() as file:
         span = Span(file, model, origin, interpolate)
         for state in states:
             span.add(state)
         yield span
+
+
+def differing_integers(
+    model: nn.Module, first: Mapping[str, Any], second: Mapping[str, Any]
+) -> list[str]:
+    """Masks, permutations and counters, which no line can pass through."""
+    return [
+        name
+        for name, tensor in named_tensors(model).items()
+        if name in first
+        and name in second
+        and not (
+            tensor.is_floating_point()
+            or tensor.is_complex()
+            or name.endswith("num_batches_tracked")
+        )
+        and not torch.equal(first[name].cpu(), second[name].cpu())
+    ]

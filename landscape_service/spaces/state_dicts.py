@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
+from landscape_service.spaces.library_names import adapter_state, pretrained_state
 from landscape_service.spaces.weight_files import read_weight_file
 
 # DataParallel, torch.compile, activation checkpointing, FSDP, and peft's name for an adapter.
@@ -30,7 +31,18 @@ def read_state(
     path: Path, model: nn.Module, key: str | None = None, required: Collection[str] | None = None
 ) -> dict[str, Any]:
     """The file's tensors by the model's names: all of them, or at least those `required`."""
-    return match_state(read_weight_file(path), model, str(path), key, required)
+    contents = read_weight_file(path)
+    if adapter := adapter_state(contents, model):
+        return match_state(
+            adapter, model, str(path), key, adapter if required is None else required
+        )
+    try:
+        return match_state(contents, model, str(path), key, required)
+    except JobError:
+        del contents
+        if key is not None or (renamed := pretrained_state(path, model)) is None:
+            raise
+    return match_state(renamed, model, str(path), key, required)
 
 
 def match_state(
@@ -63,6 +75,11 @@ def match_state(
             f'Choose one under [model], such as checkpoint_key = "{complete[0].key}".'
         )
     best = min(matches, key=lambda match: (len(match.missing), len(match.extra)))
+    if required is not None and not best.missing:  # What does not move may be another task's head.
+        kept = {name for names in needed for name in names}
+        fitting = {n: v for n, v in best.found.items() if n in kept or _has_shape(v, expected[n])}
+        has_all = {name for name, _ in model.named_parameters()} <= kept
+        best = replace(best, found=fitting, extra=best.extra if has_all else [])
     _require_fit(best, expected, source)
     state = dict(best.found)
     for names in aliases.values():
@@ -161,13 +178,17 @@ def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return all(_equal(first[name], second[name]) for name in first.keys() & second.keys())
 
 
+def _has_shape(value: Any, tensor: Any) -> bool:
+    return (
+        not isinstance(value, Tensor) or nn.parameter.is_lazy(tensor) or value.shape == tensor.shape
+    )
+
+
 def _require_fit(match: _Match, expected: Mapping[str, Any], source: str) -> None:
     misshapen = [
         f"{name} ({list(value.shape)} in the file, {list(expected[name].shape)} in the model)"
         for name, value in match.found.items()
-        if isinstance(value, Tensor)
-        and not nn.parameter.is_lazy(expected[name])
-        and value.shape != expected[name].shape
+        if not _has_shape(value, expected[name])
     ]
     faults = {"missing": match.missing, "extra": match.extra, "wrong shape": misshapen}
     if not any(faults.values()):

@@ -1,9 +1,11 @@
 """Reads files of tensors. Nothing in them is ever run."""
 
 import argparse
+import io
 import json
 import pickle
 import re
+import zipfile
 from collections import OrderedDict
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
@@ -19,9 +21,15 @@ _IN_A_FOLDER = (
     "model.safetensors.index.json",
     "model.safetensors",
     "adapter_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
+    "adapter_model.bin",
+    "diffusion_pytorch_model.bin",
+    ".metadata",
 )
+_POLICY = "policy.pth"  # In an agent that stable-baselines3 has saved.
 
 # Inert values that training scripts keep beside the weights.
 _multiarray: Any = np._core.multiarray  # type: ignore[attr-defined]
@@ -70,12 +78,24 @@ def read_weight_file(path: Path) -> Any:
             return _read_shards(path)
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
+        if path.name == ".metadata" or path.suffix == ".distcp":
+            from landscape_service.spaces.distributed_checkpoint import read_distributed_checkpoint
+
+            return read_distributed_checkpoint(path.parent)
         with torch.serialization.safe_globals(_ALLOWED):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(_unzipped(path), map_location="cpu", weights_only=True)
     except JobError:
         raise
     except Exception as error:
         raise JobError(_explain(path, error)) from error
+
+
+def _unzipped(path: Path) -> Path | io.BytesIO:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if _POLICY in archive.namelist():
+                return io.BytesIO(archive.read(_POLICY))
+    return path
 
 
 def _read_shards(index: Path) -> dict[str, Any]:

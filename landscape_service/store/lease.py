@@ -99,6 +99,8 @@ class Lease:
             self._file = _key(folder, self._number)
             with suppress(FileExistsError):
                 location.create(self._file, self._content)
+            # Not by the reply: a request that S3 stored, and that was repeated, meets its own file.
+            if location.read(self._file) == self._content:
                 break
         self._beating = threading.Thread(target=self._beat, name="lease", daemon=True)
         self._beating.start()

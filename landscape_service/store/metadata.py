@@ -12,6 +12,7 @@ import zarr
 from zarr.core.buffer import cpu
 from zarr.storage import MemoryStore
 
+from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
@@ -26,7 +27,7 @@ MASK = "evaluated"
 
 @dataclass(frozen=True)
 class Header:
-    """The root attributes, which never change."""
+    """The root attributes, which never change, but for `better`."""
 
     grid: Grid
     space: Space
@@ -37,6 +38,8 @@ class Header:
     known_point: dict[str, Any] | None
     job: dict[str, Any] | None
     versions: dict[str, str]
+    better: dict[str, str] = field(default_factory=dict)
+    """Whether higher or lower is, for each metric of which that is known."""
 
     def attributes(self) -> dict[str, Any]:
         # As strings, since nested attributes do not survive `Dataset.to_netcdf`.
@@ -44,9 +47,10 @@ class Header:
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> "Header":
-        fields = {name: json.loads(attributes[name]) for name in cls.__dataclass_fields__}
+        names = cls.__dataclass_fields__.keys() - {"better"}
+        fields = {name: json.loads(attributes[name]) for name in names}
         grid = Grid(tuple(Axis(**axis) for axis in fields["grid"]["axes"]))
-        fields.update(grid=grid, space=Space(**fields["space"]))
+        fields.update(grid=grid, space=Space(**fields["space"]), better=better_of(attributes))
         return cls(**fields)
 
 

@@ -11,7 +11,7 @@ from landscape_service.core.errors import JobError
 _S3_OPTIONS = {
     "use_listings_cache": False,  # A cached listing would miss other writers.
     "skip_instance_cache": True,
-    "config_kwargs": {"connect_timeout": 5, "retries": {"max_attempts": 1}},  # s3fs retries too.
+    "config_kwargs": {"connect_timeout": 5, "retries": {"max_attempts": 3}},  # s3fs retries no 500.
 }
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,16 @@ def leased(location: Location) -> Iterator[Guard]:
         yield lease.check
     finally:
         lease.release()
+
+
+def is_in_an_array(location: Location, path: Path) -> bool:
+    """Whether `erase` would remove it."""
+    inside = (
+        path.relative_to(location.address).parts if path.is_relative_to(location.address) else ()
+    )
+    return bool(inside) and (
+        inside[0] == SUBGROUP or Path(location.address, inside[0], ROOT).exists()
+    )
 
 
 def erase(location: Location) -> None:
@@ -180,6 +191,12 @@ class WritableStore(Store):
         if state != self.state:
             with self.metadata.editing(self._guard) as root:
                 root[SUBGROUP].attrs.update(state.attributes())
+
+    def set_better(self, better: dict[str, str]) -> None:
+        if better != self.header.better:
+            self.header = replace(self.header, better=better)
+            with self.metadata.editing(self._guard) as root:
+                root.attrs.update(self.header.attributes())
 
     def withdraw_estimate(self) -> None:
         self.update(replace(self.state, estimate=None, estimate_pending=True))

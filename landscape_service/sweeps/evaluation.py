@@ -99,6 +99,12 @@ class Evaluation:
         computation.on_setup = on_setup
         return computation
 
+    def once(self, function: Callable[..., Any]) -> Any:
+        """`function(worker)`, on one that holds the task."""
+        computation = self._computation(function, {}, 0)
+        computation.call, computation.batches = lambda _: (function,), 1
+        return self.client.once(computation)
+
     def records(self) -> dict[str, Any]:
         """The plans as a store keeps them."""
         return {

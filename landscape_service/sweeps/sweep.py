@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -10,12 +11,11 @@ import torch
 
 from landscape_service.console.progress import progress_display
 from landscape_service.console.units import duration
-from landscape_service.core.errors import RunError
+from landscape_service.core.errors import JobError, RunError, suggest
 from landscape_service.core.grid import Grid
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import batch_count
-from landscape_service.evaluate.verify import reproduces
 from landscape_service.job.data import Data, fixed_data
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
@@ -27,11 +27,12 @@ from landscape_service.store import directions
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
 from landscape_service.store.store import Store
-from landscape_service.store.writable import Attachment, WritableStore, leased
+from landscape_service.store.writable import Attachment, WritableStore, is_in_an_array, leased
 from landscape_service.store.writer import Writer
-from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
+from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.measuring import Measuring, write_estimate
 from landscape_service.sweeps.refine.refinement import Refined, least_refined_points
+from landscape_service.sweeps.resuming import require_same_values
 from landscape_service.sweeps.task import Task
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
@@ -57,12 +58,12 @@ class Sweep:
         """`store` is the one to resume, which may hold data that cannot be drawn again."""
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
-            log.info(
-                "No checkpoint is loaded: the weights are those that %s returns.", job.model.call
-            )
+            log.info("The weights are those that %s returns.", job.model.call)
         recipe = space_recipe(loaded)
         data = fixed_data(loaded.given.loaders, store, is_kept)
         objective = loaded.objective(data.splits)
+        if store and not any(name.endswith("_loss") for name in store.header.losses):
+            objective = replace(objective, wants_own_loss=False)
         return cls(
             loaded,
             objective,
@@ -89,6 +90,16 @@ class Sweep:
         subspace = self.recipe.build(client)
         return Task(subspace, grid_over(self.loaded.job.grid, subspace.space))
 
+    def better(self, objective: Objective) -> dict[str, str]:
+        """Which way is better, for each column of which that is known."""
+        given = self.loaded.job.better
+        for name in given.keys() - objective.metrics:
+            raise JobError(
+                f"better.{name}: there is no such metric. {suggest(name, objective.metrics)}"
+            )
+        ways = (objective.better | given).items()
+        return {f"{split}_{name}": way for split in objective.splits for name, way in ways}
+
     def points_left(self, grid: Grid, evaluated: int) -> int:
         """With a tolerance, the fewest that it may be."""
         missing = grid.size - evaluated
@@ -101,6 +112,7 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
         if existing := None if overwrite else Store.find(location):
             sweep.identity.require_same(existing.header.fingerprints, location)
         else:  # Nothing is written or erased before a point has been measured.
+            sweep.loaded.inputs.require_kept(partial(is_in_an_array, location))
             started = _started(sweep, client)
         with leased(location) as guard:
             # Another driver may have come and gone in the meantime.
@@ -125,6 +137,7 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
 
 def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
     task = sweep.task(client)
+    sweep.better(client.objective)
     evaluation = Evaluation(client, task, sweep.points_left(task.grid, 1), {})
     origin = evaluation.first.at_origin or {}
     if losses := [
@@ -161,6 +174,7 @@ def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
         {"losses": losses, "device": first.device} if losses else None,
         _state(sweep, State()).job,
         {library: version(library) for library in _LIBRARIES},
+        sweep.better(objective),
     )
 
 
@@ -188,7 +202,6 @@ def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subs
 
 
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
-    """Measures a stored point again, which notices changes that no digest sees."""
     task, header = Task(_stored_subspace(sweep, client, store), store.grid), store.header
     if (columns := client.objective.columns) != header.metrics:
         raise another_job(
@@ -200,53 +213,16 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
         else sweep.points_left(store.grid, store.evaluated)
     )
     evaluation = Evaluation(client, task, left, store.state.plans)
-    if not store.evaluated:
+    if store.evaluated:
+        loaders = sweep.loaded.given.loaders
+        require_same_values(evaluation, store, {k: loaders[k] for k in sweep.data.unrepeatable})
+    else:
         _store_check_point(store, *evaluation.check())
-        return evaluation
-    cell, stored = _stored_point(store)
-    found, first = evaluation.check(cell)[1], evaluation.first
-    # Each kind of device has its own random numbers.
-    if (
-        client.objective.inferred.random
-        and (header.known_point or {}).get("device") != first.device
-    ):
-        return evaluation
-    is_same = reproduces(found, stored, first.tolerance, first.hardware in store.state.plans)
-    if changes := [
-        f"{name} = {now:.8g} where it gave {before:.8g}"
-        for name, now, before, same in zip(columns, found.values[0], stored, is_same, strict=True)
-        if not same
-    ]:
-        where = store.grid.describe(cell)
-        raise another_job(
-            store.location, f"at {where} the code or a library now gives {', '.join(changes)}"
-        )
     return evaluation
 
 
-def _stored_point(store: WritableStore) -> tuple[int, list[float]]:
-    """The stored point that serves best as a check point, with its values."""
-    grid, best = store.grid, None
-    wanted = next(check_cells(grid, store.header.space.centre))
-    chunks = sorted(
-        np.flatnonzero(store.counts).tolist(), key=lambda c: abs(c - wanted // grid.chunk_size)
-    )
-    for chunk in chunks:
-        mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [])
-        if not len(offsets := np.flatnonzero(mask)):
-            continue
-        cells, values = offsets + chunk * grid.chunk_size, np.stack([a[offsets] for a in arrays], 1)
-        faults = (~np.isfinite(values)).sum(1)  # Any two wrong values can both be NaN.
-        ranks = 10 * faults + (cells != wanted) * unfitness(grid, store.header.space.centre, cells)
-        best = int(cells[index := ranks.argmin()]), values[index].tolist()
-        if faults[index] < len(arrays):
-            break
-    if best is None:
-        raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
-    return best
-
-
 def _finish(sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: bool) -> None:
+    store.set_better(sweep.better(evaluation.client.objective))
     if not is_new and store.satisfies(sweep.tolerance, store.evaluated):
         log.info("Nothing is left to measure.")
         return

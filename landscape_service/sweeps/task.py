@@ -3,9 +3,10 @@
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -119,6 +120,7 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
         if standard is None:
             held.at_origin = named(held.evaluator.on_first_batches(task.centre))
             expected = named(held.evaluator.on_first_batches(task.probes[0]))
+            held.evaluator.require_defined(task.probes[0])
     except PointError as error:
         if is_device_fault(error):
             raise
@@ -188,3 +190,9 @@ def time_points(worker: Worker, cells: Integers, span: range | None) -> float:
     started = time.perf_counter()
     evaluate(worker, cells, span)
     return time.perf_counter() - started
+
+
+def evaluate_draw(worker: Worker, cell: int, split: str, batches: Sequence[Any]) -> Tally:
+    held: _Held = worker.held
+    with _located(held.task.grid, cells := np.array([cell])):
+        return held.evaluator.on_other_data(held.task.grid.coordinates(cells)[0], split, batches)

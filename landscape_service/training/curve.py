@@ -12,6 +12,7 @@ from landscape_service.core.errors import JobError, listed
 from landscape_service.core.subspace import named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.spaces.curve_file import FILE, Curve
+from landscape_service.spaces.span import differing_integers
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
 
@@ -27,6 +28,10 @@ def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Colle
     if fixed := [name for name in differing if name not in moving]:
         raise JobError(
             f"The ends differ in {listed(fixed)}, which model.vary leaves out. Widen it."
+        )
+    if masks := [n for n in differing_integers(model, *ends) if ends[0][n].ndim]:
+        raise JobError(
+            f"The ends differ in {listed(masks)}, and integers cannot change along a curve."
         )
     if not differing:
         raise JobError("The two endpoints have identical weights. Give two different checkpoints.")
@@ -57,6 +62,11 @@ class CurveTraining:
             name: [end[name].to(like) for end in ends]
             for name, like in named_tensors(objective.model).items()
             if name in ends[0] and (like.is_floating_point() or like.is_complex())
+        }
+        self._integers = {
+            n: ends[0][n]
+            for n in named_tensors(objective.model)
+            if n in ends[0] and n not in self._ends and ends[0][n].ndim
         }
         self._places = np.linspace(0, 1, bends + 2)[1:-1].tolist()
         self.tensors = {
@@ -120,4 +130,4 @@ class CurveTraining:
 
         ends = [{name: pair[side] for name, pair in self._ends.items()} for side in (0, 1)]
         nodes = [ends[0], *map(bend, range(self._bends), self._places), ends[1]]
-        return {FILE: Curve(self._kind, list(nodes)).contents()}
+        return {FILE: Curve(self._kind, [node | self._integers for node in nodes]).contents()}

@@ -18,18 +18,31 @@ _PROGRESS, _LEASE = "progress.bin", "training-lease"
 
 
 class TrainingFolder:
-    def __init__(self, location: Location, identity: Identity, guard: Guard) -> None:
+    def __init__(
+        self, location: Location, identity: Identity, guard: Guard, overwrite: bool
+    ) -> None:
         self.location, self._identity, self._guard = location, identity, guard
+        self._withheld: dict[str, memoryview] | None = {} if overwrite else None
+        """What is to replace an earlier job's files, until an epoch has shown that it can."""
 
     def write(self, name: str, contents: Any) -> None:
         torch.save(contents, buffer := io.BytesIO())
-        self.location.write(name, buffer.getbuffer(), self._guard)
+        if self._withheld is None:
+            self.location.write(name, buffer.getbuffer(), self._guard)
+        else:
+            self._withheld[name] = buffer.getbuffer()
 
     def save_progress(self, progress: Mapping[str, Any]) -> None:
         self.write(_PROGRESS, {"format": FORMAT, "fingerprints": self._identity.parts, **progress})
+        if self._withheld is not None and progress["epoch"]:
+            files, self._withheld = self._withheld, None
+            for name in sorted(filter(is_result, self.location.names()), key=_PROGRESS.__ne__):
+                self.location.remove(name)
+            for name in sorted(files, key=_PROGRESS.__eq__):
+                self.location.write(name, files[name], self._guard)
 
     def progress(self) -> dict[str, Any] | None:
-        if (saved := self.location.read(_PROGRESS)) is None:
+        if self._withheld is not None or (saved := self.location.read(_PROGRESS)) is None:
             return None
         try:
             found: dict[str, Any] = torch.load(io.BytesIO(saved), "cpu", weights_only=True)
@@ -44,6 +57,11 @@ class TrainingFolder:
             )
         self._identity.require_same(theirs, self.location)
         return found
+
+
+def is_result(name: str) -> bool:
+    """Whether a training job writes a file of this name."""
+    return re.fullmatch(rf"{_PROGRESS}|curve\.pt|member_\d+\.pt", name) is not None
 
 
 def require_training_folder(location: Location) -> None:
@@ -64,9 +82,6 @@ def training_folder(
     lease = Lease(location, _LEASE)
     try:
         location.remove_partial_files()
-        for name in location.names() if overwrite else ():
-            if re.fullmatch(rf"{_PROGRESS}|curve\.pt|member_\d+\.pt", name):
-                location.remove(name)
-        yield TrainingFolder(location, identity, lease.check)
+        yield TrainingFolder(location, identity, lease.check, overwrite)
     finally:
         lease.release()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
+from landscape_service.core.subspace import batchnorm_layers
 from landscape_service.evaluate.reference import measure
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
@@ -17,6 +18,7 @@ from landscape_service.objective.batches import iterate, on_device
 from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.seeding import seed_all
+from landscape_service.objective.snapshot import Watch
 from landscape_service.workers.worker import Worker
 
 _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.
@@ -134,15 +136,18 @@ def _reports(
     for module in objective.modules:
         module.to(replica.device).train(module is model)
     method = training.method(objective)
-    watch, tensors = _Watch(method), method.tensors.values()
+    watch, tensors = _Divergence(method), method.tensors.values()
     optimizer = torch.optim.SGD(tensors, 0.0, training.momentum, weight_decay=method.weight_decay)
+
+    learnt = [b for layer in batchnorm_layers(model).values() for b in layer.buffers()]
+    state = Watch(objective.modules, learnt) if objective.state == "reset" else None
 
     def kept() -> dict[str, Tensor]:
         return {f"buffer {name}": b for name, b in model.named_buffers()} | dict(method.tensors)
 
     def progress(epoch: int) -> Any:
-        state = {"tensors": kept(), "optimizer": optimizer.state_dict(), "limit": watch.limit}
-        return _on_host({"epoch": epoch, **state})
+        saved = {"tensors": kept(), "optimizer": optimizer.state_dict(), "limit": watch.limit}
+        return _on_host({"epoch": epoch, **saved})
 
     @torch.enable_grad()
     def take_step(step: int, batch: Any) -> None:
@@ -151,16 +156,21 @@ def _reports(
         given = on_device(
             tree.mapped(Tensor.detach, batch), replica.device, objective.inferred.on_host
         )
-        loss, minimised = method.loss(objective.inferred.divide(given))
+        loss, minimised = method.loss(objective.inferred.formats["train"](given))
         minimised.backward()
         optimizer.step()
+        if state:
+            state.rewind()
         watch.add(loss)
 
     if saved:
         watch.limit = saved["limit"]
         optimizer.load_state_dict(tree.cloned(saved["optimizer"]))
         for name, tensor in kept().items():
-            tensor.data = saved["tensors"][name].to(tensor.device, copy=True)
+            if tensor.shape == saved["tensors"][name].shape:
+                tensor.data.copy_(saved["tensors"][name])
+            else:  # A cache that has grown.
+                tensor.data = saved["tensors"][name].to(tensor.device, copy=True)
     else:
         yield Report(progress=progress(0))
     for epoch in range(saved["epoch"] if saved else 0, epochs.count):
@@ -193,15 +203,15 @@ def _reports(
         message = f"Epoch {epoch + 1} of {epochs.count}: mean loss {mean:.5g}"
         yield Report(report.steps, progress=progress(epoch + 1), message=message)
     yield Report(files=_on_host(method.final_files()), is_last=not training.is_evaluated)
-    name, state = _on_host(method.outcome())
+    name, outcome = _on_host(method.outcome())
     with blame(f"Evaluating {name}"):
         values = ", ".join(
-            f"{k} = {v:.6g}" for k, v in measure(replica, replica.known(state)).items()
+            f"{k} = {v:.6g}" for k, v in measure(replica, replica.known(outcome)).items()
         )
     yield Report(message=f"At {name}: {values}", is_last=True)
 
 
-class _Watch:
+class _Divergence:
     """Looks for divergence now and then, so that a GPU need not wait at every step."""
 
     def __init__(self, method: Method) -> None:

@@ -19,7 +19,7 @@ from landscape_service.store.location import Location
 from landscape_service.training import loop
 from landscape_service.training.curve import CurveTraining, require_distinct_ends
 from landscape_service.training.fge import FastGeometricEnsembling
-from landscape_service.training.folder import TrainingFolder, training_folder
+from landscape_service.training.folder import TrainingFolder, is_result, training_folder
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.scheduler import Call, Computation
@@ -31,6 +31,9 @@ def run_training(
     loaded: LoadedJob[TrainJob], location: Location, launcher: Launcher, overwrite: bool
 ) -> None:
     job, loaders, ends = loaded.job, loaded.given.loaders, _load_ends(loaded)
+    loaded.inputs.require_kept(
+        lambda path: str(path.parent) == location.address and is_result(path.name)
+    )
     moving = _trained_names(loaded)
     if ends:
         require_distinct_ends(loaded.model, ends, moving)

@@ -35,7 +35,7 @@ class Actor:
             return getattr(self, method)(*args)
         except LandscapeError as error:
             return Failure(type(error)(str(error)), is_device_fault(error))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             is_fault = is_device_fault(error)
             story = user_traceback(error) if is_fault else traceback.format_exc()
             return Failure(RunError(f"A worker failed:\n{story}"), is_fault)

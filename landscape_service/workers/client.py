@@ -11,7 +11,7 @@ from torch import Tensor
 
 from landscape_service.core.errors import blame
 from landscape_service.core.grid import Floats
-from landscape_service.evaluate.curvature import hessian_product
+from landscape_service.evaluate.curvature import hessian_product, require_plain_weights
 from landscape_service.evaluate.reference import measure
 from landscape_service.objective.objective import Inferred, Objective
 from landscape_service.workers.backlog import Tile
@@ -104,11 +104,12 @@ class Client:
 
     def hessian(self, names: Sequence[str], split: str) -> Callable[[Floats], Floats]:
         """The product with the Hessian of a split's loss, whose batches the workers share."""
+        self.call(_on_replica, require_plain_weights, split)
         batches = len(self.objective.splits[split]) if self.objective.is_divisible else 1
         computation = Computation(lambda _: (), batches=batches, points_to_follow=_USUAL_PRODUCTS)
 
         def product(vector: Floats) -> Floats:
-            bound = self.bound(_hessian_product, names, split, vector)
+            bound = self.bound(_on_replica, hessian_product, names, split, vector)
             computation.call = lambda tile: (bound, tile.batches)
             return np.asarray(self.once(computation).values[0])
 
@@ -131,5 +132,5 @@ def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
         return measure(worker.replica, worker.replica.known(state))
 
 
-def _hessian_product(worker: Worker, *args: Any) -> Any:
-    return hessian_product(worker.replica, *args)
+def _on_replica(worker: Worker, function: Callable[..., Any], *args: Any) -> Any:
+    return function(worker.replica, *args)

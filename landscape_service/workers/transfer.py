@@ -5,10 +5,11 @@ import copyreg
 import io
 import itertools
 import pickle
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import ray
 import torch
@@ -22,6 +23,7 @@ from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import CodeBundle
 from landscape_service.torch_internals import typed, untyped
+from landscape_service.workers import module_globals
 
 _GROUP_BYTES = 1 << 26
 
@@ -121,13 +123,25 @@ class SentObjective:
             for name, batches in objective.splits.items()
         }
         bare, on_gpu = replace(objective, splits={}), list[torch.Tensor]()
-        parcel = pack(bare, on_gpu)
-        return cls(ray.put(pack(replace(bare, on_gpu=on_gpu)) if on_gpu else parcel), splits, code)
+        shared = module_globals.to_send(code.sources, objective.model)
+        parcel = pack((bare, shared), on_gpu)
+        return cls(
+            ray.put(pack((replace(bare, on_gpu=on_gpu), shared)) if on_gpu else parcel),
+            splits,
+            code,
+        )
 
     def open(self) -> Objective:
         self.code.install()
-        objective: Objective = unpack(ray.get(self.bare))
-        return replace(objective, splits={k: RemoteBatches(v) for k, v in self.splits.items()})
+        with blame("Unpacking the model and loss on a worker", "Every node needs their libraries."):
+            objective, shared = unpack(ray.get(self.bare))
+        self.code.after_import.append(
+            lambda module: module_globals.restore(module, shared.get(module.__name__, {}))
+        )
+        for name in shared.keys() & sys.modules.keys():
+            self.code.after_import[-1](sys.modules[name])
+        splits = {name: RemoteBatches(groups) for name, groups in self.splits.items()}
+        return cast(Objective, replace(objective, splits=splits))
 
 
 def _groups(batches: Sequence[Any]) -> Iterator[list[Any]]:

@@ -51,6 +51,8 @@ class TracedPath:
         objective = replica.objective
         if objective.inferred.random:
             raise Refusal("the model draws random numbers")
+        if objective.state == "carry":
+            raise Refusal("the model carries state from batch to batch")
         if objective.batchnorm_split and (plan.points > 1 or plan.cuda_graph):
             raise Refusal("BatchNorm statistics are recomputed for one point at a time")
         self._replica, self._subspace, self._splits = replica, subspace, splits

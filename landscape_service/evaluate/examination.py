@@ -1,0 +1,131 @@
+"""Verifies, on all the data, what trying a few batches could only suggest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from landscape_service.core.errors import JobError
+from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.feed import parts
+from landscape_service.evaluate.path import ReferencePath
+from landscape_service.evaluate.reference import Predictions
+from landscape_service.evaluate.replica import Replica, private_copy
+from landscape_service.evaluate.verify import Expectation
+from landscape_service.objective.objective import Batch, Score, State
+from landscape_service.objective.reduction import Experiment, verify_reductions
+from landscape_service.objective.snapshot import Watch, equal
+
+_LOOSER = 20  # Than rounding. Parts of a batch may go through other kernels than the whole.
+
+
+class Examination:
+    """Looks on while the reference makes its pass, which saves making another."""
+
+    def __init__(self, replica: Replica, rounding: float) -> None:
+        self._replica, self._tolerance = replica, min(_LOOSER * max(rounding, 1e-6), 0.05)
+        self._watch: Watch | None = None
+        self.has_seen_state = False
+
+    def __enter__(self) -> "Examination":
+        self._replica.on_load = self._start_watching
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._replica.on_load = lambda: None
+
+    def _start_watching(self) -> None:
+        if not (self.has_seen_state or self._replica.objective.state):
+            self._watch, self._weights = Watch(self._replica.objective.modules), self._weight_sums()
+
+    def _weight_sums(self) -> Tensor:
+        """A write through `.data` leaves no other trace."""
+        parameters = self._replica.model.parameters()
+        return torch.stack([p.detach().sum().real.double() for p in parameters])
+
+    def sees_state(self, in_weights_too: bool = True) -> bool:
+        if self._watch and not self.has_seen_state:
+            self.has_seen_state = self._watch.has_changed() or (
+                in_weights_too and not equal(self._weight_sums(), self._weights)
+            )
+        return self.has_seen_state
+
+    def observe(self, span: range | None, predictions: Predictions) -> Predictions:
+        replica, objective = self._replica, self._replica.objective
+        tried = [score for score in objective.inferred.scores if score.tried_on]
+        heads: dict[tuple[str, int], tuple[Batch, Any]] = {}
+        numbers = ((n, each[-1]) for _, each in parts(replica.splits, span) for n in each)
+        for (number, last), (split, outputs, targets) in zip(numbers, predictions, strict=True):
+            yield split, outputs, targets
+            self.sees_state(in_weights_too=number == last)
+            for index, score in enumerate(tried if len(replica.splits[split]) > 1 else ()):
+                batch, own = _own(score, replica.splits[split][number]), score.own(outputs)
+                experiment = self._experiment(score, number)
+                where = f"batch {number} of data.{split}"
+                before = heads.get((split, index))
+                if number and not before:  # The batch before belongs to another worker's range.
+                    with suppress(Exception):
+                        before = experiment.head(_own(score, replica.splits[split][number - 1]))
+                verify_reductions(
+                    experiment, score.reductions, batch, own, before, self._tolerance, where
+                )
+                with suppress(Exception):
+                    heads[split, index] = experiment.head(batch, own)
+
+    def _experiment(self, score: Score, number: int) -> Experiment:
+        replica = self._replica
+
+        def forward(inputs: Any) -> Any:
+            if replica.objective.state:
+                raise NotImplementedError("another pass would disturb the model's state")
+            return replica.forward(private_copy(inputs), number, score.part)
+
+        return Experiment(
+            forward, partial(score.call, replica.objective.function(score.key)), score.tried_on
+        )
+
+
+def _own(score: Score, batch: Batch) -> Batch:
+    return Batch(score.own(batch.inputs), score.own(batch.targets))
+
+
+@contextmanager
+def _under(replica: Replica, state: State) -> Iterator[None]:
+    before, replica.objective = replica.objective, replace(replica.objective, state=state)
+    try:
+        yield
+    finally:
+        replica.objective = before
+
+
+def require_no_state(
+    reference: ReferencePath, rows: Tensor, span: range | None, rounding: float
+) -> None:
+    """For a model that has changed in a pass. A cache gives the same results, warm or cold."""
+    if all(len(batches) == 1 for batches in reference.splits.values()):
+        return
+    span = span and range(max(span.start - 1, 0), span.stop)
+    replica = reference.replica
+    source = replica.objective.batchnorm_split
+    if source and source not in reference.splits:
+        reference = replace(reference, splits={**reference.splits, source: replica.splits[source]})
+    expected: Expectation | None = None
+    with _under(replica, "reset"), suppress(Exception):
+        expected = Expectation(reference, rows, span)
+    if expected is None or not expected.is_finite:  # The sweep will meet that, and say where.
+        return
+    try:
+        with _under(replica, "carry"):
+            expected.verify(reference, 1, 4 * rounding)
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        raise JobError(
+            "The model keeps state from one batch to the next, and that changes its results. Set "
+            'state = "reset" under [model] to start each batch afresh, or state = "carry" to go '
+            "through each split in order."
+        ) from error

@@ -1,0 +1,86 @@
+"""Torch's own losses, whose reduction is known without a trial."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError
+from landscape_service.objective import tree
+from landscape_service.objective.objective import Reduction, Score
+from landscape_service.objective.samples import Samples
+from landscape_service.objective.scores import CROSS_ENTROPY, Classes, Plain, logits_of
+
+_CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
+_BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+
+
+@dataclass(frozen=True)
+class _Entries:
+    def __call__(self, targets: Tensor) -> int:
+        return targets.numel()
+
+    def __str__(self) -> str:
+        return "the entries of the targets"
+
+
+def torch_scores(
+    name: str, criterion: Any, outputs: Any, targets: Any, shifted: bool, classes_last: bool | None
+) -> list[Score]:
+    """The score of one of torch's losses, then accuracy if it comes with it.
+
+    `classes_last` counts only where the shapes fit either axis.
+    """
+    logits, criterion = logits_of(outputs), criterion or CROSS_ENTROPY
+    if criterion.reduction == "none":
+        raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
+
+    def score(call: Any, mean: Reduction) -> Score:
+        return Score(
+            name, call, {name: "sum" if criterion.reduction == "sum" else mean}, {name: "lower"}
+        )
+
+    if isinstance(criterion, nn.CTCLoss) and isinstance(targets, tuple) and len(targets) == 3:
+        return [score(Plain(name, takes_several=True), Samples((2,)))]
+    if not isinstance(targets, Tensor):
+        raise JobError(
+            f"'{name}' needs one tensor of targets, but they were taken to be "
+            f"{tree.sketch(targets)}. Name the batch's `inputs` and `targets`, or use [measure]. "
+            "A single batch goes in a list, and single samples in a DataLoader."
+        )
+    if isinstance(criterion, _CLASSIFYING) and not targets.is_floating_point():
+        classes = Classes(
+            name, criterion.ignore_index, _is_last(name, logits, targets, classes_last), shifted
+        )
+        accuracy = Score(
+            name, classes.accuracy, {"accuracy": "weight"}, {"accuracy": "higher"}, is_share=True
+        )
+        return [score(classes, "weight"), accuracy]
+    if isinstance(criterion, nn.CrossEntropyLoss) and targets.ndim > 2:
+        second, last = (
+            torch.allclose(targets.sum(dim), targets.new_ones(()), atol=1e-3) for dim in (1, -1)
+        )
+        if last and not second:
+            raise JobError(
+                f"'{name}' takes classes along the second axis, but the targets' probabilities add "
+                "up along the last. Give [loss] a function (outputs, targets) that moves them."
+            )
+    if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
+        raise JobError(
+            f"'{name}' would broadcast outputs of shape {list(logits.shape)} against targets of "
+            f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape."
+        )
+    return [score(Plain(name), Samples() if criterion.reduction == "batchmean" else _Entries())]
+
+
+def _is_last(name: str, logits: Tensor, targets: Tensor, classes_last: bool | None) -> bool:
+    fits_second = logits.shape[:1] + logits.shape[2:] == targets.shape
+    fits_last = logits.ndim != 2 and logits.shape[:-1] == targets.shape
+    if fits_second and fits_last and classes_last is None:
+        raise JobError(
+            f"The outputs have the shape {list(logits.shape)}, so their classes could lie along "
+            f"the second axis or the last. Give '{name}' a function (outputs, targets) that says "
+            "which, such as F.cross_entropy(outputs.flatten(0, -2), targets.flatten())."
+        )
+    return bool(classes_last) if fits_second and fits_last else fits_last

@@ -1,0 +1,57 @@
+"""Some libraries save tensors under other names than the model's. Each is asked for its own."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.objective.seeding import seeded
+
+
+def adapter_state(contents: Any, model: nn.Module) -> dict[str, Tensor] | None:
+    """A peft adapter with its saved heads, by the model's names. None for anything else."""
+    peft = sys.modules.get("peft")
+    if not (peft and isinstance(model, peft.PeftModel) and isinstance(contents, Mapping)):
+        return None
+    tensors = model.state_dict(keep_vars=True)
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    for embeddings in (False, True):
+        saved = peft.get_peft_model_state_dict(
+            model, tensors, model.active_adapter, save_embedding_layers=embeddings
+        )
+        if saved.keys() == contents.keys() and all(
+            id(tensor) in names for tensor in saved.values()
+        ):
+            return {names[id(tensor)]: contents[name] for name, tensor in saved.items()}
+    return None
+
+
+def pretrained_state(path: Path, model: nn.Module) -> dict[str, Any] | None:
+    """What the model's own `from_pretrained` finds in a folder. None if that does not apply.
+
+    Names that it could not place are kept, so that they are reported like any extra ones.
+    """
+    folder = path if path.is_dir() else path.parent
+    is_main_file = path.is_dir() or path.name.startswith(("model.", "pytorch_model.", "diffusion_"))
+    if not (
+        is_main_file and hasattr(model, "from_pretrained") and (folder / "config.json").exists()
+    ):
+        return None
+    kind: Any = type(model)
+    options: dict[str, Any] = {"output_loading_info": True, "local_files_only": True}
+    if hasattr(kind, "config_class"):  # That of transformers, which would otherwise keep 16 bits.
+        options |= {"config": model.config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+    with suppress(Exception), seeded(), warnings.catch_warnings(action="ignore"):
+        twin, report = kind.from_pretrained(folder, **options)
+        mismatched = (
+            each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]
+        )
+        absent = {*report["missing_keys"], *mismatched}
+        state = {name: tensor for name, tensor in twin.state_dict().items() if name not in absent}
+        return state | dict.fromkeys(report["unexpected_keys"], torch.empty(0))
+    return None

@@ -1,0 +1,91 @@
+"""Whether a job still computes what its store holds. Behaviour tells what no digest can."""
+
+import numpy as np
+
+from landscape_service.core.errors import RunError
+from landscape_service.core.grid import Floats
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.verify import reproduces
+from landscape_service.job.data import Loader
+from landscape_service.job.identity import another_job
+from landscape_service.objective.batches import draw
+from landscape_service.store.writable import WritableStore
+from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
+from landscape_service.sweeps.task import evaluate_draw
+
+_MOST_DRAWS = 10
+_RANGES = 1.5  # Beyond ten draws' extremes, that is about six standard deviations in all.
+
+
+def require_same_values(
+    evaluation: Evaluation, store: WritableStore, unrepeatable: dict[str, Loader]
+) -> None:
+    """Measures a stored point again, in every metric."""
+    cell, stored = _stored_point(store)
+    found, first, objective = (
+        evaluation.check(cell)[1],
+        evaluation.first,
+        evaluation.client.objective,
+    )
+    # Each kind of device has its own random numbers.
+    is_comparable = (
+        not objective.inferred.random
+        or (store.header.known_point or {}).get("device") == first.device
+    )
+    is_same = reproduces(found, stored, first.tolerance, first.hardware in store.state.plans)
+    if is_comparable and not is_same.all():
+        rows = zip(objective.columns, found.values[0], stored, is_same, strict=True)
+        changes = ", ".join(
+            f"{n} = {now:.8g} where it gave {then:.8g}" for n, now, then, same in rows if not same
+        )
+        where = store.grid.describe(cell)
+        raise another_job(store.location, f"at {where} the code or a library now gives {changes}")
+    for split, loader in unrepeatable.items():
+        if not _is_a_likely_draw(evaluation, cell, found, split, loader):
+            raise another_job(
+                store.location,
+                f"these differ: data.{split}, by more than its draws differ from each other",
+            )
+
+
+def _is_a_likely_draw(
+    evaluation: Evaluation, cell: int, stored: Tally, split: str, loader: Loader
+) -> bool:
+    """Whether the stored draw's metrics and counts lie within the spread of fresh draws'."""
+    objective = evaluation.client.objective
+    own = [objective.columns.index(f"{split}_{metric}") for metric in objective.metrics]
+
+    def figures(tally: Tally) -> Floats:
+        return np.concatenate([tally.values[0, own], tally.counts[0, own]])
+
+    expected, seen = figures(stored), []
+    for _ in range(_MOST_DRAWS):
+        call = evaluation.client.bound(evaluate_draw, cell, split, draw(loader.call, split))
+        seen.append(figures(evaluation.once(call)))
+        low, high = np.min(seen, axis=0), np.max(seen, axis=0)
+        slack = _RANGES * (high - low) + 2 * evaluation.first.tolerance * np.abs(expected)
+        if not ((expected < low - slack) | (expected > high + slack)).any():
+            return True
+    return False
+
+
+def _stored_point(store: WritableStore) -> tuple[int, list[float]]:
+    """The stored point that serves best as a check point, with its values."""
+    grid, best = store.grid, None
+    wanted = next(check_cells(grid, store.header.space.centre))
+    chunks = sorted(
+        np.flatnonzero(store.counts).tolist(), key=lambda c: abs(c - wanted // grid.chunk_size)
+    )
+    for chunk in chunks:
+        mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [])
+        if not len(offsets := np.flatnonzero(mask)):
+            continue
+        cells, values = offsets + chunk * grid.chunk_size, np.stack([a[offsets] for a in arrays], 1)
+        faults = (~np.isfinite(values)).sum(1)  # Any two wrong values can both be NaN.
+        ranks = 10 * faults + (cells != wanted) * unfitness(grid, store.header.space.centre, cells)
+        best = int(cells[index := ranks.argmin()]), values[index].tolist()
+        if faults[index] < len(arrays):
+            break
+    if best is None:
+        raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
+    return best

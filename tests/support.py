@@ -200,7 +200,8 @@ def stored_surface(path, function, x=(-1, 1, 101), y=(-1, 1, 81), where=None, sp
     grid = Grid(tuple(Axis(*bounds) for bounds in (x, y) if bounds))
     space = space or Space("parameters", ["a", "b"][: len(grid.axes)], [0.0] * len(grid.axes))
     functions = {"test_loss": function, **others}
-    header = Header(grid, space, list(functions), ["test_loss"], {}, None, None, {})
+    better = {"test_loss": "lower", "test_accuracy": "higher"}
+    header = Header(grid, space, list(functions), ["test_loss"], {}, None, None, {}, better)
     store = WritableStore.create(Location(path), lambda: None, header, {}, State())
     cells = np.sort(grid.cells(*np.nonzero(np.ones(grid.shape) if where is None else where)))
     with np.errstate(all="ignore"):

@@ -19,6 +19,10 @@ from torch_geometric.loader import DataLoader as GraphLoader
 from torch_geometric.nn import GCNConv, global_mean_pool
 
 from landscape_service import JobError, analyze, plot, sweep
+from landscape_service.job.file import validated
+from landscape_service.job.schema import SweepJob
+from landscape_service.objective.scores import own_loss
+from landscape_service.objective.user_code import resolve
 
 LINE = {"x": (0, 1, 2), "y": None}
 
@@ -410,3 +414,44 @@ class TestBetter:
         )
         assert plot(found).axes[0].get_ylabel() == "exact"
         assert analyze(found)["best"] is None
+
+
+class WithPenalty(nn.Linear):
+    def forward(self, x, labels=None):
+        logits = super().forward(x)
+        loss = None if labels is None else F.cross_entropy(logits, labels).sqrt()
+        return {"logits": logits, "penalty": logits.square().mean(), "loss": loss}
+
+
+def test_a_number_for_each_batch_is_not_passed_off_as_the_whole_splits():
+    model, batches = (
+        WithPenalty(4, 3),
+        [(torch.randn(n, 4), torch.randint(3, (n,))) for n in (9, 5)],
+    )
+    with pytest.raises(JobError, match="one number for each batch"):
+        origin(model, batches, lambda o, t: o["penalty"] + o["logits"].std(), combine="whole")
+    found = origin(model, batches, lambda o, t: o["logits"].std(), combine="whole")
+    expected = model(torch.cat([x for x, _ in batches]))["logits"].std().item()
+    assert found["loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_combine_applies_to_the_models_own_loss():
+    model = WithPenalty(4, 3)
+    batches = [{"x": torch.randn(n, 4), "labels": torch.randint(3, (n,))} for n in (9, 5)]
+    with pytest.raises(JobError, match="Say combine"):
+        origin(model, batches)
+    expected = sum(model(**batch)["loss"].item() * len(batch["x"]) for batch in batches) / 14
+    assert origin(model, batches, combine="mean")["loss"] == pytest.approx(expected, 1e-5)
+    tables = {
+        "model": {"call": "a:b"},
+        "data": {"a": {"call": "a:b"}},
+        "grid": {"x": {"min": 0, "max": 1, "points": 2}},
+    }
+    job = validated(tables | {"loss": {"combine": "mean"}}, SweepJob, "job")
+    assert resolve(job.loss.call, "loss") is own_loss
+
+
+def test_an_autoencoder_on_labelled_data_needs_only_its_targets_named():
+    model, x = nn.Linear(4, 4), torch.randn(6, 4)
+    found = origin(model, [(x, torch.randint(3, (6,)))], F.mse_loss, targets=0)
+    assert found["loss"] == pytest.approx(F.mse_loss(model(x), x).item(), 1e-5)

@@ -208,9 +208,10 @@ def test_changed_data_is_noticed_behind_a_random_loader(tmp_path, augmented):
         )
 
     model, ((x, y),), generator = nets.mlp(), nets.batches([500]), np.random.default_rng(0)
+    y = model(x).argmax(1)  # On random labels, the loss hardly depends on the inputs.
     xr.testing.assert_identical(go(x, y), go(x, y))
     with pytest.raises(JobError, match=r"these differ: data\.data"):
-        go(*((2 * x, y) if augmented else (x, y.roll(1))))
+        go(*((4 * x, y) if augmented else (x, y.roll(1))))
 
 
 def test_data_that_cannot_be_drawn_again_is_kept_in_the_store(folder):
@@ -275,7 +276,7 @@ def test_reading_imports_neither_torch_nor_ray(folder):
     "args",
     [
         {"api_token": "made-up"},
-        {"sources": [{"password": "made-up"}]},
+        {"source": {"password": "made-up"}},
         {"db": "postgresql://me:made-up@db.invalid/x"},
         {"urls": ["https://b.invalid/d.npz?X-Amz-Signature=made-up"]},
         {"headers": {"Authorization": "Bearer made-up"}},

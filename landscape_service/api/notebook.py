@@ -18,6 +18,7 @@ from landscape_service.job.loading import UserObjects, metric_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.lightning import loader_of, splits_of
 from landscape_service.objective.objective import Better, Combine, Key, Scoring, State
+from landscape_service.objective.scores import own_loss
 from landscape_service.store.reading import open_landscape
 from landscape_service.torch_internals import uncompiled
 
@@ -88,6 +89,8 @@ def sweep(
         raise JobError(
             f"`combine` names '{unknown.pop()}', which is not loss, measure or one of `metrics`."
         )
+    if loss is None and rules.get("loss") and not measure:
+        loss = own_loss
     functions = ({} if loss is None else {"loss": loss}) | dict(metrics or {})
     scoring = Scoring(
         {name: metric_of(function, rules.get(name)) for name, function in functions.items()},

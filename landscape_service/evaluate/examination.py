@@ -1,9 +1,11 @@
 """Verifies, on all the data, what trying a few batches could only suggest."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from landscape_service.evaluate.reference import Predictions
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.verify import Expectation
 from landscape_service.objective.objective import Batch, Score, State
-from landscape_service.objective.reduction import Experiment, verify_reductions
+from landscape_service.objective.reduction import Experiment, require_joinable, verify_reductions
 from landscape_service.objective.snapshot import Watch, equal
 
 _LOOSER = 20  # Than rounding. Parts of a batch may go through other kernels than the whole.
@@ -58,10 +60,13 @@ class Examination:
         replica, objective = self._replica, self._replica.objective
         tried = [score for score in objective.inferred.scores if score.tried_on]
         heads: dict[tuple[str, int], tuple[Batch, Any]] = {}
+        on_whole = [score for score in objective.inferred.scores if score.needs_whole_split]
+        kept: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
         numbers = ((n, each[-1]) for _, each in parts(replica.splits, span) for n in each)
         for (number, last), (split, outputs, targets) in zip(numbers, predictions, strict=True):
             yield split, outputs, targets
             self.sees_state(in_weights_too=number == last)
+            kept[split] += [(score.own(outputs), score.own(targets)) for score in on_whole[:1]]
             for index, score in enumerate(tried if len(replica.splits[split]) > 1 else ()):
                 batch, own = _own(score, replica.splits[split][number]), score.own(outputs)
                 experiment = self._experiment(score, number)
@@ -75,6 +80,8 @@ class Examination:
                 )
                 with suppress(Exception):
                     heads[split, index] = experiment.head(batch, own)
+        for score, batches in product(on_whole, kept.values()):
+            require_joinable(partial(score.call, objective.function(score.key)), batches)
 
     def _experiment(self, score: Score, number: int) -> Experiment:
         replica = self._replica

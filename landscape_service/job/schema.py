@@ -99,6 +99,12 @@ class LossTable(Call):
     """How batches combine. It is found by trial where the value is a sum or a mean."""
 
 
+def _or_own_loss(table: Any) -> Any:
+    """`combine` alone is about the model's own loss."""
+    is_own = isinstance(table, dict) and table.keys() == {"combine"}
+    return table | {"call": "landscape_service.objective.scores:own_loss"} if is_own else table
+
+
 class MeasureTable(LossTable):
     """Beside `[loss]`, or in its place: `(model, batch) ->` a scalar, or a dict of scalars."""
 
@@ -254,7 +260,7 @@ class Job(Table):
     """
     model: ModelTable
     data: Annotated[dict[Name, DataTable], Field(min_length=1)]
-    loss: LossTable | None = None
+    loss: Annotated[LossTable | None, BeforeValidator(_or_own_loss)] = None
     measure: MeasureTable | None = None
     metrics: dict[Name, LossTable] = {}
     numerics: NumericsTable = NumericsTable()

@@ -246,6 +246,7 @@ def _by_position(
         others = [place for place in used if place not in targets]
         yield from (reading(others[:count], targets) for count in range(len(others), 0, -1))
         yield reading(used, targets, "fallback")
+        yield reading(targets, targets, "fallback")  # An autoencoder, on labelled data.
         return
     for count in range(len(used) - 1, 0, -1):
         yield reading(used[:count], used[count:])

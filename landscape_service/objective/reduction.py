@@ -17,6 +17,8 @@ from landscape_service.objective import tree
 from landscape_service.objective.batch_format import TARGET_KEYS, at, entry
 from landscape_service.objective.objective import Batch, Count, Reduction
 from landscape_service.objective.samples import Samples, joined, some, some_of
+from landscape_service.objective.seeding import seeded
+from landscape_service.objective.snapshot import equal
 
 _IGNORED = -100
 _MOST_BATCHES = 6
@@ -154,6 +156,23 @@ def verify_reductions(
             raise JobError(
                 f"'{name}' is {describe(reduction)} in the batches that were tried first, but not "
                 f"in {where}, so its value over several batches is not defined. {_ADVICE}"
+            )
+
+
+def require_joinable(
+    score: Callable[[Any, Any], Mapping[str, Tensor]], batches: Sequence[tuple[Any, Any]]
+) -> None:
+    """Of a number for each batch, such as an auxiliary loss, joining keeps one. Does it matter?"""
+    values = []
+    for index in {0, len(batches) // 2, len(batches) - 1} if len(batches) > 1 else ():
+        with seeded():
+            values.append(score(*(joined(side, index) for side in zip(*batches, strict=True))))
+    for name in values[0] if values else ():
+        if not all(equal(values[0][name], other[name]) for other in values):
+            raise JobError(
+                f"'{name}' is to be computed on the whole split, but it reads an output or target "
+                "that is one number for each batch, and those cannot be joined. Give it a number "
+                'for each sample, use one batch, or say combine = "mean".'
             )
 
 

@@ -114,9 +114,9 @@ def some_of(batch: Batch, total: int, start: int, stop: int) -> Batch:
     return Batch(cut, some(batch.targets, total, start, stop))
 
 
-def joined(nodes: Sequence[Any]) -> Any:
+def joined(nodes: Sequence[Any], scalars_from: int = 0) -> Any:
     """The samples of several batches as one. Raises if their shapes do not allow that."""
-    first = nodes[0]
+    first = nodes[scalars_from]
     if len(nodes) == 1:
         return first
     if isinstance(first, Tensor):
@@ -126,7 +126,9 @@ def joined(nodes: Sequence[Any]) -> Any:
     if isinstance(first, list | tuple) and _are_samples(nodes):
         return type(first)(item for node in nodes for item in node)
     columns = {key: [tree.children(node)[key] for node in nodes] for key in tree.children(first)}
-    return tree.rebuilt(first, {key: joined(column) for key, column in columns.items()})
+    return tree.rebuilt(
+        first, {key: joined(column, scalars_from) for key, column in columns.items()}
+    )
 
 
 def _are_samples(lists: Sequence[Any]) -> bool:

@@ -78,7 +78,8 @@ def logits_of(outputs: Any) -> Tensor:
     if not isinstance(found, Tensor):
         raise JobError(
             f"The model returns a {type(outputs).__name__} with no `logits`, but torch's losses "
-            "need a tensor. Give [loss] a function (outputs, targets) that picks it out."
+            "need a tensor. Give [loss] a function (outputs, targets) that picks it out, or that "
+            "passes several on, such as loss(*outputs)."
         )
     return found
 

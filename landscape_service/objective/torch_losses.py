@@ -69,7 +69,8 @@ def torch_scores(
     if isinstance(criterion, _BROADCASTING) and logits.shape != targets.shape:
         raise JobError(
             f"'{name}' would broadcast outputs of shape {list(logits.shape)} against targets of "
-            f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape."
+            f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape, "
+            "or name another entry of the batch as `targets`."
         )
     return [score(Plain(name), Samples() if criterion.reduction == "batchmean" else _Entries())]
 

@@ -25,6 +25,7 @@ HEARTBEAT_SECONDS = 3.0
 EXPIRY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
+_given_up: list[dict[str, Any]] = []  # By this process, which an outage may keep from saying so.
 
 
 def _machine() -> str:
@@ -53,6 +54,8 @@ class Holder:
         """Known only on the holder's own machine."""
         if not self.is_local:
             return False
+        if self.facts in _given_up:
+            return True
         try:
             process = psutil.Process(self.facts["pid"])
             is_another = abs(process.create_time() - self.facts["started"]) > 2
@@ -144,6 +147,7 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         self._beating.join()
+        _given_up.append(json.loads(self._content))
         with suppress(LandscapeError):  # It then expires.
             self.check()
             for number in _numbers(self._location, self._folder):

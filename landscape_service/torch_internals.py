@@ -3,7 +3,7 @@
 `pyproject.toml` bounds torch to the versions on which these are tested.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.storage import TypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_functorch: Any = torch._C._functorch
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 ConvTranspose = nn.modules.conv._ConvTransposeNd
@@ -68,3 +70,34 @@ def untyped(storage: TypedStorage | torch.UntypedStorage) -> torch.UntypedStorag
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> TypedStorage:
     return TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _vmap() -> tuple[int, int]:
+    """The level and the size of the innermost `vmap`."""
+    interpreter = _functorch.peek_interpreter_stack()  # The pointer does not keep it alive.
+    return interpreter.level(), _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+
+
+def vmap_size() -> int:
+    return _vmap()[1]
+
+
+def out_of_vmap(tensor: Tensor) -> Tensor:
+    """A plain view, whose first axis is the one that `vmap` runs over."""
+    plain: Tensor = _functorch._remove_batch_dim(tensor, *_vmap(), 0)
+    return plain
+
+
+def into_vmap(plain: Tensor, dim: int) -> Tensor:
+    batched: Tensor = _functorch._add_batch_dim(plain, dim, _vmap()[0])
+    return batched
+
+
+def below_vmap(elementwise: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    if not _functorch.is_batchedtensor(tensor):
+        return elementwise(tensor)
+    return into_vmap(elementwise(out_of_vmap(tensor)), 0)
+
+
+def onednn_has_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -22,6 +22,7 @@ from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, replica_of
+from landscape_service.evaluate.tracer import compiler
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.job.loading import metric_of
 from landscape_service.objective.objective import Batch, Objective, Scoring
@@ -36,6 +37,8 @@ PLANS = [
     Plan(traced=True, samples=4, linear=True, channels_last=True, fused=True),
     Plan(traced=True, points=3, linear=True),
     Plan(traced=True, points=2, samples=3, channels_last=True),
+    Plan(traced=True, points=3, samples=16, linear=True, channels_last=True, fused=True),
+    Plan(samples=16, standing=True),
 ]
 WIDTH = 8
 
@@ -57,7 +60,7 @@ def evaluating(model, batches, loss=F.cross_entropy, vary=None, device="cpu", **
         yield Evaluator(replica, subspace, probe_points([(-1, 1)] * 2)), expected
 
 
-def images(sizes=(9, 5)):
+def images(sizes=(5, 5, 3)):
     return [(torch.randn(size, WIDTH, 4, 4), torch.randint(3, (size,))) for size in sizes]
 
 
@@ -158,6 +161,50 @@ BLOCKS = {
     "recurrent": lambda: Apply(
         on_pixels(lambda m, x: m.a(x)[0]), a=nn.GRU(WIDTH, WIDTH, batch_first=True)
     ),
+    "two-way recurrent": lambda: Apply(
+        on_pixels(
+            lambda m, x: (y := m.a(x.transpose(0, 1)))[0].transpose(0, 1) + y[1][1, :, None, :1]
+        ),
+        a=nn.GRU(WIDTH, WIDTH // 2, 2, bidirectional=True),
+    ),
+    "pooled": lambda: nn.Sequential(
+        conv(), nn.Tanh(), nn.MaxPool2d(2), nn.ConvTranspose2d(WIDTH, WIDTH, 2, 2, groups=2)
+    ),
+    "pooled after a dip": lambda: nn.Sequential(
+        conv(), nn.LeakyReLU(-0.5), nn.MaxPool2d(3, 1), nn.Upsample(4), nn.GroupNorm(2, WIDTH)
+    ),
+    "padded pools": lambda: nn.Sequential(conv(), nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1)),
+    "skip connection": lambda: Apply(
+        lambda m, x: m.c(torch.cat([m.a(x), m.b(x).relu()], 1)),
+        a=conv(),
+        b=nn.Conv2d(WIDTH, 3, 3, padding="same", dilation=2),
+        c=nn.Conv2d(WIDTH + 3, WIDTH, 1),
+    ),
+    "gated": lambda: Apply(
+        lambda m, x: (y := m.a(x)) * m.b(F.adaptive_avg_pool2d(y, 1)).sigmoid() * m.c(y),
+        a=conv(groups=WIDTH),
+        b=nn.Conv2d(WIDTH, WIDTH, 1),
+        c=nn.Conv2d(WIDTH, 1, 1),
+    ),
+    "signal": lambda: Apply(
+        lambda m, x: m.a(x.flatten(2)).repeat(1, 1, 2).view(x.shape),
+        a=nn.Sequential(
+            nn.Conv1d(WIDTH, WIDTH, 3, padding="same"),
+            nn.ELU(),
+            norm(nn.BatchNorm1d),
+            nn.MaxPool1d(2),
+        ),
+    ),
+    "branch on the data": lambda: Apply(
+        lambda m, x: m.a(x) if x.flatten()[0] > 0 else -m.a(x), a=conv()
+    ),
+    "data through numpy": lambda: Apply(
+        lambda m, x: m.a(x) * float(x.cpu().numpy().flat[0]), a=conv()
+    ),
+    "data changed after use": lambda: Apply(lambda m, x: m.a(x) + m.a(x.mul_(2)), a=conv()),
+    "constant changed in place": lambda: Apply(
+        lambda m, x: m.a(x) * torch.tensor([1.0]).to(x.device).add_(x.flatten()[0]), a=conv()
+    ),
     "attention": lambda: Apply(
         on_pixels(lambda m, x: m.a(x)), a=nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)
     ),
@@ -205,6 +252,7 @@ def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkey
     plans = [replace(plan, samples=None) for plan in PLANS]
     accepted = accepted_plans(network(name), plans)
     assert (plans[3] in accepted) == (name not in UNTRACEABLE)
+    assert plans[6] in accepted or name in UNTRACEABLE or "recurrent" in name
 
 
 @settings(max_examples=25)
@@ -249,10 +297,10 @@ def test_samples_that_are_coupled_only_in_a_late_batch_are_never_split(monkeypat
 
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 def test_the_tallies_of_ranges_add_up_to_the_whole(plan):
-    with evaluating(network("folded"), images([9, 5, 2, 7])) as (evaluator, expected):
+    with evaluating(network("folded"), images([5, 5, 5, 2, 7])) as (evaluator, expected):
         evaluator.adopt(plan)
-        first, rest = (evaluator(POINTS, span) for span in (range(1), range(1, 4)))
-    assert (first.counts == 9).all()
+        first, rest = (evaluator(POINTS, span) for span in (range(1), range(1, 5)))
+    assert (first.counts == 5).all()
     np.testing.assert_allclose((first + rest).values[:, 0], expected, rtol=1e-4)
 
 
@@ -319,8 +367,11 @@ def test_what_does_not_move_or_is_linear_is_not_computed_again():
     assert flops_per_point(model, batches, Plan(traced=True, linear=True), vary=["2.*"]) == 2 * head
 
 
-def test_recomputed_statistics_reach_the_traced_path():
-    model = network("folded", "residual")
+@pytest.mark.parametrize("block", ["residual", "signal", "norm over another axis", "shared"])
+def test_recomputed_statistics_reach_the_traced_path(block):
+    model = network("folded", "residual" if block == "shared" else block)
+    if block == "shared":
+        model[1].n = model[0][1]
     assert statistics_names(model)
     with evaluating(model, images(), batchnorm_split="data") as (evaluator, stored):
         reference = evaluator(POINTS).values
@@ -388,3 +439,51 @@ def test_the_compiled_path():
     with evaluating(nets.mlp(), nets.batches([16])) as (evaluator, expected):
         evaluator.adopt(Plan(traced=True, compiled=True))
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+
+
+def test_the_pass_for_statistics_ends_at_the_last_batchnorm():
+    model, batches = network("folded", "reused"), images()
+    first = 2 * 13 * 16 * WIDTH * WIDTH * 9 // 2
+    stored = flops_per_point(model, batches, Plan(traced=True))
+    assert (
+        flops_per_point(model, batches, Plan(traced=True), batchnorm_split="data") == stored + first
+    )
+
+
+@pytest.mark.parametrize("plan", PLANS[6:], ids=str)
+def test_a_users_loss_sees_its_own_batches_when_they_are_joined(plan):
+    seen = []
+
+    def loss(outputs, targets):
+        seen.append(len(targets))
+        return F.cross_entropy(outputs, targets)
+
+    with evaluating(network("folded"), images([4] * 5 + [3]), loss) as (evaluator, expected):
+        evaluator.adopt(plan)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+        seen.clear()
+        evaluator(POINTS[:1])
+    assert seen == [4] * 5 + [3]
+
+
+def test_batches_of_one_form_are_traced_once_and_many_shapes_share_programs(monkeypatch):
+    calls, programs = [], []
+
+    def forward(m, x):
+        calls.append(x.shape)
+        return m.b(m.a(x).tanh().view(len(x), x.shape[1], 2, 4).sum(2).mean(1))
+
+    def counted(*args, real=compiler.Program):
+        programs.append(real(*args))
+        return programs[-1]
+
+    monkeypatch.setattr(compiler, "Program", counted)
+    model = Apply(forward, a=nn.Linear(4, 8), b=nn.Linear(4, 3))
+    batches = [(torch.randn(4, 40 + n % 20, 4), torch.randint(3, (4,))) for n in range(60)]
+    with evaluating(model, batches) as (evaluator, expected):
+        monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
+        evaluator.adopt(Plan(traced=True))
+        calls.clear(), programs.clear()
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+    assert len(calls) == len(set(calls)) == 19  # The first is known from the trial.
+    assert len(programs) <= 2

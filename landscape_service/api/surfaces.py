@@ -125,14 +125,16 @@ def _surface(
 def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Objective:
     """Nothing is inferred: these functions promise `loss_fn(model(inputs), targets)`."""
     batch = tree.mapped(lambda t: widened(t.detach()), Batch(((inputs,), {}), targets))
-    call = Plain("loss") if as_torch_loss(loss_fn) is loss_fn else Custom("loss")
+    known_loss = as_torch_loss(loss_fn)
+    call = Plain("loss") if known_loss else Custom("loss")
+    score = Score("loss", call, {"loss": "sum"}, is_torch_loss=bool(known_loss))
     on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()
-    known = Inferred(
-        {"data": Batch._make}, ModelCall(), [Score("loss", call, {"loss": "sum"})], False, on_host
+    known = Inferred({"data": Batch._make}, ModelCall(), [score], False, on_host)
+    return Objective(
+        model, {"data": [batch]}, Scoring({"loss": Metric(known_loss or loss_fn)}), tried=known
     )
-    return Objective(model, {"data": [batch]}, Scoring({"loss": Metric(loss_fn)}), tried=known)
 
 
 def _draws_random_numbers(replica: Replica) -> bool:

@@ -16,6 +16,11 @@ from landscape_service.objective import tree
 
 SHARE_OF_RUN = 0.05
 _LEAST_RUN_SECONDS = 0.5
+_LEAST_POINTS = 6
+_LEAST_TRIALS = 40  # What one plan takes to trace, time and verify is about half as many.
+_SECONDS_TO_TRACE = 2e-4  # One operation.
+_MOST_FUSED_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
+_VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
 _NOISE = 0.97
 _FEW_POINTS = 16
@@ -27,14 +32,18 @@ def choose(
     candidates: Candidates, points: int, verified: Callable[[Plan], EvaluationPath]
 ) -> tuple[Choice, EvaluationPath]:
     """The best plan for evaluating `points` points of those that `verified` lets pass."""
-    started = time.perf_counter()
+    started, candidates.points = time.perf_counter(), points
     reference = candidates.cost(Plan())
     run = reference * points
-    if run < _LEAST_RUN_SECONDS or run * SHARE_OF_RUN < 8 * candidates.baseline[1]:
+    if (
+        run < _LEAST_RUN_SECONDS
+        or points < _LEAST_POINTS
+        or run < _LEAST_TRIALS * candidates.baseline[1]
+    ):
         return Choice(
             Plan(), "the job is too small to repay planning", reference
         ), candidates.reference
-    search = _Search(candidates, points, started)
+    search = _Search(candidates, points, started, run)
     if start := next(filter(search.attempt, search.guesses()), None):
         search.climb(start)
     return search.winner(reference, verified)
@@ -50,10 +59,16 @@ def reason(error: Exception) -> str:
 
 
 class _Search:
-    def __init__(self, candidates: Candidates, points: int, started: float) -> None:
+    def __init__(self, candidates: Candidates, points: int, started: float, run: float) -> None:
         self._candidates, self._points, self._started = candidates, points, started
         self._device = candidates.replica.device.type
-        self._survey = survey(candidates.replica, next(iter(candidates.data().values()))[0])
+        self._survey = survey(candidates.replica, next(iter(candidates.head().values()))[0])
+        tracing = candidates.forms * self._survey.operations * _SECONDS_TO_TRACE
+        self._repays_tracing = tracing < run / 3
+        objective = candidates.replica.objective
+        self._may_regroup = self._survey.is_by_sample and not (
+            objective.inferred.random or objective.state == "carry"
+        )
         self._weight_bytes = tree.byte_count(candidates.subspace.stacks) // (
             candidates.subspace.directions + 1
         )
@@ -63,58 +78,71 @@ class _Search:
 
     def guesses(self) -> Iterator[Plan]:
         """A plan whose activations fit the cache, then plainer ones for models that defeat it."""
-        found, batch_size = self._survey, self._candidates.batch_size
+        found, is_cpu = self._survey, self._device == "cpu"
         # Each slice reads all the weights, so large weights call for large slices.
-        working = max(_WORKING_BYTES[self._device], self._weight_bytes)
-        fitting = _power_of_two(working / found.bytes_per_sample)
-        # Proving a batch's samples independent takes some passes over it.
-        passes = self._points * max(map(len, self._candidates.splits.values()))
-        samples = fitting if fitting < batch_size and passes >= 24 else None
-        per_point = found.bytes_per_sample * batch_size + self._weight_bytes
-        points = 1 if found.convolutional else self._allowed(_power_of_two(working / per_point))
+        fitting = max(_WORKING_BYTES[self._device], self._weight_bytes) / found.bytes_per_sample
+        if found.convolutional:
+            points = self._allowed(8) if found.channels < _VECTOR_WIDTH else 1
+        else:
+            samples = self._candidates.total if self._may_regroup else self._candidates.batch_size
+            per_point = samples + self._weight_bytes / found.bytes_per_sample
+            points = 1 if found.is_recurrent else self._allowed(_power_of_two(fitting / per_point))
+            points = 1 if is_cpu and points < _FEW_POINTS else points
         plan = Plan(
             traced=True,
             points=points,
-            samples=samples,
+            samples=self._samples(fitting / points),
             channels_last=found.convolutional,
             linear=True,
-            fused=points == 1 and self._device == "cpu",
-            cuda_graph=self._device == "cuda",
+            fused=is_cpu and self._candidates.forms <= _MOST_FUSED_FORMS,
+            cuda_graph=not is_cpu,
         )
-        yield plan
-        yield (plan := replace(plan, points=1, fused=False, cuda_graph=False))
-        yield (plan := replace(plan, linear=False))
-        yield replace(plan, samples=None)
-        yield (plan := replace(plan, traced=False, standing=True))
+        simpler = replace(plan, points=1, samples=self._samples(fitting), cuda_graph=False)
+        if self._repays_tracing:
+            yield plan
+            yield simpler
+            yield replace(simpler, samples=None)
+            yield replace(simpler, fused=False, linear=False)
+        yield (plan := replace(simpler, traced=False, standing=True, fused=False, linear=False))
         yield replace(plan, channels_last=False)
         yield replace(plan, samples=None)
         yield Plan(standing=True)
         yield replace(plan, standing=False)
 
+    def _samples(self, limit: float) -> int | None:
+        """None where the batches would stay as they are."""
+        size, total = self._candidates.batch_size, self._candidates.total
+        samples = min(_power_of_two(limit), _power_of_two(2 * total - 1))
+        is_the_same = size <= samples and min(samples, total) < 2 * size
+        return samples if self._may_regroup and not is_the_same else None
+
     def _allowed(self, points: int) -> int:
+        if self._candidates.replica.objective.batchnorm_split:
+            return 1
         room = _power_of_two(64 * _WORKING_BYTES[self._device] / self._weight_bytes)
         return max(1, min(points, room, _MOST_POINTS, _power_of_two(self._points)))
 
     def _neighbours(self, plan: Plan) -> Iterator[Plan]:
-        batch_size = self._candidates.batch_size
-        samples = plan.samples or _power_of_two(2 * batch_size - 1)
+        samples = plan.samples or _power_of_two(2 * self._candidates.batch_size - 1)
 
         def sized(samples: int, points: int) -> Plan:
-            points = self._allowed(points) if plan.traced else 1
-            slices = max(samples, 1) if samples < batch_size else None
-            return replace(plan, samples=slices, points=points, fused=plan.fused and points == 1)
+            points = self._allowed(points) if plan.traced and not self._survey.is_recurrent else 1
+            return replace(plan, samples=self._samples(samples), points=points)
 
-        if not self._survey.convolutional and plan.points < _FEW_POINTS:
-            yield sized(samples // 4, plan.points * 4)
         yield sized(samples * 2, plan.points)
-        yield sized(samples, plan.points * 2)
-        yield sized(samples, plan.points // 2)
         if plan.points < _FEW_POINTS:  # With more, fewer points shrink a call at no cost.
             yield sized(samples // 2, plan.points)
-        if plan.points > 1 or self._device == "cuda":
+            yield sized(samples // 4, plan.points * 4)
+        if plan.points > 1:
+            yield sized(samples * plan.points, 1)
+            yield sized(samples, plan.points * 2)
+            yield sized(samples, plan.points // 2)
+        if plan.points >= _FEW_POINTS or self._device == "cuda":
             yield sized(samples, plan.points * 8)
-        if plan.traced and plan.points == 1 and self._device == "cpu":
-            yield replace(plan, fused=not plan.fused)
+        if plan.traced and self._device == "cpu":
+            yield replace(
+                plan, fused=not plan.fused and self._candidates.forms <= _MOST_FUSED_FORMS
+            )
         if self._survey.convolutional:
             yield replace(plan, fused=False, channels_last=not plan.channels_last)
         if plan.traced:
@@ -127,17 +155,19 @@ class _Search:
             return False
         started = time.perf_counter()
         try:
-            self._costs[plan] = self._candidates.cost(plan)
+            cost = self._candidates.cost(plan)
         except Exception as error:  # Whatever stops a fast path, the reference remains.
             self._refused[plan] = reason(error)
             return False
+        # Verifying it takes one more pass.
+        self._costs[plan] = cost + (cost + self._candidates.setup_seconds(plan)) / self._points
         # The least, since the first use of a path may pay for imports.
         self._trial_seconds = min(self._trial_seconds, time.perf_counter() - started)
         return True
 
     def _can_afford_trial(self) -> bool:
-        # One trial, and as much again twice over for checking the winner.
-        spent = time.perf_counter() - self._started + 3 * self._trial_seconds
+        # One trial, and as much again for checking the winner.
+        spent = time.perf_counter() - self._started + 2 * self._trial_seconds
         return spent < SHARE_OF_RUN * min(self._costs.values()) * self._points
 
     def climb(self, best: Plan) -> None:

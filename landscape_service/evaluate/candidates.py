@@ -1,7 +1,9 @@
 """Builds the path for each plan, times it on the start of the job's own data, and verifies it."""
 
+import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
@@ -16,11 +18,17 @@ from landscape_service.evaluate.path import EvaluationPath, ReferencePath
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.standing import StandingWeights
+from landscape_service.evaluate.tracer.compiler import Compiler
 from landscape_service.evaluate.tracer.traced import TracedPath
 from landscape_service.evaluate.verify import Expectation
 from landscape_service.objective import tree
+from landscape_service.objective.batches import MAX_BATCHES
+from landscape_service.objective.objective import Batch
 
 _TRIAL_SECONDS = 0.03
+_TRIAL_SHARE = 0.001  # Of the run, where that is less.
+_CALL_SHARE = 0.02
+_FORMS_SAMPLED = 256
 _ON_ALL_DATA = 4  # Among many more samples, the worst rounding is that much worse.
 
 
@@ -38,14 +46,34 @@ class Candidates:
         self.tolerance = rounding(
             replica.objective.precision, next(iter(subspace.stacks.values())).dtype
         )
+        self.points: float = math.inf
+        """Of the run, which has to repay the trials."""
+        self._trial_seconds = 0.0
         self._expectations: dict[int, Expectation] = {}
         self._last_built: dict[tuple[Plan, int], EvaluationPath] = {}
 
+    def _on_host(self, most: int = MAX_BATCHES) -> Iterator[tuple[float, Batch]]:
+        """Batches from all over each split, each with the number that it stands for."""
+        objective = self.replica.objective  # Unlike `splits`, these are not moved to the device.
+        for name, batches in objective.splits.items():
+            some = batches[:: math.ceil(len(batches) / most)]
+            for batch in some:
+                yield len(batches) / len(some), objective.inferred.formats[name](batch)
+
     @cached_property
-    def _total(self) -> int:
-        objective = self.replica.objective  # Its batches, unlike `splits`, stay on the host.
-        formats = objective.inferred.formats
-        return sum(tree.rows(formats[k](b)) for k, split in objective.splits.items() for b in split)
+    def total(self) -> int:
+        return sum(tree.rows(batch) for _, batch in self._on_host())
+
+    @cached_property
+    def forms(self) -> float:
+        """About how many traces the data takes."""
+        seen = [(share, tree.form(batch.inputs)) for share, batch in self._on_host(_FORMS_SAMPLED)]
+        counts = Counter(form for _, form in seen)
+        return sum(share if counts[form] == 1 else 1 / counts[form] for share, form in seen)
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(self.replica, self.subspace, self.standing)
 
     @cached_property
     def standing(self) -> StandingWeights:
@@ -54,10 +82,6 @@ class Candidates:
     @cached_property
     def _loading_seconds(self) -> float:
         return self._time(lambda: self.replica.load(self.subspace.weights(self._probes[0])))
-
-    @cached_property
-    def _moving_seconds(self) -> float:
-        return self._time(lambda: self.standing.move_to(self._probes[0]))
 
     @cached_property
     def baseline(self) -> tuple[int, float]:
@@ -73,33 +97,39 @@ class Candidates:
                     raise
                 count = min(count * 8, self.batch_size)
                 continue
-            running = seconds - len(data) * self._loading_seconds
-            if sample_count(data) == self._total or running >= _TRIAL_SECONDS:
+            running = max(seconds - len(data) * self._loading_seconds, 0.1 * seconds)
+            share = sample_count(data) / self.total
+            self._trial_seconds = min(_TRIAL_SECONDS, _TRIAL_SHARE * self.points * running / share)
+            if share == 1 or running >= self._trial_seconds:
                 return count, seconds
-            count *= 8 if running < _TRIAL_SECONDS / 4 else 2
+            count *= 8 if running < self._trial_seconds / 8 else 2
 
-    def data(self, plan: Plan | None = None) -> Splits:
-        """Enough for a fair timing, and for the plan to split a batch at least once."""
-        samples = plan.samples if plan and plan.samples else 0
-        return first_samples(self.splits, max(self.baseline[0], 2 * samples))
+    def head(self, samples: int = 0) -> Splits:
+        return first_samples(self.splits, max(self.baseline[0], samples))
 
     def cost(self, plan: Plan) -> float:
         """The estimated seconds per point on all the data."""
-        data = self.data(plan)
         if plan == Plan():
-            seconds = self.baseline[1]
-        else:
-            seconds = self._time_call(self._build(data, plan), plan.points)
-        if plan.standing or plan.traced:
-            once = min(self._moving_seconds / plan.points, seconds / 2)
-        else:
+            data, seconds = self.head(), self.baseline[1]
             once = min(len(data) * self._loading_seconds, 0.9 * seconds)
-        return once + (seconds - once) * self._total / sample_count(data)
+            return once + (seconds - once) * self.total / sample_count(data)
+        # A whole call's worth, unless that is too much of the run.
+        affordable = _CALL_SHARE * self.total * self.points / plan.points
+        data = self.head(int(min(plan.samples or self.batch_size, affordable)))
+        path = self._build(data, plan)
+        seconds = self._time_call(path, plan.points)
+        once = min(path.seconds_on_weights / plan.points, 0.9 * seconds)
+        return once + (seconds - once) * self.total / sample_count(data)
+
+    def setup_seconds(self, plan: Plan) -> float:
+        """What is still to be paid for tracing batches of other forms than the first."""
+        return (self.forms - 1) * self._compiler.trace_seconds if plan.traced else 0.0
 
     def path(self, plan: Plan) -> EvaluationPath:
         """The plan's path over all the data. Raises unless it is right on the start of it."""
         if plan != Plan():
-            data = self.data(plan)
+            # Enough for the plan to cut a batch, or to join two.
+            data = self.head(2 * min(plan.samples or 0, self.batch_size))
             if (count := sample_count(data)) not in self._expectations:
                 reference = ReferencePath(self.replica, self.subspace, data)
                 self._expectations[count] = Expectation(reference, self._probes)
@@ -113,10 +143,10 @@ class Candidates:
             self.standing.require_no_hidden_writes()
 
     def _build(self, data: Splits, plan: Plan) -> EvaluationPath:
-        key = plan, (count := self._total if data is self.splits else sample_count(data))
+        key = plan, (count := self.total if data is self.splits else sample_count(data))
         if key not in self._last_built:
             self._last_built.clear()
-            self._last_built[key] = self._new_path(data, plan, self._budget * count / self._total)
+            self._last_built[key] = self._new_path(data, plan, self._budget * count / self.total)
         return self._last_built[key]
 
     def _new_path(self, data: Splits, plan: Plan, budget: float) -> EvaluationPath:
@@ -125,7 +155,7 @@ class Candidates:
             return ReferencePath(*given)
         if not plan.traced:
             return EagerPath(*given, plan, self.standing if plan.standing else None)
-        path = TracedPath(*given, plan, self.standing, budget)
+        path = TracedPath(*given, plan, self._compiler, budget)
         if plan.cuda_graph:
             return CudaGraphPath(path, self._probes[:1].repeat(plan.points, 1))
         return path
@@ -137,7 +167,7 @@ class Candidates:
     def _time(self, call: Callable[[], object]) -> float:
         """The best of two to five runs, since the first pays for warming up."""
         times: list[float] = []
-        while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < _TRIAL_SECONDS):
+        while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < self._trial_seconds):
             start = time.perf_counter()
             call()
             if self.replica.device.type == "cuda":

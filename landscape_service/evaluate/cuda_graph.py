@@ -10,6 +10,7 @@ class CudaGraphPath:
     def __init__(self, path: EvaluationPath, rows: Tensor) -> None:
         """`rows` has as many points as a call takes."""
         self._path, self._rows = path, rows
+        self.seconds_on_weights = 0.0
         self._captured: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
 
     def __call__(

@@ -1,15 +1,18 @@
-"""The path that calls the model itself, on standing weights or on slices of each batch."""
+"""The path that calls the model itself, with standing weights or regrouped batches."""
 
+import time
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.feed import Splits, parts
+from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.path import summarise
 from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.regroup import blocks, groups
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.evaluate.standing import StandingWeights
 from landscape_service.objective import tree
@@ -26,6 +29,7 @@ class EagerPath:
     ) -> None:
         self._replica, self._subspace, self._splits = replica, subspace, splits
         self._plan, self._standing = plan, standing
+        self.seconds_on_weights = 0.0
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
@@ -34,10 +38,12 @@ class EagerPath:
         return [r[None] for r in summarise(self._replica, self._predict(row, span), excerpts)]
 
     def _load(self, row: Tensor, statistics: Weights = ()) -> None:
+        started = time.perf_counter()
         if self._standing:
             self._standing.move_to(row, statistics=statistics)
         else:
             self._replica.load(chain(self._subspace.weights(row), statistics))
+        self.seconds_on_weights = time.perf_counter() - started
 
     def _predict(self, row: Tensor, span: range | None) -> Iterator[tuple[str, Any, Any]]:
         replica, plan = self._replica, self._plan
@@ -45,12 +51,19 @@ class EagerPath:
         if source := replica.objective.batchnorm_split:
             self._load(row)
             statistics = replica.recompute_statistics(self._splits[source], plan.channels_last)
-        for split, numbers in parts(self._splits, span):
-            for number in numbers:
-                if number == numbers[0] or replica.objective.state == "reset":
+        loaded_for = None
+        for block, wanted in blocks(self._splits, span, plan.samples):
+            for group, inputs in groups(self._splits, block, replica.objective):
+                if not group.meets(wanted):
+                    continue
+                if block.split != loaded_for or replica.objective.state == "reset":
                     self._load(row, statistics)
-                inputs, targets = self._splits[split][number]
-                copies = (
-                    private_copy(p, plan.channels_last) for p in tree.pieces(inputs, plan.samples)
-                )
-                yield split, tree.joined([replica.forward(c, number) for c in copies]), targets
+                loaded_for = block.split
+                yield from group.predictions(self._outputs(inputs, group.numbers[0]), wanted)
+
+    def _outputs(self, inputs: Any, number: int) -> Any:
+        replica, plan = self._replica, self._plan
+        copies = (private_copy(p, plan.channels_last) for p in tree.pieces(inputs, plan.samples))
+        is_inference = plan.standing and not replica.objective.scoring.gradients
+        with torch.inference_mode(is_inference), torch.no_grad():
+            return tree.joined([replica.forward(each, number) for each in copies])

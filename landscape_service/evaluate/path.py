@@ -23,6 +23,10 @@ class Refusal(Exception):
 
 
 class EvaluationPath(Protocol):
+    @property
+    def seconds_on_weights(self) -> float:
+        """In the last call. Unlike the rest, it does not grow with the data."""
+
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
@@ -56,6 +60,7 @@ class ReferencePath:
     subspace: Subspace
     splits: Splits
     observe: Callable[[Predictions], Predictions] = iter
+    seconds_on_weights: float = 0.0
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False

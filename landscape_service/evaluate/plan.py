@@ -12,6 +12,7 @@ class Plan:
     traced: bool = False
     points: int = 1
     samples: int | None = None
+    """Larger batches are cut to this, and smaller ones joined."""
     channels_last: bool = False
     linear: bool = False
     fused: bool = False
@@ -28,7 +29,7 @@ class Plan:
             f"{self.samples} samples a call": self.samples,
             "channels-last": self.channels_last,
             "linear caching": self.linear,
-            "oneDNN kernels": self.fused,
+            "CPU kernels": self.fused,
             "compiled": self.compiled,
             "CUDA graph": self.cuda_graph,
         }

@@ -72,6 +72,8 @@ class Score:
     """How to count a batch's samples, if the reductions were found by trial and need verifying."""
     part: int | None = None
     """With a measure beside a loss, outputs and targets are pairs, and it takes this one."""
+    is_torch_loss: bool = False
+    """Whether it is known to read only outputs and targets, and to add up over samples."""
 
     def own(self, pair: Any) -> Any:
         return pair if self.part is None else pair[self.part]
@@ -160,6 +162,10 @@ class Objective:
         """Whether a point's batches can be evaluated apart, and their tallies added."""
         needs_whole = any(score.needs_whole_split for score in self.inferred.scores)
         return not (needs_whole or self.batchnorm_split or self.state == "carry")
+
+    @property
+    def has_only_torch_losses(self) -> bool:
+        return all(score.is_torch_loss for score in self.inferred.scores)
 
     @property
     def better(self) -> dict[str, Better]:

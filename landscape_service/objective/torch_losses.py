@@ -37,9 +37,8 @@ def torch_scores(
         raise JobError(f'\'{name}\' has reduction = "none". Use "mean" or "sum".')
 
     def score(call: Any, mean: Reduction) -> Score:
-        return Score(
-            name, call, {name: "sum" if criterion.reduction == "sum" else mean}, {name: "lower"}
-        )
+        reduction = "sum" if criterion.reduction == "sum" else mean
+        return Score(name, call, {name: reduction}, {name: "lower"}, is_torch_loss=True)
 
     if isinstance(criterion, nn.CTCLoss) and isinstance(targets, tuple) and len(targets) == 3:
         return [score(Plain(name, takes_several=True), Samples((2,)))]
@@ -54,7 +53,12 @@ def torch_scores(
             name, criterion.ignore_index, _is_last(name, logits, targets, classes_last), shifted
         )
         accuracy = Score(
-            name, classes.accuracy, {"accuracy": "weight"}, {"accuracy": "higher"}, is_share=True
+            name,
+            classes.accuracy,
+            {"accuracy": "weight"},
+            {"accuracy": "higher"},
+            is_share=True,
+            is_torch_loss=True,
         )
         return [score(classes, "weight"), accuracy]
     if isinstance(criterion, nn.CrossEntropyLoss) and targets.ndim > 2:

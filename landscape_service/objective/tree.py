@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -79,12 +79,35 @@ def _refiller(node: Any) -> Callable[[dict[Any, Any]], Any]:
 
 
 def tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, list | tuple) or type(tree) is dict:  # Nearly all are, and this is quick.
+        inside = tree.values() if type(tree) is dict else tree
+        return [tensor for child in inside for tensor in tensors(child)]
     return flatten(tree)[0]
+
+
+def form(node: Any, parents: tuple[int, ...] = ()) -> Hashable:
+    """Equal for trees that differ only in the values of their tensors."""
+    if isinstance(node, Tensor):
+        return node.shape, node.dtype, node.layout, node.device
+    if isinstance(node, int | float | str | None):
+        return repr(node)
+    if isinstance(node, list | tuple):
+        return type(node), *[form(child, parents) for child in node]
+    inside = {} if id(node) in parents else children(node)
+    if not (inside or isinstance(node, Mapping)):
+        return id(node)
+    return type(node), *[(k, form(v, (*parents, id(node)))) for k, v in inside.items()]
 
 
 def mapped(function: Callable[[Any], Any], tree: Any, leaf: Any = Tensor) -> Any:
     if isinstance(tree, leaf):
         return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([mapped(function, child, leaf) for child in tree])
+    if type(tree) is dict:
+        return {key: mapped(function, child, leaf) for key, child in tree.items()}
     leaves, build = flatten(tree, leaf)
     return build([function(each) for each in leaves])
 

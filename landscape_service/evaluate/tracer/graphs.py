@@ -10,10 +10,29 @@ from landscape_service.torch_internals import schema
 
 aten = torch.ops.aten
 
+Dependencies = dict[fx.Node, frozenset[str]]
 
-def dependencies(graph: fx.Graph) -> dict[fx.Node, frozenset[str]]:
+ROW = "(row)"
+"""The name under which the point's coefficients enter a graph, like one more weight."""
+
+
+def copied(graph: fx.Graph) -> fx.Graph:
+    twin, twins = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        twins[node] = twin.node_copy(node, twins.__getitem__)
+    return twin
+
+
+def placeholder(graph: fx.Graph, name: str = "added", **meta: Any) -> fx.Node:
+    with graph.inserting_before():
+        node = graph.placeholder(name)
+    node.meta.update(meta)
+    return node
+
+
+def dependencies(graph: fx.Graph) -> Dependencies:
     """Which of "weight" and "data" each value depends on."""
-    found: dict[fx.Node, frozenset[str]] = {}
+    found: Dependencies = {}
     for node in graph.nodes:
         own = frozenset({"weight", "data"} & node.meta.keys())
         found[node] = own.union(*(found[source] for source in node.all_input_nodes))
@@ -41,10 +60,12 @@ def insert_before(node: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx
         return node.graph.call_function(function, args, kwargs)
 
 
-def substitute(node: fx.Node, function: Callable[..., Any], *args: Any) -> None:
+def substitute(node: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     replacement = insert_before(node, function, *args)
     replacement.meta.update(node.meta)
     node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+    return replacement
 
 
 def sole_user(node: fx.Node) -> Any:

@@ -3,12 +3,15 @@
 Its fused ReLU is not used, because that turns NaN into zero.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.nn import functional
 
 from landscape_service.evaluate.tracer.graphs import (
+    Dependencies,
     arguments,
     aten,
     dependencies,
@@ -25,48 +28,69 @@ from landscape_service.torch_internals import (
     ONEDNN_CONVOLUTION_SUM,
     ONEDNN_LINEAR,
     ONEDNN_PACK,
+    onednn_has_bfloat16,
 )
 
+_LEAST_PRODUCTS = 1 << 20  # Below this, the call costs more than it saves.
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 _ONLY_A_SUM: tuple[Any, ...] = ("add", None, None, [], None)
 
 
-def use_onednn(graph: fx.Graph) -> None:
+def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if source.numel() * len(weight) < _LEAST_PRODUCTS:
+        return functional.linear(source, weight, bias)
+    # It silently takes a bias to be dense, and is slow unless the weight is, in either order.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    product: Tensor = ONEDNN_LINEAR(source, weight, bias, *_NO_ACTIVATION)
+    return product
+
+
+def use_onednn(graph: fx.Graph, is_vmapped: bool) -> None:
+    """It knows nothing of `vmap`, and so gets only what is outside that."""
+    depends = dependencies(graph)
+    dtypes = {torch.float32, torch.bfloat16} if onednn_has_bfloat16() else {torch.float32}
     for node in list(graph.nodes):
-        if node.meta.get("dtype") != torch.float32 or not node.users or node.kwargs:
+        if node.meta.get("dtype") not in dtypes or not node.users or node.kwargs:
+            continue
+        if is_vmapped and "weight" in depends[node] and not node.meta.get("wide"):
             continue
         if node.target is aten.conv2d.default and len(node.meta["shape"]) == 4:
-            _convolution(node)
+            _convolution(node, depends)
         elif operation(node) in {aten.linear, aten.addmm, aten.mm, aten.matmul}:
-            _product(node)
-        prune(graph)
+            _product(node, depends)
+    prune(graph)
 
 
-def _call(node: fx.Node, function: Any, *args: Any) -> None:
+def _call(node: fx.Node, depends: Dependencies, function: Any, *args: Any) -> None:
     node.meta["fresh"] = True
-    substitute(node, function, *args)
+    depends[substitute(node, function, *args)] = depends[node]
 
 
-def _convolution(node: fx.Node) -> None:
+def _packed(weight: Tensor, geometry: list[Any], groups: int, like: Sequence[int]) -> Any:
+    return ONEDNN_PACK(weight, *geometry, groups, [like[0], weight.shape[1] * groups, *like[2:]])
+
+
+def _convolution(node: fx.Node, depends: Dependencies) -> None:
     """With packed weights, and together with a sum that follows it."""
     source, weight, bias, stride, padding, dilation, groups = arguments(node)
-    geometry = [[*pair, *pair][:2] for pair in (padding, stride, dilation)] + [groups]
-    packed = insert_before(node, ONEDNN_PACK, weight, *geometry, list(source.meta["shape"]))
-    kernel = packed, bias, *geometry
+    geometry = [[*pair, *pair][:2] for pair in (padding, stride, dilation)]
+    packed = insert_before(node, _packed, weight, geometry, groups, list(source.meta["shape"]))
+    kernel = packed, bias, *geometry, groups
     total = sole_user(node)
     if not total or not is_plain_sum(total):
-        _call(node, ONEDNN_CONVOLUTION, source, *kernel, *_NO_ACTIVATION)
+        _call(node, depends, ONEDNN_CONVOLUTION, source, *kernel, *_NO_ACTIVATION)
         return
     addend = total.args[total.args[0] is node]
-    if addend is not source and _may_overwrite(addend, total):
-        _call(total, ONEDNN_CONVOLUTION_INTO_SUM, addend, source, *kernel, *_ONLY_A_SUM)
+    if addend is not source and _may_overwrite(addend, total, depends):
+        _call(total, depends, ONEDNN_CONVOLUTION_INTO_SUM, addend, source, *kernel, *_ONLY_A_SUM)
     else:
-        _call(total, ONEDNN_CONVOLUTION_SUM, source, addend, *kernel, *_ONLY_A_SUM)
+        _call(total, depends, ONEDNN_CONVOLUTION_SUM, source, addend, *kernel, *_ONLY_A_SUM)
+    node.graph.erase_node(node)
 
 
-def _may_overwrite(value: Any, writer: fx.Node) -> bool:
+def _may_overwrite(value: Any, writer: fx.Node, depends: Dependencies) -> bool:
     """Whether `value` is made anew for each call, and neither it nor a view outlives `writer`."""
-    depends = dependencies(writer.graph)
     is_fresh = value.meta.get("fresh") or operation(value) is aten.relu
     readers = (user for user in value.users if user is not writer)
     return (
@@ -76,7 +100,7 @@ def _may_overwrite(value: Any, writer: fx.Node) -> bool:
     )
 
 
-def _product(node: fx.Node) -> None:
+def _product(node: fx.Node, depends: Dependencies) -> None:
     if operation(node) is aten.addmm:
         bias, source, weight = arguments(node)
     else:
@@ -86,4 +110,4 @@ def _product(node: fx.Node) -> None:
         return
     if operation(node) is not aten.linear:
         weight = insert_before(node, aten.t.default, weight)
-    _call(node, ONEDNN_LINEAR, source, weight, bias, *_NO_ACTIVATION)
+    _call(node, depends, linear, source, weight, bias)

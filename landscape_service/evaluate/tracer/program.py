@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.tracer import rewrite
+from landscape_service.evaluate.tracer import layout, rewrite
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
+from landscape_service.evaluate.tracer.kernels import use_cpu_kernels
 from landscape_service.evaluate.tracer.onednn import use_onednn
 
 
@@ -32,10 +33,16 @@ class Program:
         if plan.linear:
             rewrite.cache_linear_layers(graph, stacks)
         rewrite.fold_batchnorm(graph)
+        rewrite.pool_before_activations(graph)
         if plan.channels_last:
-            rewrite.use_channels_last(graph)
+            layout.spell_out_padding(graph)
+            layout.signals_as_images(graph)
+            if plan.points > 1:
+                layout.points_as_channels(graph)
+            layout.use_channels_last(graph)
         if plan.fused:
-            use_onednn(graph)
+            use_onednn(graph, plan.points > 1)
+            use_cpu_kernels(graph, plan.points > 1)
         rewrite.reuse_memory(graph)
 
         depends = dependencies(graph)

@@ -5,6 +5,7 @@ that it replaces.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,19 +13,18 @@ from torch import Tensor, fx
 
 from landscape_service.core.subspace import affine
 from landscape_service.evaluate.tracer.graphs import (
+    ROW,
     arguments,
     aten,
     dependencies,
     insert_before,
     is_plain_sum,
     operation,
+    placeholder,
     prune,
     sole_user,
     substitute,
 )
-
-ROW = "(row)"
-"""The name under which the point's coefficients enter a graph, like one more weight."""
 
 _CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.conv3d}
 _WEIGHT_AND_BIAS = {
@@ -33,28 +33,24 @@ _WEIGHT_AND_BIAS = {
     aten.addmm: (2, 0),
 }
 _REARRANGEMENTS = {aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape}
+_MAX_POOLS = {aten.max_pool1d, aten.max_pool2d, aten.max_pool3d}
+_RISING = {aten.relu, aten.relu6, aten.leaky_relu, aten.elu, aten.tanh, aten.sigmoid}
 _LEAST_FAN_IN = 64  # Below this, a convolution costs less than reading its cached products.
-
-
-def _placeholder(graph: fx.Graph, **meta: Any) -> fx.Node:
-    with graph.inserting_before():
-        node = graph.placeholder(f"added_{len(graph.nodes)}")
-    node.meta.update(meta)
-    return node
 
 
 def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Tensor]) -> None:
     """x W(c) = c @ [x W0, x D1, ...] where x does not move, so K + 1 products serve all points."""
     depends = dependencies(graph)
     count = len(next(iter(stacks.values())))
-    row = _placeholder(graph, weight=ROW)
+    row = placeholder(graph, weight=ROW)
 
+    @cache
     def terms(node: Any) -> list[fx.Node] | None:
         """The origin's and each direction's part of a value that is affine in the point."""
         if "weight" not in depends[node]:
             return [node, *[insert_before(node.next, torch.zeros_like, node)] * (count - 1)]
         if (name := node.meta.get("weight")) in stacks:
-            return [_placeholder(graph, fixed=term) for term in stacks[name]]
+            return [placeholder(graph, fixed=term) for term in stacks[name]]
         if operation(node) in _REARRANGEMENTS and (inner := terms(node.args[0])):
             return [insert_before(node, node.target, term, *node.args[1:]) for term in inner]
         return None
@@ -77,8 +73,8 @@ def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Tensor]) -> None:
             products = [insert_before(node, node.target, *call, **node.kwargs) for call in calls]
             for product in products:
                 product.meta.update(node.meta)
-            substitute(node, affine, row, insert_before(node, torch.stack, products))
-            depends = dependencies(graph)
+            stack = insert_before(node, torch.stack, products)
+            depends[substitute(node, affine, row, stack)] = depends[node]
     prune(graph)
 
 
@@ -121,23 +117,33 @@ def _shifted_bias(
     return (centred if shift is None else centred + shift).to(dtype)
 
 
-def use_channels_last(graph: fx.Graph) -> None:
-    """A convolution takes the layout of its weight, and the layers after it keep it."""
+def pool_before_activations(graph: fx.Graph) -> None:
+    """A maximum and a rising function commute, and there is less to compute after the maximum."""
     for node in list(graph.nodes):
-        if operation(node) is aten.conv2d and len(node.meta["shape"]) == 4:
-            node.update_arg(1, insert_before(node, _channels_last, node.args[1]))
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    # Spelled out, since vmap knows no other memory format.
-    inner = tensor.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
-    return inner.permute(0, 3, 1, 2)
+        if operation(node) not in _MAX_POOLS:
+            continue
+        activation: Any = node.args[0]
+        if operation(activation) in _RISING and sole_user(activation):
+            source, *settings = activation.args
+            if not activation.kwargs and all(value >= 0 for value in settings):
+                pooled = insert_before(node, node.target, source, *node.args[1:])
+                pooled.meta.update(node.meta)
+                substitute(node, activation.target, pooled, *settings)
+    prune(graph)
 
 
 def reuse_memory(graph: fx.Graph) -> None:
     """Let ReLUs and sums overwrite a fresh value that nothing else reads. Do this last."""
     depends = dependencies(graph)
-    fresh = {aten.linear, aten.addmm, aten.add, aten.add_, aten.batch_norm, *_CONVOLUTIONS}
+    fresh = {
+        *_MAX_POOLS,
+        aten.linear,
+        aten.addmm,
+        aten.add,
+        aten.add_,
+        aten.batch_norm,
+        *_CONVOLUTIONS,
+    }
     for node in graph.nodes:
         if node.target is not aten.relu.default and not is_plain_sum(node):
             continue

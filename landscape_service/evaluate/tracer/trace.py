@@ -9,6 +9,7 @@ graph with no side effects.
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.tracer import shapes
+from landscape_service.evaluate.tracer.tape import Tape, operands, storage
 from landscape_service.objective import tree
 from landscape_service.torch_internals import RESHAPE_ALIAS, UNSAFE_VIEW, DispatchMode, schema
 
@@ -38,32 +41,27 @@ class Trace:
 
     graph: fx.Graph
     assemble: Callable[[Sequence[Tensor]], Any]
+    tape: Tape
+    """Gives the `data` for other inputs of the same form."""
 
-    def take_data(self) -> dict[str, Tensor]:
-        """Hand over the constants that belong to this batch, so that the graph holds none."""
-        nodes = [node for node in self.graph.nodes if "data" in node.meta]
-        data = {node.name: node.meta["data"] for node in nodes}
-        for node in nodes:
-            node.meta["data"] = None
-        return data
+    @cached_property
+    def outline(self) -> str:
+        return shapes.outline(self.graph)
 
-    def structure(self) -> str:
-        """Equal for traces that differ only in their data."""
-        return repr(
-            [
-                (node.target, node.args, node.kwargs, node.meta.get("identity"))
-                for node in self.graph.nodes
-            ]
-        )
+    @cached_property
+    def sizes(self) -> dict[str, Any]:
+        return shapes.sizes(self.graph)
 
 
 def trace(
     function: Callable[[], Any],
+    inputs: Sequence[Tensor],
     moving: Mapping[str, Tensor],
     fixed: Sequence[Tensor],
     gradients: bool = False,
-) -> Trace:
-    recorder = _Recorder(moving, fixed)
+) -> tuple[Trace, dict[str, Tensor]]:
+    """With the values of its `data`. `inputs` are the tensors that `function` gives the model."""
+    recorder = _Recorder(inputs, moving, fixed)
     # In inference mode operations arrive whole (`linear`), not in their parts (`t`, `addmm`).
     with torch.inference_mode(not gradients), torch.no_grad(), _Border(recorder), recorder:
         outputs = function()
@@ -71,12 +69,10 @@ def trace(
         raise recorder.refusal
     leaves, assemble = tree.flatten(outputs)
     recorder.graph.output([recorder.node(leaf) for leaf in leaves])
+    recorder.tape.close()
     # A container built around placeholders keeps none of this pass's outputs alive.
-    return Trace(recorder.graph, tree.flatten(assemble([torch.empty(0)] * len(leaves)))[1])
-
-
-def _storage(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
+    assemble = tree.flatten(assemble([torch.empty(0)] * len(leaves)))[1]
+    return Trace(recorder.graph, assemble, recorder.tape), recorder.data
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
@@ -84,36 +80,43 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Recorder(DispatchMode):
-    def __init__(self, moving: Mapping[str, Tensor], fixed: Sequence[Tensor]) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], moving: Mapping[str, Tensor], fixed: Sequence[Tensor]
+    ) -> None:
         super().__init__()
-        self.graph = fx.Graph()
+        self.graph, self.tape = fx.Graph(), Tape(inputs)
+        self.data: dict[str, Tensor] = {}
         self.refusal: Refusal | None = None
         # Values are known by their memory, so that aliases cannot slip through.
         self._moving: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
         self._constant: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
-        self._model = {_storage(tensor) for tensor in (*fixed, *moving.values())}
+        self._model = {storage(tensor) for tensor in (*fixed, *moving.values())}
         for name, tensor in moving.items():
             node = self._placeholder(tensor, weight=name)
-            self._moving.setdefault(_storage(tensor), {})[_view(tensor)] = node
+            self._moving.setdefault(storage(tensor), {})[_view(tensor)] = node
 
     def refuse(self, reason: str) -> Refusal:
         self.refusal = Refusal(reason)
         return self.refusal
 
     def moves(self, tensor: Tensor) -> bool:
-        return _storage(tensor) in self._moving
+        return storage(tensor) in self._moving
 
     def node(self, tensor: Tensor) -> fx.Node:
-        storage, view = _storage(tensor), _view(tensor)
-        if storage in self._moving:
-            if view not in self._moving[storage]:
+        memory, view = storage(tensor), _view(tensor)
+        if memory in self._moving:
+            if view not in self._moving[memory]:
                 raise self.refuse("a value is changed in place through another view of it")
-            return self._moving[storage][view]
-        known = self._constant.setdefault(storage, {})
-        if view not in known:
-            role = "fixed" if storage in self._model else "data"
-            known[view] = self._placeholder(tensor, **{role: tensor})
-            known[view].meta["identity"] = (storage.cdata, view) if role == "fixed" else view[:3]
+            return self._moving[memory][view]
+        known = self._constant.setdefault(memory, {})
+        # A model's integers are mostly positions and masks, cut to the length of each batch.
+        is_weight = memory in self._model and (tensor.is_floating_point() or tensor.is_complex())
+        if view not in known and is_weight:
+            known[view] = self._placeholder(tensor, fixed=tensor, identity=(memory.cdata, view))
+        elif view not in known:
+            known[view] = self._placeholder(tensor, data=None)
+            self.data[known[view].name] = tensor
+            self.tape.keep(known[view].name, tensor)
         return known[view]
 
     def _placeholder(self, tensor: Tensor, **meta: Any) -> fx.Node:
@@ -123,8 +126,8 @@ class _Recorder(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operands = _operands(args, kwargs)
-        moves = any(map(self.moves, operands))
+        given = operands([*args, *kwargs.values()])
+        moves = any(map(self.moves, given))
         if moves:
             self._require_fixed_shapes(op, args)
             nodes = fx.node.map_aggregate(
@@ -132,64 +135,65 @@ class _Recorder(DispatchMode):
             )
         written = _written(op, args, kwargs)
         for tensor in written:
-            self._before_write(tensor)
+            self._before_write(tensor, moves)
         result = op(*args, **kwargs)
         if moves and written:
-            self._record_in_place(op, nodes, operands, written)
+            self._record_in_place(op, nodes, given, written)
         elif moves:
-            self._record(op, nodes, operands, result)
+            self._record(op, nodes, given, result)
+        else:
+            self.tape.add(op, args, kwargs, result)
         return result
 
     def _require_fixed_shapes(self, op: Any, args: Any) -> None:
         if op is aten.index.Tensor:
-            risky = any(i.dtype == torch.bool and self.moves(i) for i in _operands(args[1], {}))
+            risky = any(i.dtype == torch.bool and self.moves(i) for i in operands(args[1]))
         else:
             risky = torch.Tag.dynamic_output_shape in op.tags or op in _SHAPED_BY_VALUES
         if risky or op in _LAYOUT_BOUND:
             raise self.refuse(f"the result of {op} depends on values or on memory layout")
 
-    def _before_write(self, tensor: Tensor) -> None:
-        if _storage(tensor) in self._model:
+    def _before_write(self, tensor: Tensor, moves: bool) -> None:
+        if storage(tensor) in self._model:
             raise self.refuse("the model changes its own weights or buffers")
-        for node in self._constant.pop(_storage(tensor), {}).values():
-            node.meta["data"] = node.meta["data"].clone()
+        read = self._constant.pop(storage(tensor), {})
+        for node in read.values():
+            self.data[node.name] = self.data[node.name].clone()
+        # A replay leaves out the writes that move, and keeps no earlier versions.
+        if not (self.moves(tensor) or (self.tape.owns(tensor) and (moves or not read))):
+            self.tape.is_replayable = False
 
-    def _record(self, op: Any, nodes: Any, operands: list[Tensor], result: Any) -> None:
+    def _record(self, op: Any, nodes: Any, given: list[Tensor], result: Any) -> None:
         parts = [result] if isinstance(result, Tensor) else result
         if not isinstance(parts, list | tuple) or any(
             not isinstance(part, Tensor | None) for part in parts
         ):
             raise self.refuse(f"Python reads a value that moves ({op})")
-        still = {_storage(operand) for operand in operands if not self.moves(operand)}
+        still = {storage(operand) for operand in given if not self.moves(operand)}
         whole = self.graph.call_function(_LAYOUT_FREE.get(op, op), *nodes)
         for index, part in enumerate(parts):
-            if part is None or _storage(part) in still:
+            if part is None or storage(part) in still:
                 continue
             node = whole
             if part is not result:
                 node = self.graph.call_function(operator.getitem, (whole, index))
             node.meta.update(shape=part.shape, dtype=part.dtype)
             # An operation that returns its input, such as dropout in eval mode, drops out here.
-            self._moving.setdefault(_storage(part), {}).setdefault(_view(part), node)
+            self._moving.setdefault(storage(part), {}).setdefault(_view(part), node)
 
     def _record_in_place(
-        self, op: Any, nodes: Any, operands: list[Tensor], written: list[Tensor]
+        self, op: Any, nodes: Any, given: list[Tensor], written: list[Tensor]
     ) -> None:
         name, target = op.overloadpacket.__name__, written[0]
         pure = getattr(getattr(aten, name[:-1], None), schema(op).overload_name or "default", None)
         if op.namespace != "aten" or not name.endswith("_") or pure is None or len(written) > 1:
             raise self.refuse(f"{op} writes into one of its arguments")
         node = self.graph.call_function(pure, *nodes)
-        if any(operand.dtype != target.dtype for operand in operands):
+        if any(operand.dtype != target.dtype for operand in given):
             node = self.graph.call_function(aten.to.dtype, (node, target.dtype))
         node.meta.update(shape=target.shape, dtype=target.dtype)
         # The graph does not update other views of this memory, so they may not be used again.
-        self._moving[_storage(target)] = {_view(target): node}
-
-
-def _operands(args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
-    groups = (a if isinstance(a, list | tuple) else (a,) for a in (*args, *kwargs.values()))
-    return [item for group in groups for item in group if isinstance(item, Tensor)]
+        self._moving[storage(target)] = {_view(target): node}
 
 
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -197,7 +201,7 @@ def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
         return []
     declared = schema(op).arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
-    return _operands([given.get(a.name) for a in declared if a.is_write], {})
+    return operands(given.get(a.name) for a in declared if a.is_write)
 
 
 class _Border(TorchFunctionMode):
@@ -210,7 +214,9 @@ class _Border(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in _LEAVING_TORCH:
-            read = args[1:] if name == "new_tensor" else args
-            if any(map(self._recorder.moves, tree.tensors(read))):
+            read = tree.tensors(args[1:] if name == "new_tensor" else args)
+            if any(map(self._recorder.moves, read)):
                 raise self._recorder.refuse(f"Python reads a value that moves ({name})")
+            if any(map(self._recorder.tape.owns, read)):
+                self._recorder.tape.is_replayable = False
         return func(*args, **(kwargs or {}))

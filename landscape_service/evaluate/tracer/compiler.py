@@ -1,0 +1,93 @@
+"""Turns some inputs into a program and its cached values, with as few traces as will do."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from landscape_service.core.subspace import Subspace, statistics_names
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.replica import Replica, private_copy
+from landscape_service.evaluate.standing import StandingWeights
+from landscape_service.evaluate.tracer import shapes
+from landscape_service.evaluate.tracer.graphs import copied
+from landscape_service.evaluate.tracer.program import Program
+from landscape_service.evaluate.tracer.statistics import measure_statistics
+from landscape_service.evaluate.tracer.trace import Trace, trace
+from landscape_service.objective import tree
+
+_MOST_FORMS = 512
+_MOST_BRANCHES = 4  # Traces for one form, where the model's code looks at the data.
+
+
+@dataclass(frozen=True)
+class Slice:
+    program: Program
+    cached: list[Any]
+    assemble: Callable[[Sequence[Tensor]], Any]
+
+
+@dataclass(frozen=True)
+class _Built:
+    program: Program
+    assemble: Callable[[Sequence[Tensor]], Any] | None
+    sizes: dict[str, Any]
+    """Those that are built in."""
+
+
+class Compiler:
+    """Traces serve every plan. Programs hold copies of weights, so only one plan's are kept."""
+
+    def __init__(self, replica: Replica, subspace: Subspace, standing: StandingWeights) -> None:
+        self._replica, self.standing = replica, standing
+        is_recomputed = replica.objective.batchnorm_split
+        self._statistics = statistics_names(replica.model) if is_recomputed else []
+        self.moving = {k: replica.tensors[k] for k in (*subspace.stacks, *self._statistics)}
+        self._linear = {k: s for k, s in subspace.stacks.items() if k not in subspace.logarithmic}
+        self._traces: dict[Hashable, list[Trace]] = defaultdict(list)
+        self._plan = Plan()
+        self._programs: dict[Hashable, _Built] = {}
+        self.trace_seconds = 0.0
+        """What the last one took."""
+
+    def trace(self, function: Callable[[], Any], inputs: Any = ()) -> tuple[Trace, dict[str, Any]]:
+        fixed, objective = list(self._replica.tensors.values()), self._replica.objective
+        given = tree.tensors(inputs)
+        return trace(function, given, self.moving, fixed, objective.scoring.gradients)
+
+    def __call__(self, inputs: Any, plan: Plan, for_statistics: bool = False) -> Slice:
+        traced, data = self._traced(inputs)
+        if (rewrites := replace(plan, points=min(plan.points, 2), samples=None)) != self._plan:
+            self._plan, self._programs = rewrites, {}
+        # Kernels are chosen by size, so one program serves sizes within a factor of four.
+        key = traced.outline, tree.byte_count(inputs).bit_length() // 2, for_statistics
+        built = self._programs.get(key)
+        if not (built and all(traced.sizes[name] == size for name, size in built.sizes.items())):
+            common = built.sizes if built else traced.sizes
+            fixed = {name: size for name, size in common.items() if traced.sizes[name] == size}
+            built = self._programs[key] = self._build(traced, fixed, for_statistics)
+        cached = built.program.per_data(data | traced.sizes)
+        return Slice(built.program, cached, built.assemble or traced.assemble)
+
+    def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any]]:
+        form = tree.form(inputs)
+        for known in self._traces.get(form, ()):
+            if (data := known.tape.replay(tree.tensors(private_copy(inputs)))) is not None:
+                return known, data
+        started, own = time.perf_counter(), private_copy(inputs)
+        self.standing.reset()
+        traced, data = self.trace(partial(self._replica.forward, own), own)
+        if traced.tape.is_replayable and len(self._traces) < _MOST_FORMS:
+            self._traces[form] = [traced, *self._traces[form]][:_MOST_BRANCHES]
+        self.trace_seconds = time.perf_counter() - started
+        return traced, data
+
+    def _build(self, traced: Trace, sizes: dict[str, Any], for_statistics: bool) -> _Built:
+        graph = copied(traced.graph)
+        shapes.take_sizes_as_data(graph, traced.sizes.keys() - sizes.keys())
+        assemble = measure_statistics(graph, self._statistics) if for_statistics else None
+        return _Built(Program(graph, self._plan, self._linear), assemble, sizes)

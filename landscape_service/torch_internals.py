@@ -93,8 +93,12 @@ def into_vmap(plain: Tensor, dim: int) -> Tensor:
     return batched
 
 
+def is_vmapped(tensor: Tensor) -> bool:
+    return bool(_functorch.is_batchedtensor(tensor))
+
+
 def below_vmap(elementwise: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    if not _functorch.is_batchedtensor(tensor):
+    if not is_vmapped(tensor):
         return elementwise(tensor)
     return into_vmap(elementwise(out_of_vmap(tensor)), 0)
 

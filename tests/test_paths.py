@@ -25,6 +25,7 @@ from landscape_service.evaluate.replica import Replica, replica_of
 from landscape_service.evaluate.tracer import compiler
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.job.loading import metric_of
+from landscape_service.objective.classification import apply_loss, hits
 from landscape_service.objective.objective import Batch, Objective, Scoring
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
@@ -194,6 +195,20 @@ BLOCKS = {
             norm(nn.BatchNorm1d),
             nn.MaxPool1d(2),
         ),
+    ),
+    "one position is read": lambda: Apply(
+        lambda m, x: (
+            m.n((y := m.a(x.flatten(2).mT)) + m.b(y).tanh() * m.b.bias)[:, -1, :, None, None] + x
+        ),
+        a=nn.Linear(WIDTH, WIDTH),
+        b=nn.Linear(WIDTH, WIDTH),
+        n=nn.LayerNorm(WIDTH),
+    ),
+    "wide layers": lambda: Apply(
+        on_pixels(lambda m, x: m.c(m.b(m.a(x).tanh()) @ m.b.weight)),
+        a=nn.Linear(WIDTH, 32),
+        b=nn.Linear(32, 40),
+        c=nn.Linear(32, WIDTH),
     ),
     "branch on the data": lambda: Apply(
         lambda m, x: m.a(x) if x.flatten()[0] > 0 else -m.a(x), a=conv()
@@ -487,3 +502,35 @@ def test_batches_of_one_form_are_traced_once_and_many_shapes_share_programs(monk
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
     assert len(calls) == len(set(calls)) == 19  # The first is known from the trial.
     assert len(programs) <= 2
+
+
+def test_only_the_position_that_is_read_is_computed():
+    def forward(m, x):
+        y = m.a(x)
+        return m.c(m.n(y + m.b(y).relu())[:, 0])
+
+    layers = {"a": nn.Linear(4, 8), "b": nn.Linear(8, 8), "c": nn.Linear(8, 3)}
+    model = Apply(forward, n=nn.LayerNorm(8), **layers)
+    batches = [(torch.randn(5, 30, 4), torch.randint(3, (5,)))]
+    assert flops_per_point(model, batches, Plan(traced=True)) == 2 * 5 * (32 + 64 + 24)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 2**16))
+def test_our_cross_entropy_and_accuracy_are_torchs(seed):
+    torch.manual_seed(seed)
+    choice = random.Random(seed)
+    rows, classes, *pixels = choice.choice([(300, 3), (70, 4000), (40, 5, 30, 30), (2, 7)])
+    logits = torch.randn(2, rows, classes, *pixels).round()  # With ties.
+    labels = torch.randint(classes, (rows, *pixels))
+    labels[torch.rand(labels.shape) < choice.choice([0, 0.3, 1])] = -100
+    logits[0, 0, 1] = choice.choice([0, torch.nan, -torch.inf])
+    criterion = nn.CrossEntropyLoss(reduction=choice.choice(["mean", "sum"]))
+    expected = torch.stack([criterion(each, labels) for each in logits])
+    torch.testing.assert_close(
+        apply_loss(criterion, logits[0], labels), expected[0], equal_nan=True
+    )
+    together = torch.vmap(lambda each: apply_loss(criterion, each, labels))(logits)
+    torch.testing.assert_close(together, expected, equal_nan=True, rtol=1e-5, atol=0)
+    right = (logits[0].argmax(1) == labels) & ~logits[0].isnan().any(1)
+    assert torch.equal(hits(logits[0], labels), right)

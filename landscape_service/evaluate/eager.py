@@ -12,7 +12,7 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.path import summarise
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.regroup import blocks, groups
+from landscape_service.evaluate.regroup import blocks, groups, pooled
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.evaluate.standing import StandingWeights
 from landscape_service.objective import tree
@@ -35,7 +35,8 @@ class EagerPath:
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
         (row,) = rows
-        return [r[None] for r in summarise(self._replica, self._predict(row, span), excerpts)]
+        predictions = pooled(self._replica.objective, self._predict(row, span))
+        return [result[None] for result in summarise(self._replica, predictions, excerpts)]
 
     def _load(self, row: Tensor, statistics: Weights = ()) -> None:
         started = time.perf_counter()

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from landscape_service.evaluate.feed import Splits, parts
 from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.reference import Predictions
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
+
+_POOLED_ENTRIES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -86,3 +89,27 @@ def _is_additive(objective: Objective, batches: Sequence[Batch]) -> bool:
     """Torch's own losses give the same total for joined batches."""
     targets = batches[0].targets
     return objective.has_only_torch_losses and isinstance(targets, Tensor) and targets.ndim > 0
+
+
+def pooled(objective: Objective, predictions: Predictions) -> Predictions:
+    """Scoring small outputs costs more in calls than in arithmetic, so they are scored together."""
+    if not objective.has_only_torch_losses:
+        yield from predictions
+        return
+    pool: list[tuple[Tensor, Tensor]] = []
+    kind: Any = None
+    size = 0
+    for split, outputs, targets in predictions:
+        is_small = all(isinstance(t, Tensor) and t.ndim for t in (outputs, targets))
+        is_small = is_small and outputs.numel() < _POOLED_ENTRIES
+        own = (split, outputs.shape[1:], targets.shape[1:]) if is_small else None
+        if pool and (own != kind or size >= _POOLED_ENTRIES):
+            yield kind[0], *tree.joined(pool)
+            pool, size = [], 0
+        if kind := own:
+            pool.append((outputs, targets))
+            size += outputs.numel()
+        else:
+            yield split, outputs, targets
+    if pool:
+        yield kind[0], *tree.joined(pool)

@@ -99,6 +99,8 @@ def _on_disk(batches: list[Any]) -> list[Any]:
 
 def on_device(batch: Any, device: torch.device, on_host: Collection[int] = ()) -> Any:
     """`on_host` are the positions of tensors that stay where they are."""
+    if all(tensor.device == device for tensor in tree.tensors(batch)):
+        return batch
     tensors, build = tree.flatten(batch)
     move = cache(lambda tensor: tensor.to(device))  # One that is input and target is sent once.
     return build([t if index in on_host else move(t) for index, t in enumerate(tensors)])

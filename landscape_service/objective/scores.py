@@ -12,8 +12,8 @@ from torch.nn import functional
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import entry
+from landscape_service.objective.classification import apply_loss, hits
 
-_VECTOR_WIDTH = 16
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 _AS_MODULE: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
@@ -84,14 +84,6 @@ def logits_of(outputs: Any) -> Tensor:
     return found
 
 
-def _apply(criterion: Any, logits: Tensor, targets: Any) -> Any:
-    """A CPU's softmax is vectorised along the last dimension, which few classes do not fill."""
-    is_narrow = logits.ndim == 2 and logits.shape[1] < _VECTOR_WIDTH <= len(logits) // 4
-    if is_narrow and type(criterion) is nn.CrossEntropyLoss and logits.is_cpu and targets.ndim == 1:
-        return criterion(logits.T.contiguous()[None], targets[None])
-    return criterion(logits, targets)
-
-
 @dataclass(frozen=True)
 class Plain:
     name: str
@@ -100,7 +92,7 @@ class Plain:
     def __call__(self, criterion: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
         if self.takes_several:
             return {self.name: criterion(logits_of(outputs), *targets)}
-        return {self.name: _apply(criterion, logits_of(outputs), targets)}
+        return {self.name: apply_loss(criterion, logits_of(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -119,14 +111,13 @@ class Classes:
         counted = labels != self.ignore_index
         if criterion.weight is not None:
             counted = criterion.weight[labels * counted].double() * counted
-        return {self.name: _apply(criterion, logits, labels), "weight": counted.sum()}
+        return {self.name: apply_loss(criterion, logits, labels), "weight": counted.sum()}
 
     def accuracy(self, _: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits, labels = self.aligned(outputs, targets)
-        highest, predicted = logits.max(1)
         counted = labels != self.ignore_index
-        hits, count = (predicted == labels) & counted & ~highest.isnan(), counted.sum()
-        return {"accuracy": hits.sum(dtype=torch.float64) / count, "weight": count}
+        right, count = hits(logits, labels) & counted, counted.sum()
+        return {"accuracy": right.sum(dtype=torch.float64) / count, "weight": count}
 
     def describe(self, is_mean: bool) -> str:
         axis = "last" if self.classes_last else "second"

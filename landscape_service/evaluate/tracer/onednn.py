@@ -28,10 +28,15 @@ from landscape_service.torch_internals import (
     ONEDNN_CONVOLUTION_SUM,
     ONEDNN_LINEAR,
     ONEDNN_PACK,
+    into_vmap,
     onednn_has_bfloat16,
+    out_of_vmap,
+    vmap_size,
 )
 
 _LEAST_PRODUCTS = 1 << 20  # Below this, the call costs more than it saves.
+_LEAST_GROUP = 32
+_POINTWISE = [[0, 0], [1, 1], [1, 1]]
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 _ONLY_A_SUM: tuple[Any, ...] = ("add", None, None, [], None)
 
@@ -47,18 +52,16 @@ def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def use_onednn(graph: fx.Graph, is_vmapped: bool) -> None:
-    """It knows nothing of `vmap`, and so gets only what is outside that."""
     depends = dependencies(graph)
     dtypes = {torch.float32, torch.bfloat16} if onednn_has_bfloat16() else {torch.float32}
     for node in list(graph.nodes):
         if node.meta.get("dtype") not in dtypes or not node.users or node.kwargs:
             continue
-        if is_vmapped and "weight" in depends[node] and not node.meta.get("wide"):
-            continue
-        if node.target is aten.conv2d.default and len(node.meta["shape"]) == 4:
+        is_plain = not is_vmapped or "weight" not in depends[node] or "wide" in node.meta
+        if node.target is aten.conv2d.default and len(node.meta["shape"]) == 4 and is_plain:
             _convolution(node, depends)
         elif operation(node) in {aten.linear, aten.addmm, aten.mm, aten.matmul}:
-            _product(node, depends)
+            _product(node, depends, is_plain)
     prune(graph)
 
 
@@ -100,7 +103,7 @@ def _may_overwrite(value: Any, writer: fx.Node, depends: Dependencies) -> bool:
     )
 
 
-def _product(node: fx.Node, depends: Dependencies) -> None:
+def _product(node: fx.Node, depends: Dependencies, is_plain: bool) -> None:
     if operation(node) is aten.addmm:
         bias, source, weight = arguments(node)
     else:
@@ -108,6 +111,28 @@ def _product(node: fx.Node, depends: Dependencies) -> None:
     outputs, matrix = node.meta["shape"][-1:], weight.meta.get("shape", ())
     if len(matrix) != 2 or (bias and bias.meta.get("shape", outputs) != outputs):
         return
+    moving = ["weight" in depends[each] for each in (weight, source, bias) if each]
     if operation(node) is not aten.linear:
         weight = insert_before(node, aten.t.default, weight)
-    _call(node, depends, linear, source, weight, bias)
+    if is_plain:
+        _call(node, depends, linear, source, weight, bias)
+    elif moving[0] and moving[1] and min(matrix) >= _LEAST_GROUP:
+        rows = node.meta["shape"][:-1].numel()
+        packed = insert_before(node, _packed_by_point, weight, bias, rows)
+        _call(node, depends, _linear_by_point, source, packed)
+
+
+def _packed_by_point(weight: Tensor, bias: Tensor | None, rows: int) -> tuple[Any, Tensor | None]:
+    filters = out_of_vmap(weight).flatten(0, 1)[:, :, None, None].contiguous()
+    biases = None if bias is None else out_of_vmap(bias).flatten().contiguous()
+    return _packed(filters, _POINTWISE, vmap_size(), (1, 0, 1, rows)), biases
+
+
+def _linear_by_point(source: Tensor, packed: tuple[Any, Tensor | None]) -> Tensor:
+    """Under `vmap`. oneDNN's only batched product is a convolution, with a group for each point."""
+    points, leading = vmap_size(), source.shape[:-1]
+    image = (
+        out_of_vmap(source).movedim(0, -2).reshape(1, 1, leading.numel(), -1).permute(0, 3, 1, 2)
+    )
+    found = ONEDNN_CONVOLUTION(image, *packed, *_POINTWISE, points, *_NO_ACTIVATION)
+    return into_vmap(found.permute(0, 2, 3, 1).reshape(*leading, points, -1), len(leading))

@@ -12,6 +12,7 @@ from landscape_service.evaluate.tracer import layout, rewrite
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
 from landscape_service.evaluate.tracer.kernels import use_cpu_kernels
 from landscape_service.evaluate.tracer.onednn import use_onednn
+from landscape_service.evaluate.tracer.pushdown import push_selections_up
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Program:
 
     def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Tensor]) -> None:
         prune(graph)
+        push_selections_up(graph)
         if plan.linear:
             rewrite.cache_linear_layers(graph, stacks)
         rewrite.fold_batchnorm(graph)

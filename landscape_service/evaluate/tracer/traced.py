@@ -14,7 +14,7 @@ from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import add_up
-from landscape_service.evaluate.regroup import Block, Group, blocks, groups
+from landscape_service.evaluate.regroup import Block, Group, blocks, groups, pooled
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.evaluate.tracer.compiler import Compiler, Slice
 from landscape_service.evaluate.tracer.graphs import ROW
@@ -125,10 +125,14 @@ class TracedPath:
         replica, work, measuring = self._replica, self._within(span, rows[0]), self._for_statistics
         started = time.perf_counter()
 
+        def summary(weights: Mapping[str, Tensor]) -> list[Tensor]:
+            predictions = pooled(replica.objective, self._predict(work, weights))
+            return summarise(replica, predictions, excerpts)
+
         def one_of_many(row: Tensor) -> list[Tensor]:
             weights = {name: self._subspace.weight(name, row) for name in self._used}
             self.seconds_on_weights = time.perf_counter() - started
-            return summarise(replica, self._predict(work, {ROW: row, **weights}), excerpts)
+            return summary({ROW: row, **weights})
 
         if self._plan.points > 1:
             self._standing.reset()
@@ -138,9 +142,7 @@ class TracedPath:
         self.seconds_on_weights = time.perf_counter() - started
         weights = {ROW: row, **self._compiler.moving}
         self._standing.write(self._statistics(measuring, weights))
-        return [
-            result[None] for result in summarise(replica, self._predict(work, weights), excerpts)
-        ]
+        return [result[None] for result in summary(weights)]
 
     def _statistics(self, slices: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
         measured: dict[str, list[Tensor]] = defaultdict(list)

@@ -13,6 +13,8 @@ from scipy.sparse import csr_array
 
 from landscape_service.core.grid import Integers
 
+_BITS = np.array([1, 2, 4])
+
 
 @dataclass(frozen=True)
 class Stencil:
@@ -28,8 +30,13 @@ class Stencil:
         width = min(4, len(coarse))
         columns = np.clip(left - 1, 0, len(coarse) - width)[:, None] + np.arange(width)
         # Gaps differ by one at most, so there are only a few patterns.
-        patterns, which = np.unique(coarse[columns] - fine[:, None], axis=0, return_inverse=True)
-        table = np.array([_weights_at_zero(offsets) for offsets in patterns])
+        offsets = coarse[columns] - fine[:, None]
+        gaps = np.diff(offsets)
+        keys = (
+            offsets[:, 0] * 8 + (gaps - np.diff(coarse).min(initial=fine[-1])) @ _BITS[: width - 1]
+        )
+        _, examples, which = np.unique(keys, return_index=True, return_inverse=True)
+        table = np.array([_weights_at_zero(pattern) for pattern in offsets[examples]])
         starts = np.arange(len(fine) + 1) * width
         shape = len(fine), len(coarse)
         matrix = csr_array((table[which].ravel(), columns.ravel(), starts), shape=shape)

@@ -12,7 +12,15 @@ from benchmarks import peers, workloads
 from landscape_service.evaluate.device import hardware
 
 # These need Ray or a store, and are imported only if they run.
-_OTHERS = ("scaling", "simulation", "refinement", "resources")
+_OTHERS = {
+    **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
+    **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
+    **{name: f"{name}:main" for name in ("refinement", "resources")},
+}
+
+
+def _run(module: str, function: str) -> None:
+    getattr(import_module(f"benchmarks.{module}"), function)()
 
 
 def main(names: list[str], seconds: float) -> None:
@@ -20,9 +28,7 @@ def main(names: list[str], seconds: float) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     compared = workloads.ON_ANY_DEVICE | (workloads.ON_A_GPU if device == "cuda" else {})
     parts = {name: partial(peers.compare, name, device, seconds) for name in compared}
-    parts |= {
-        name: lambda name=name: import_module(f"benchmarks.{name}").main() for name in _OTHERS
-    }
+    parts |= {name: partial(_run, *place.split(":")) for name, place in _OTHERS.items()}
     if unknown := set(names) - parts.keys():
         sys.exit(f"Unknown: {', '.join(unknown)}. Choose from: {', '.join(parts)}.")
     print(

@@ -162,6 +162,9 @@ BLOCKS = {
     "recurrent": lambda: Apply(
         on_pixels(lambda m, x: m.a(x)[0]), a=nn.GRU(WIDTH, WIDTH, batch_first=True)
     ),
+    "recurrent with memory": lambda: Apply(
+        on_pixels(lambda m, x: m.a(x)[0]), a=nn.LSTM(WIDTH, WIDTH, batch_first=True)
+    ),
     "two-way recurrent": lambda: Apply(
         on_pixels(
             lambda m, x: (y := m.a(x.transpose(0, 1)))[0].transpose(0, 1) + y[1][1, :, None, :1]

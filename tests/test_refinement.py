@@ -5,11 +5,13 @@ import json
 import nets
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from support import assert_bowl, axis, cli, surface_job
 
-from landscape_service import open_landscape, run
+from landscape_service import open_landscape, run, sweep
 from landscape_service.core.grid import Axis, Grid
+from landscape_service.sweeps import sweep as sweeps
 from landscape_service.sweeps.refine.refinement import refine
 
 CLUSTERS = np.random.default_rng(0).normal([-0.5, 0.4], 0.1, (20, 2)).ravel()
@@ -178,3 +180,17 @@ def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
 def test_workers_measure_the_same_points_as_an_inline_run(folder):
     inline = run(tolerant(folder, 0.002), inline=True, output=folder.path / "inline.zarr")
     xr.testing.assert_equal(run(folder.job, workers=2), inline)
+
+
+def test_points_that_are_cheaper_to_measure_than_to_interpolate_are_all_measured(monkeypatch):
+    def measured():
+        data = [(torch.ones(4, 2), torch.ones(4, 1))]
+        line = {"x": (-1, 1, 600_001), "y": None, "tolerance": 0.01}
+        return sweep(torch.nn.Linear(2, 1), data, torch.nn.MSELoss(), **line)
+
+    monkeypatch.setitem(sweeps._INTERPOLATION_SECONDS, 1, 1.0)
+    exact = measured()
+    assert exact.evaluated.all()
+    np.testing.assert_array_equal(exact.data_loss_estimate, exact.data_loss)
+    monkeypatch.setitem(sweeps._INTERPOLATION_SECONDS, 1, 0.0)
+    assert measured().evaluated.mean() < 0.1

@@ -187,7 +187,7 @@ class _Search:
         while self._costs:
             plan = min(self._costs, key=self._costs.__getitem__)
             cost = self._costs[plan]
-            if cost > 0.95 * reference:
+            if cost > reference:
                 break
             try:
                 path = verified(plan)

@@ -22,13 +22,13 @@ from landscape_service.evaluate.tracer.compiler import Compiler
 from landscape_service.evaluate.tracer.traced import TracedPath
 from landscape_service.evaluate.verify import Expectation
 from landscape_service.objective import tree
-from landscape_service.objective.batches import MAX_BATCHES
 from landscape_service.objective.objective import Batch
 
 _TRIAL_SECONDS = 0.03
-_TRIAL_SHARE = 0.001  # Of the run, where that is less.
+_TRIAL_SHARE = 0.0004  # Of the run, where that is less.
 _CALL_SHARE = 0.02
 _FORMS_SAMPLED = 256
+_SIZES_SAMPLED = 4096
 _ON_ALL_DATA = 4  # Among many more samples, the worst rounding is that much worse.
 
 
@@ -52,7 +52,7 @@ class Candidates:
         self._expectations: dict[int, Expectation] = {}
         self._last_built: dict[tuple[Plan, int], EvaluationPath] = {}
 
-    def _on_host(self, most: int = MAX_BATCHES) -> Iterator[tuple[float, Batch]]:
+    def _on_host(self, most: int) -> Iterator[tuple[float, Batch]]:
         """Batches from all over each split, each with the number that it stands for."""
         objective = self.replica.objective  # Unlike `splits`, these are not moved to the device.
         for name, batches in objective.splits.items():
@@ -62,7 +62,8 @@ class Candidates:
 
     @cached_property
     def total(self) -> int:
-        return sum(tree.rows(batch) for _, batch in self._on_host())
+        """The number of samples, estimated where there are very many batches."""
+        return round(sum(share * tree.rows(b) for share, b in self._on_host(_SIZES_SAMPLED)))
 
     @cached_property
     def forms(self) -> float:
@@ -100,7 +101,7 @@ class Candidates:
             running = max(seconds - len(data) * self._loading_seconds, 0.1 * seconds)
             share = sample_count(data) / self.total
             self._trial_seconds = min(_TRIAL_SECONDS, _TRIAL_SHARE * self.points * running / share)
-            if share == 1 or running >= self._trial_seconds:
+            if share >= 1 or running >= self._trial_seconds:
                 return count, seconds
             count *= 8 if running < self._trial_seconds / 8 else 2
 

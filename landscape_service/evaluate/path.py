@@ -48,7 +48,7 @@ def summarise(replica: Replica, predictions: Predictions, excerpts: bool) -> lis
 
 def _excerpt(output: Tensor) -> Tensor:
     """Some evenly spaced entries from every sample."""
-    if not (output.ndim and output.numel()):
+    if output.numel() < _EXCERPT:
         return output.flatten().clone()
     by_sample = output.reshape(len(output), -1)
     return by_sample[:, :: by_sample.shape[1] // _EXCERPT + 1].clone().flatten()

@@ -24,17 +24,18 @@ def reference(
     splits: Splits,
     span: range | None = None,
     statistics_from: Sequence[Batch] | None = None,
+    channels_last: bool = False,
 ) -> Iterator[tuple[str, Any, Any]]:
     statistics: Weights = ()
     if statistics_from:
         replica.load(weights())
-        statistics = replica.recompute_statistics(statistics_from)
+        statistics = replica.recompute_statistics(statistics_from, channels_last)
     for split, numbers in parts(splits, span):
         for number in numbers:
             if number == numbers[0] or replica.objective.state == "reset":
                 replica.load(chain(weights(), statistics))
             inputs, targets = splits[split][number]
-            yield split, replica.forward(private_copy(inputs), number), targets
+            yield split, replica.forward(private_copy(inputs, channels_last), number), targets
 
 
 def add_up(objective: Objective, predictions: Predictions, device: torch.device) -> list[Tensor]:

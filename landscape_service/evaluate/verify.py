@@ -56,7 +56,7 @@ class Expectation:
         for index, expected in enumerate(self.results):
             ours, theirs = [each[index] for each in found], [each[0] for each in expected]
             if len(ours) != len(theirs) or not all(
-                _agree(*pair, tolerance) for pair in zip(ours[2:], theirs[2:], strict=True)
+                agree(*pair, tolerance) for pair in zip(ours[2:], theirs[2:], strict=True)
             ):
                 raise Refusal("its outputs differ from the reference's")
             total, count, right_total, right_count = (
@@ -90,7 +90,7 @@ def _tipped_by_rounding(ours: Floats, theirs: Floats, counts: Floats, tolerance:
     return np.asarray(are_whole & (np.abs(ours - theirs) <= 1.5 + tolerance * counts))
 
 
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if found.shape != expected.shape or found.dtype != expected.dtype:
         return False
     if not (expected.is_floating_point() or expected.is_complex()):

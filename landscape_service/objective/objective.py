@@ -201,5 +201,5 @@ class Objective:
 def _weighted(mean: Tensor, count: Tensor | int) -> Tensor:
     # The mean over a batch of padding is NaN, and must add nothing.
     if isinstance(count, Tensor):
-        return torch.where(count == 0, 0, mean * count)
+        return (mean * count).masked_fill(count == 0, 0)
     return mean * count if count else torch.zeros_like(mean)

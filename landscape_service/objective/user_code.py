@@ -19,6 +19,7 @@ from typing import Any
 
 from landscape_service.core.errors import JobError, blame, suggest
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
 
 
@@ -67,7 +68,7 @@ def _own_file(name: str, module: Any) -> Path | None:
             place = next(iter(attributes.get("__path__", ())), None)
     if not isinstance(place, str) or name.partition(".")[0] in _NEVER_THE_USERS:
         return None
-    installed = "-packages/" in place or place.startswith(sysconfig.get_path("stdlib"))
+    installed = "-packages/" in place or place.startswith(_STANDARD_LIBRARY)
     return None if installed or not os.path.isabs(place) else Path(place)
 
 

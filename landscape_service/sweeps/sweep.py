@@ -39,6 +39,9 @@ from landscape_service.workers.launch import Launcher
 
 _LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
 _LONG_RUN_SECONDS = 3600
+_LARGE_GRID = 500_000
+_POINTS_TO_TELL = 1 << 14
+_INTERPOLATION_SECONDS = {1: 1e-6, 2: 1e-7}  # For a point of a line, and of a plane.
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +103,11 @@ class Sweep:
         ways = (objective.better | given).items()
         return {f"{split}_{name}": way for split in objective.splits for name, way in ways}
 
+    def points_to_plan_for(self, grid: Grid, evaluated: int) -> int:
+        """On a large grid, enough to find out whether measuring is cheaper than interpolating."""
+        probable = min(grid.size // 32, _POINTS_TO_TELL, grid.size - evaluated)
+        return max(self.points_left(grid, evaluated), probable)
+
     def points_left(self, grid: Grid, evaluated: int) -> int:
         """With a tolerance, the fewest that it may be."""
         missing = grid.size - evaluated
@@ -138,7 +146,7 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
 def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
     task = sweep.task(client)
     sweep.better(client.objective)
-    evaluation = Evaluation(client, task, sweep.points_left(task.grid, 1), {})
+    evaluation = Evaluation(client, task, sweep.points_to_plan_for(task.grid, 1), {})
     origin = evaluation.first.at_origin or {}
     if losses := [
         v for k, v in origin.items() if k in client.objective.loss_columns and not math.isfinite(v)
@@ -210,7 +218,7 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     left = (
         0
         if store.satisfies(sweep.tolerance, store.evaluated)
-        else sweep.points_left(store.grid, store.evaluated)
+        else sweep.points_to_plan_for(store.grid, store.evaluated)
     )
     evaluation = Evaluation(client, task, left, store.state.plans)
     if store.evaluated:
@@ -263,7 +271,7 @@ def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refi
         scheduler.on_tick = on_tick
         computation = evaluation.computation()
         measuring = Measuring(store, scheduler, computation, writer, progress)
-        if sweep.tolerance is None:
+        if sweep.tolerance is None or _is_cheaper_to_measure(grid, evaluation):
             measuring.everything()
         else:
             refined = measuring.to_tolerance(
@@ -276,6 +284,12 @@ def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refi
     if store.evaluated < measuring.count:
         raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
     return refined
+
+
+def _is_cheaper_to_measure(grid: Grid, evaluation: Evaluation) -> bool:
+    """Than to interpolate, which also takes some time for each point of a large grid."""
+    seconds = _INTERPOLATION_SECONDS[len(grid.axes)]
+    return grid.size >= _LARGE_GRID and evaluation.first.choice.seconds_per_point < seconds
 
 
 def tolerance_advice(grid: Grid, seconds: float) -> str | None:

@@ -94,13 +94,13 @@ class CurveTraining:
 
     def point(self, t: float) -> dict[str, Tensor]:
         first, *inner, last = blend(self._kind, self._bends + 2, np.array([t]))[0].tolist()
-        return {
-            name: sum(
-                (share * bend for share, bend in zip(inner, bends, strict=True)),
-                first * self._ends[name][0] + last * self._ends[name][1],
-            )
-            for name, bends in self.tensors.items()
-        }
+        point = {}
+        for name, bends in self.tensors.items():
+            start, end = self._ends[name]
+            point[name] = (first * start).add_(end, alpha=last)
+            for share, bend in zip(inner, bends, strict=True):
+                point[name] = point[name].add(bend, alpha=share)
+        return point
 
     def loss_at(self, t: float, batch: Batch) -> tuple[Tensor, Tensor]:
         point = self.point(t)

@@ -17,6 +17,7 @@ from landscape_service.job.spaces import curve_subspace, load_curve, short_names
 from landscape_service.job.training_schema import EnsembleJob
 from landscape_service.objective.batches import draw
 from landscape_service.objective.scores import Classes
+from landscape_service.training.layout import takes_channels_last
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.worker import Worker
 
@@ -105,9 +106,10 @@ def _log_probabilities(
         raise JobError("An ensemble needs class indices, with cross-entropy or NLL as its [loss].")
     source = replica.splits.get(replica.objective.batchnorm_split or "") if recompute else None
     batches = {split: replica.splits[split]}
+    channels_last = takes_channels_last(replica, batches[split][0])
     with blame(f"Evaluating {name}"):
         for _, outputs, targets in reference(
-            replica, lambda: replica.known(state), batches, None, source
+            replica, lambda: replica.known(state), batches, None, source, channels_last
         ):
             logits, labels = classes.aligned(outputs, targets)
             counted = labels != classes.ignore_index

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
 from landscape_service.core.subspace import batchnorm_layers
 from landscape_service.evaluate.reference import measure
-from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
 from landscape_service.objective.batches import iterate, on_device
 from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.seeding import seed_all
 from landscape_service.objective.snapshot import Watch
+from landscape_service.training.layout import takes_channels_last
 from landscape_service.workers.worker import Worker
 
 _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.
@@ -131,6 +132,7 @@ def _on_host(contents: Any) -> Any:
 def _reports(
     replica: Replica, training: Training, loader: Iterable[Any], saved: Any
 ) -> Iterator[Report]:
+    is_channels_last = takes_channels_last(replica, replica.splits["train"][0], training=True)
     replica.restore()
     objective, model, epochs = replica.objective, replica.model, training.epochs
     for module in objective.modules:
@@ -156,7 +158,9 @@ def _reports(
         given = on_device(
             tree.mapped(Tensor.detach, batch), replica.device, objective.inferred.on_host
         )
-        loss, minimised = method.loss(objective.inferred.formats["train"](given))
+        inputs, targets = objective.inferred.formats["train"](given)
+        inputs = private_copy(inputs, channels_last=True) if is_channels_last else inputs
+        loss, minimised = method.loss(Batch(inputs, targets))
         minimised.backward()
         optimizer.step()
         if state:

@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx
 
-from landscape_service.evaluate.tracer.graphs import arguments, aten, prune, substitute
+from landscape_service.evaluate.tracer.graphs import (
+    arguments,
+    aten,
+    insert_before,
+    prune,
+    substitute,
+)
 from landscape_service.evaluate.tracer.onednn import linear
 from landscape_service.torch_internals import below_vmap
 
@@ -21,6 +28,10 @@ def use_cpu_kernels(graph: fx.Graph, is_vmapped: bool) -> None:
             if not (any(padding) or is_ceiling) and set(dilation) == {1} and max(kernel) <= 4:
                 node.meta["fresh"] = max(kernel) > 1
                 substitute(node, _max_pool, source, kernel, stride or kernel)
+        elif node.target is aten.lstm.input and node.args[-1]:
+            # Batch-first steps are copied for oneDNN. Done here, that is cached if they are data.
+            steps = insert_before(node, _time_first, node.args[0])
+            substitute(node, _lstm_of_time_first, steps, *node.args[1:-1])
         elif node.target is aten.gru.input and not is_vmapped:
             source, start, weights, has_biases, _, _, training, *layout = arguments(node)
             if has_biases and not training and source.meta["dtype"] == torch.float32:
@@ -38,6 +49,15 @@ def _max_pool(image: Tensor, kernel: Sequence[int], stride: Sequence[int]) -> Te
     for dim, size, step in ((-2, kernel[0], stride[0]), (-1, kernel[-1], stride[-1])):
         image = reduce(torch.maximum, image.unfold(dim, size, step).unbind(-1))
     return image
+
+
+def _time_first(steps: Tensor) -> Tensor:
+    return steps.transpose(0, 1).contiguous()
+
+
+def _lstm_of_time_first(*args: Any) -> tuple[Tensor, ...]:
+    outputs, *states = aten.lstm.input(*args, False)
+    return outputs.transpose(0, 1), *states
 
 
 def _gru(

@@ -13,6 +13,7 @@ from landscape_service import open_landscape, run, sweep
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.sweeps import sweep as sweeps
 from landscape_service.sweeps.refine.refinement import refine
+from landscape_service.sweeps.refine.sampler import Source
 
 CLUSTERS = np.random.default_rng(0).normal([-0.5, 0.4], 0.1, (20, 2)).ravel()
 
@@ -54,11 +55,11 @@ def refined(surface, shape, tolerance=0.01):
     )
     truth, measured = np.broadcast_to(truth, grid.shape), np.zeros(grid.shape, dtype=bool)
 
-    def measure(cells, _):
+    def measure(cells, *_):
         measured[grid.indices(cells)] = True
         return truth[grid.indices(cells)][:, None]
 
-    result = refine(grid, [0], [], tolerance, measure)
+    result = refine(grid, Source(measure, [0]), tolerance)
     estimate = truth.copy()
     for window in map(grid.window, grid.chunks):
         np.copyto(estimate[window], result.fit.estimate(window, 0), where=~measured[window])
@@ -76,7 +77,7 @@ def test_known_surfaces_are_within_the_tolerance_at_every_cell(name):
     error, share, result = refined(surface, (1025, 1025))
     assert error <= 0.01
     assert share <= most
-    assert len(result.errors) == 400
+    assert len(result.errors) == 440
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 `format_1/outputs.tar.gz` holds some jobs, and under `runs` what commit b12bdbc made of them.
 """
 
+import json
 import tarfile
 
 import numpy as np
@@ -43,6 +44,14 @@ def test_an_interrupted_store_is_completed(jobs):
         stacks, batches = open_directions(store), net.batches()
         expected = plain_surface(model, stacks, after, lambda m: plain_metrics(m, batches)[0])
     np.testing.assert_allclose(after.train_loss, expected, rtol=1e-5)
+
+
+def test_a_refined_store_is_tightened(jobs):
+    before = open_landscape(jobs / "runs" / "refined.zarr")
+    after = run(jobs / "refined.toml", inline=True, settings={"grid.tolerance": 1e-4})
+    assert after.evaluated.sum() > before.evaluated.sum()
+    assert json.loads(after.attrs["estimate"])["tolerance"] <= 1e-4
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
 
 
 def test_a_refined_store_is_made_exact(jobs):

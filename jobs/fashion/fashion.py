@@ -92,6 +92,21 @@ def cnn(width: int = 16) -> nn.Module:
     )
 
 
+def deep_mlp(width: int = 64) -> nn.Module:
+    hidden = [
+        layer
+        for inputs in (784, *[width] * 5)
+        for layer in (nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU())
+    ]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
+
+
+def deep_cnn() -> nn.Module:
+    shapes = [(1, 8, 2), (8, 16, 2), (16, 16, 2), (16, 16, 1), (16, 32, 2)]
+    layers = [layer for shape in shapes for layer in (*_convolution(*shape), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 10))
+
+
 def fit(
     model: nn.Module, loader: Batches, epochs: int, rate: Callable[[float], float], folder: Path
 ) -> None:

@@ -113,7 +113,8 @@ def source_of(
         error = record.get("audit", {}).get(metric, {}).get("max")
         audited = "" if error is None else f"; largest audited error {error:.2%}"
         bound = max(error or 0.0, record.get("tolerance", 0.0))
-        remark = f"Estimated, with {remark}{audited}"
+        cost = f" in {record['passes']:,.0f} passes over the data" if "passes" in record else ""
+        remark = f"Estimated{cost}, with {remark}{audited}"
         return Source(dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound)
     finest = None
     for nodes in levels(mask.shape):

@@ -24,6 +24,7 @@ from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.subsampling import usable_subsets
 from landscape_service.sweeps.sweep import Sweep, tolerance_advice
 from landscape_service.sweeps.task import evaluate_origin, time_points
 from landscape_service.workers.sizing import local_workers, model_bytes, process_bytes
@@ -78,6 +79,8 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
             evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
             sweep.better(objective)
             evaluation.check()
+            if subsets := usable_subsets(evaluation) if sweep.tolerance else None:
+                left = sweep.points_left(task.grid, evaluated, subsets.costs)
             setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
             origin = client.once(evaluation.computation(evaluate_origin)).values[0]
             hardware, choice = next(iter(evaluation.verified.items()))
@@ -87,7 +90,8 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
         parallel = min(workers, max(1, usable_cores() // math.ceil(cpus)))
     seconds = setup + left * (cost / parallel + len(origin) * _WRITE_SECONDS_PER_VALUE)
     if sweep.tolerance:
-        notes.append("With a tolerance this is the least: a rougher surface needs more points.")
+        data = f"{len(subsets)} nested subsets of the data" if subsets else "all the data"
+        notes.append(f"Refinement uses {data}. This is the least: a rough surface needs more.")
     elif advice := tolerance_advice(task.grid, seconds):
         notes.append(advice)
     return Forecast(

@@ -30,6 +30,7 @@ def status(store: str, as_json: bool) -> None:
         f"{found.state}: {found.evaluated:,} of {found.points:,} points measured "
         f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape))})"
     )
+    click.echo(f"Cost: {found.passes:,.0f} passes over the data")
     click.echo(f"Metrics: {', '.join(found.metrics)}")
     if found.writer:
         click.echo(f"Writer: {found.writer}")

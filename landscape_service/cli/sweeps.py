@@ -99,7 +99,7 @@ def check(
 
     with options.results_only():
         found = forecast(file, address)
-    grid = found.grid
+    grid, unit = found.grid, "passes" if file.job.grid.tolerance else "points"
     lines = [
         (
             "Model",
@@ -122,7 +122,7 @@ def check(
         ("Speed", f"{duration(found.seconds_per_point)} a point on {found.device}"),
         (
             "Forecast",
-            f"{duration(found.seconds)} for {found.points_left:,} points on {found.workers} "
+            f"{duration(found.seconds)} for {found.points_left:,} {unit} on {found.workers} "
             f"worker(s) {'there' if address else 'here'}",
         ),
         ("Memory", f"about {size(found.memory)}"),

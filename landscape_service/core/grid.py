@@ -5,6 +5,7 @@ sorted array of them splits into chunks without a search. A *tile* is any array 
 a grid with one column.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -133,6 +134,16 @@ def require_size(points: int) -> None:
         raise JobError(
             f"The grid has {points:,} points, and the limit is {MAX_POINTS:,}. Use fewer points."
         )
+
+
+def level_with(shape: tuple[int, ...], nodes: int) -> int:
+    """The number of the first level that has this many nodes along each axis, or all of them."""
+    least = np.minimum(shape, nodes)
+    return next(i for i, kept in enumerate(levels(shape)) if (list(map(len, kept)) >= least).all())
+
+
+def nodes_with(shape: tuple[int, ...], nodes: int) -> tuple[Integers, ...]:
+    return next(itertools.islice(levels(shape), level_with(shape, nodes), None))
 
 
 def levels(shape: tuple[int, ...]) -> Iterator[tuple[Integers, ...]]:

@@ -3,8 +3,9 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,9 +38,17 @@ def sample_count(splits: Splits) -> int:
 
 
 class Candidates:
-    def __init__(self, replica: Replica, subspace: Subspace, probes: Tensor) -> None:
-        """`probes` are an off-centre point and the corners."""
-        self.replica, self.subspace, self.splits = replica, subspace, replica.splits
+    def __init__(
+        self,
+        replica: Replica,
+        subspace: Subspace,
+        probes: Tensor,
+        part: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        """`probes` are an off-centre point and the corners. `part` stands in for the data."""
+        self.replica, self.subspace = replica, subspace
+        self._batches = part or replica.objective.splits
+        self.splits = replica.fed(part) if part else replica.splits
         self._probes, self._budget = probes, replica.budget()
         self.reference = ReferencePath(replica, subspace, self.splits)
         self.batch_size = max(tree.rows(batches[0]) for batches in self.splits.values())
@@ -54,11 +63,11 @@ class Candidates:
 
     def _on_host(self, most: int) -> Iterator[tuple[float, Batch]]:
         """Batches from all over each split, each with the number that it stands for."""
-        objective = self.replica.objective  # Unlike `splits`, these are not moved to the device.
-        for name, batches in objective.splits.items():
-            some = batches[:: math.ceil(len(batches) / most)]
-            for batch in some:
-                yield len(batches) / len(some), objective.inferred.formats[name](batch)
+        formats = self.replica.objective.inferred.formats
+        for name, batches in self._batches.items():  # Unlike `splits`, these are not moved.
+            some = range(0, len(batches), math.ceil(len(batches) / most))
+            for number in some:
+                yield len(batches) / len(some), formats[name](batches[number])
 
     @cached_property
     def total(self) -> int:

@@ -3,7 +3,7 @@
 import math
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -50,13 +50,21 @@ def _at_point(index: int) -> Iterator[None]:
 class Evaluator:
     """It runs the reference until it is tuned."""
 
-    def __init__(self, replica: Replica, subspace: Subspace, probes: Floats) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        subspace: Subspace,
+        probes: Floats,
+        part: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
-        if replica.device.type != "cpu":
+        if replica.device.type != "cpu" and not part:
             require_memory(tree.byte_count(subspace.stacks), replica.device, "A worker")
         self._replica, self._subspace = replica, subspace.to(replica.device)
         self._probes, self._is_mean = self._subspace.rows(probes), replica.objective.is_mean
-        self._candidates = Candidates(replica, self._subspace, self._probes)
+        self._candidates = Candidates(replica, self._subspace, self._probes, part)
+        self.on_part = partial(Evaluator, replica, self._subspace, probes)
+        """Makes an evaluator for other batches than the job's own."""
         self._path: EvaluationPath = self._candidates.reference
         self.choice = Choice(Plan(), "planning was skipped", math.nan)
 

@@ -1,6 +1,6 @@
 """Brings batches to the device: once while they fit, else in every pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ class Feed(Sequence[Batch]):
         return build(tensors)
 
 
-def batch_count(splits: Mapping[str, Sequence[Any]]) -> int:
+def batch_count(splits: Mapping[str, Sized]) -> int:
     return sum(map(len, splits.values()))
 
 

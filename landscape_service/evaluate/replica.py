@@ -1,7 +1,7 @@
 """The one place where weights are put into the model, and where it is run."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -59,10 +59,11 @@ class Replica:
 
     @cached_property
     def splits(self) -> Splits:
+        return self.fed(self.objective.splits)
+
+    def fed(self, batches: Mapping[str, Sequence[Any]]) -> Splits:
         room, inferred = Room(self.budget()), self.objective.inferred
-        return {
-            k: Feed(v, k, inferred, self.device, room) for k, v in self.objective.splits.items()
-        }
+        return {k: Feed(v, k, inferred, self.device, room) for k, v in batches.items()}
 
     def restore(self) -> None:
         """Back to the model as it was handed over, whatever has happened to it."""

@@ -77,7 +77,7 @@ class Experiment:
         def part(start: int, stop: int) -> _Part:
             inputs, targets = some_of(batch, rows, start, stop)
             is_known = by_sample or stop - start == rows
-            found = some(outputs, rows, start, stop) if is_known else self.forward(inputs)
+            found = some(outputs, rows, slice(start, stop)) if is_known else self.forward(inputs)
             return _Part({k: float(v) for k, v in self.score(found, targets).items()}, targets)
 
         return part(0, size), [part(0, cut), part(cut, size)]
@@ -86,7 +86,7 @@ class Experiment:
         """Its first two samples, with their outputs if those can be cut too."""
         rows = self.samples(batch.targets)
         is_known = outputs is not None and self._is_by_sample(batch, outputs)
-        return some_of(batch, rows, 0, 2), some(outputs, rows, 0, 2) if is_known else None
+        return some_of(batch, rows, 0, 2), some(outputs, rows, slice(2)) if is_known else None
 
     def across(
         self, first: tuple[Batch, Any], second: tuple[Batch, Any]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from landscape_service.core.grid import Integers
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import TARGET_KEYS, Place, at, entries
 from landscape_service.objective.objective import Batch
@@ -94,24 +95,23 @@ def _holds_samples(node: Any, total: int) -> bool:
     return not any(isinstance(item, Tensor) and item.shape[:1] == (total,) for item in node)
 
 
-def some(node: Any, total: int, start: int, stop: int) -> Any:
+def some(node: Any, total: int, rows: slice | Integers) -> Any:
     """What has another length than `total` is taken to be common to all samples."""
     if isinstance(node, Tensor | np.ndarray):
-        return node[start:stop] if node.shape[:1] == (total,) else node
+        return node[rows] if node.shape[:1] == (total,) else node
     if _holds_samples(node, total):
-        return node[start:stop]
-    return tree.rebuilt(
-        node, {k: some(v, total, start, stop) for k, v in tree.children(node).items()}
-    )
+        kind = list if isinstance(node, list) else tuple
+        return kind(node[row] for row in np.arange(total)[rows])
+    return tree.rebuilt(node, {k: some(v, total, rows) for k, v in tree.children(node).items()})
 
 
 def some_of(batch: Batch, total: int, start: int, stop: int) -> Batch:
-    inputs = batch.inputs
+    inputs, rows = batch.inputs, slice(start, stop)
     if inputs is batch.targets:  # As a measure has it.
-        return Batch(*[some(inputs, total, start, stop)] * 2)
+        return Batch(*[some(inputs, total, rows)] * 2)
     args, kwargs = inputs
-    cut = tuple(some(each, total, start, stop) for each in args), some(kwargs, total, start, stop)
-    return Batch(cut, some(batch.targets, total, start, stop))
+    cut = tuple(some(each, total, rows) for each in args), some(kwargs, total, rows)
+    return Batch(cut, some(batch.targets, total, rows))
 
 
 def joined(nodes: Sequence[Any], scalars_from: int = 0) -> Any:

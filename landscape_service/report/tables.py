@@ -20,9 +20,11 @@ def describe_estimate(estimate: Mapping[str, Any]) -> str:
     if not estimate["audit"]:
         return "Every point is measured, so the estimate is exact."
     rows = [(metric, errors["max"], errors["p99"]) for metric, errors in estimate["audit"].items()]
+    cost = f" in {estimate['passes']:,.0f} passes over the data" if "passes" in estimate else ""
     return (
-        f"Estimated from {estimate['share_measured']:.2%} of the points, at tolerance "
-        f"{estimate['tolerance']:g}. Error at {estimate['audit_points']} audited points:\n"
+        f"Estimated{cost}, with {estimate['share_measured']:.2%} of the points measured, at "
+        f"tolerance {estimate['tolerance']:g}. "
+        f"Error at {estimate['audit_points']} audited points:\n"
     ) + table(["metric", "largest", "99th percentile"], rows)
 
 

@@ -39,10 +39,12 @@ class Chunks:
     def is_sound(self, position: tuple[int, ...]) -> bool:
         return self._verified(position) is not None
 
-    def read(self, position: tuple[int, ...], size: int) -> NDArray[Any] | None:
+    def read(self, position: tuple[int, ...], size: int | None = None) -> NDArray[Any] | None:
         """The chunk, flat; None if it is missing or damaged."""
         if (compressed := self._verified(position)) is None:
             return None
+        if size is None:
+            return np.frombuffer(_blosc.decode(compressed), self.dtype)
         values = np.empty(size, self.dtype)
         _blosc.decode(compressed, out=values)
         return values

@@ -14,12 +14,15 @@ from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata, State
+from landscape_service.store.tallies import passes_on_subsets
 
 
 @dataclass(frozen=True)
 class Status:
     points: int
     evaluated: int
+    passes: float
+    """What has been measured, in passes over all the data."""
     state: Literal["running", "interrupted", "complete"]
     shape: list[int]
     metrics: list[str]
@@ -122,6 +125,9 @@ class Store:
             n for chunk, n in counts.items() if n and self.is_sound(self.header.metrics, chunk)
         )
 
+    def passes(self, evaluated: int) -> float:
+        return round(evaluated + passes_on_subsets(self.location, len(self.header.metrics)), 2)
+
     def status(self) -> Status:
         holder = lease.holder(self.location)
         writer = str(holder) if holder and holder.is_active else None
@@ -130,6 +136,7 @@ class Store:
         return Status(
             self.grid.size,
             evaluated,
+            self.passes(evaluated),
             "complete" if self.is_finished(evaluated) else unfinished,
             [axis.points for axis in self.grid.axes],
             self.header.metrics,

@@ -100,7 +100,7 @@ class WritableStore(Store):
     def __init__(self, store: Store, guard: Guard) -> None:
         """Checks every chunk, and unmarks the points of any that is damaged."""
         super().__init__(store.location, store.metadata)
-        self._guard = guard
+        self.guard = guard
         self.counts = np.zeros(len(self.grid.chunks), dtype=np.int64)
         self._verify()
 
@@ -148,7 +148,7 @@ class WritableStore(Store):
                     self._forget(chunk)
                 else:
                     self.counts[chunk] = count
-        _ensure_coordinates(self.location, self.grid, self._guard)
+        _ensure_coordinates(self.location, self.grid, self.guard)
         estimates = [estimate_of(metric) for metric in self.header.metrics]
         if (estimate := self.state.estimate) and (
             estimate["evaluated"] != self.evaluated
@@ -165,7 +165,7 @@ class WritableStore(Store):
         self.counts[chunk] = 0
 
     def _write(self, name: str, chunk: int, values: NDArray[Any]) -> None:
-        self.chunks(name).write(self.position(chunk), values, self._guard)
+        self.chunks(name).write(self.position(chunk), values, self.guard)
 
     def put(self, chunk: int, pieces: Sequence[tuple[Integers, Floats]]) -> None:
         """Add cells of one chunk, each piece with its values [cells, metrics]."""
@@ -189,20 +189,20 @@ class WritableStore(Store):
 
     def update(self, state: State) -> None:
         if state != self.state:
-            with self.metadata.editing(self._guard) as root:
+            with self.metadata.editing(self.guard) as root:
                 root[SUBGROUP].attrs.update(state.attributes())
 
     def set_better(self, better: dict[str, str]) -> None:
         if better != self.header.better:
             self.header = replace(self.header, better=better)
-            with self.metadata.editing(self._guard) as root:
+            with self.metadata.editing(self.guard) as root:
                 root.attrs.update(self.header.attributes())
 
     def withdraw_estimate(self) -> None:
         self.update(replace(self.state, estimate=None, estimate_pending=True))
 
     def restore_attachment(self, name: str, array: NDArray[Any]) -> None:
-        write_attachment(self.location, name, array, self._guard)
+        write_attachment(self.location, name, array, self.guard)
 
     def put_estimate(self, chunk: int, estimates: Sequence[Floats]) -> None:
         """Write a chunk of each metric's estimate, with measured values wherever there are any."""
@@ -215,7 +215,7 @@ class WritableStore(Store):
             self._write(estimate_of(metric), chunk, padded)
 
     def publish_estimate(self, record: Mapping[str, Any]) -> None:
-        with self.metadata.editing(self._guard) as root:
+        with self.metadata.editing(self.guard) as root:
             for name in map(estimate_of, self.header.metrics):
                 if name not in root:
                     _add_grid_array(root, self.grid, name, np.float64)

@@ -2,8 +2,11 @@
 
 import threading
 from collections import defaultdict
+from itertools import groupby
+from operator import itemgetter
 
 from landscape_service.core.grid import Floats, Integers
+from landscape_service.store.tallies import Rows, Tallies
 from landscape_service.store.writable import WritableStore
 
 FLUSH_SECONDS = 1.0
@@ -17,6 +20,7 @@ class Writer:
         self._store = store
         self._changed = threading.Condition()
         self._waiting: list[tuple[Integers, Floats]] = []
+        self._partial: list[tuple[Tallies, Rows]] = []
         self._unwritten = 0
         self._closed = False
         self._error: BaseException | None = None
@@ -31,6 +35,11 @@ class Writer:
             if self._unwritten >= _FLUSH_POINTS:
                 self._changed.notify_all()
             self._changed.wait_for(lambda: self._unwritten < 2 * _FLUSH_POINTS or self._error)
+        self.check()
+
+    def add_partial(self, tallies: Tallies, rows: Rows) -> None:
+        with self._changed:
+            self._partial.append((tallies, rows))
         self.check()
 
     def check(self) -> None:
@@ -50,12 +59,15 @@ class Writer:
 
     def _write_until_closed(self) -> None:
         try:
-            while not self._closed or self._waiting:
+            while not self._closed or self._waiting or self._partial:
                 with self._changed:
                     self._changed.wait_for(
                         lambda: self._closed or self._unwritten >= _FLUSH_POINTS, FLUSH_SECONDS
                     )
                     results, self._waiting = self._waiting, []
+                    partial, self._partial = self._partial, []
+                for tallies, group in groupby(partial, itemgetter(0)):
+                    tallies.append([rows for _, rows in group], self._store.guard)
                 self._write(results)
         except BaseException as error:
             with self._changed:

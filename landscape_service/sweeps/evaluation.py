@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from landscape_service.core.grid import Grid, Integers, levels
+from landscape_service.core.grid import Grid, Integers, nodes_with
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.verify import OFF_CENTRE
+from landscape_service.objective.subsets import Subsets
 from landscape_service.sweeps import task as on_worker
 from landscape_service.sweeps.task import ANY_HARDWARE, Prepared, Task
 from landscape_service.workers.client import Client
@@ -84,7 +85,8 @@ class Evaluation:
             for _, found in list(self.client.scheduler.run(computation, [np.array([each])], 1)):
                 if found.plans == {choice.plan}:
                     self.verified[self.first.hardware] = choice
-                return each, found.tally
+                self.checked = each, found.tally
+                return self.checked
         raise computation.give_up()
 
     def computation(self, function: Callable[..., Any] = on_worker.evaluate) -> Computation:
@@ -98,6 +100,20 @@ class Evaluation:
 
         computation.on_setup = on_setup
         return computation
+
+    def on_parts(self, subsets: Subsets, function: Callable[..., Any]) -> list[Computation]:
+        """A computation for what each subset adds."""
+        bound = self.client.bound(function, subsets)
+
+        def on_part(index: int) -> Computation:
+            computation = self.computation()
+            whole, cost = computation.on_setup, subsets.costs[index]
+            computation.on_setup = lambda ready: whole(ready).scaled(cost)
+            computation.call = lambda tile: (bound, index, tile.cells, tile.batches)
+            computation.batches = batch_count(subsets.parts[index]) if subsets.is_additive else 1
+            return computation
+
+        return list(map(on_part, range(len(subsets))))
 
     def once(self, function: Callable[..., Any]) -> Any:
         """`function(worker)`, on one that holds the task."""
@@ -115,9 +131,7 @@ class Evaluation:
 
 def check_cells(grid: Grid, centre: list[float]) -> Iterator[int]:
     """Cells of a coarse level, which any run measures, best first for a check point."""
-    least = np.minimum(grid.shape, _CHECK_NODES)
-    nodes = next(kept for kept in levels(grid.shape) if (list(map(len, kept)) >= least).all())
-    cells = grid.cells(*np.ix_(*nodes)).ravel()
+    cells = grid.cells(*np.ix_(*nodes_with(grid.shape, _CHECK_NODES))).ravel()
     ranks = unfitness(grid, centre, cells)
     yield from cells[np.argsort(ranks, kind="stable")].tolist()
 

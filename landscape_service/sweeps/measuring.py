@@ -1,17 +1,21 @@
 """Fills a store: every point, or with a tolerance only those that the refinement asks for."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from landscape_service.console.progress import Progress
 from landscape_service.core.grid import Floats, Integers
+from landscape_service.core.tally import Tally
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
+from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
-from landscape_service.workers.scheduler import Computation, Scheduler
+from landscape_service.sweeps.refine.sampler import Source
+from landscape_service.sweeps.subsampling import ByCell, Subsampling
+from landscape_service.workers.scheduler import Computation
 
 log = logging.getLogger(__name__)
 
@@ -20,62 +24,98 @@ class Measuring:
     def __init__(
         self,
         store: WritableStore,
-        scheduler: Scheduler,
-        computation: Computation,
+        evaluation: Evaluation,
+        subsampling: Subsampling | None,
         writer: Writer,
         progress: Progress,
     ) -> None:
         self._store, self._writer, self._progress = store, writer, progress
-        self._scheduler, self._computation = scheduler, computation
+        self._scheduler, self._objective = evaluation.client.scheduler, evaluation.client.objective
+        self.computation, self._subsampling = evaluation.computation(), subsampling
+        self._last = len(subsampling.parts) - 1 if subsampling else 0
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]
         self._stored_before = store.counts > 0
-        self.count = store.evaluated
-        # What refinement has measured in this run, by cell: the writer may not have stored it yet.
-        self._cells = np.empty(0, dtype=np.int64)
-        self._values = np.empty((0, len(store.header.metrics)))
-        self.not_finite = 0
+        self.count, self._passes = store.evaluated, store.passes(store.evaluated)
+        # What refinement has asked for in this run: the writer may not have stored it yet.
+        self._whole = ByCell(np.empty(0, np.int64), np.empty((0, len(store.header.metrics))))
+        self.not_finite, self._stage = 0, ""
 
-    def _measured(
-        self, wanted: Iterable[Integers], count: int, last: bool = False
-    ) -> Iterator[tuple[Integers, Floats]]:
-        if fatal := list(self._computation.fatal):
+    def _run(
+        self, computation: Computation, wanted: Iterable[Integers], count: int, last: bool = False
+    ) -> Iterator[tuple[Integers, Tally]]:
+        if fatal := list(computation.fatal):
             wanted = (block[~np.isin(block, fatal)] for block in wanted)
-        for cells, tally in self._scheduler.run(self._computation, wanted, count, last):
-            self._writer.add(cells, values := tally.values)
+        for cells, tally in self._scheduler.run(computation, wanted, count, last):
             self._progress.advance(len(cells))
-            self.count += len(cells)
-            if not np.isfinite(values).all():
-                self.not_finite += int((~np.isfinite(values[:, self._losses])).any(1).sum())
-            yield cells, values
+            yield cells, tally
+
+    def _keep(self, cells: Integers, values: Floats) -> tuple[Integers, Floats]:
+        self._writer.add(cells, values)
+        self.count += len(cells)
+        if not np.isfinite(values).all():
+            self.not_finite += int((~np.isfinite(values[:, self._losses])).any(1).sum())
+        return cells, values
 
     def everything(self) -> None:
-        size = self._store.grid.size
+        size, blocks = self._store.grid.size, missing_cells(self._store)
+        if self._subsampling and len(begun := self._begun(self._subsampling.parts[0].cells)):
+            self._values_on(begun, self._last, "points that have been begun")
+            blocks = (block[~np.isin(block, begun)] for block in blocks)
         self._progress.begin(self.count, size)
-        for _ in self._measured(missing_cells(self._store), size - self.count, last=True):
-            pass
+        for cells, tally in self._run(self.computation, blocks, size - self.count, last=True):
+            self._keep(cells, tally.values)
 
-    def to_tolerance(self, tolerance: float, shares: Sequence[int]) -> Refined:
-        return refine(self._store.grid, self._losses, shares, tolerance, self._values_at)
+    def to_tolerance(self, tolerance: float) -> Refined:
+        sizes = self._subsampling.sizes if self._subsampling else [1]
+        source = Source(self._values_on, self._losses, self._objective.share_columns, sizes)
+        return refine(self._store.grid, source, tolerance)
 
-    def _values_at(self, cells: Integers, stage: str) -> Floats:
-        new = cells[~np.isin(cells, self._cells)]
-        stored, stored_values = self._from_store(np.sort(new))
-        missing = new[~np.isin(new, stored)]
-        pieces = [(self._cells, self._values), (stored, stored_values)]
-        stage = f"{stage}, {self.count / self._store.grid.size:.2%} measured"
-        if len(missing):
-            log.info("%s: measuring %s points.", stage.capitalize(), f"{len(missing):,}")
-        self._progress.begin(0, len(missing), stage)
-        pieces += self._measured([missing], len(missing))
-        fatal = missing[np.isin(missing, list(self._computation.fatal))]
-        pieces.append((fatal, np.full((len(fatal), self._values.shape[1]), np.nan)))
-        known, values = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
-        order = np.argsort(known)
-        self._cells, self._values = known[order], values[order]
-        return np.asarray(self._values[np.searchsorted(self._cells, cells)])
+    def _begun(self, cells: Integers) -> Integers:
+        """Those whose tallies on subsets count toward the whole."""
+        subsampling = self._subsampling
+        if not (subsampling and subsampling.subsets.is_additive):
+            return cells[:0]
+        return cells[subsampling.parts[0].has(cells)]
+
+    def _values_on(self, cells: Integers, subset: int, stage: str) -> Floats:
+        if self._subsampling and subset < self._last:
+            return self._on_subset(self._subsampling, cells, subset, stage)
+        self._whole.add([self._from_store(np.sort(cells[~self._whole.has(cells)]))])
+        begun = self._begun(cells[~self._whole.has(cells)])
+        if self._subsampling and len(begun):
+            self._whole.add([self._finished(self._subsampling, begun, stage)])
+        missing = self._announced(cells[~self._whole.has(cells)], stage, 1.0)
+        found = self._run(self.computation, [missing], len(missing))
+        self._whole.add([self._keep(done, tally.values) for done, tally in found])
+        return self._whole[cells]
+
+    def _finished(self, known: Subsampling, cells: Integers, stage: str) -> tuple[Integers, Floats]:
+        values = self._on_subset(known, cells, self._last, stage)
+        is_whole = np.all([part.has(cells) for part in known.parts], axis=0)
+        return self._keep(cells[is_whole], values[is_whole])
+
+    def _on_subset(self, known: Subsampling, cells: Integers, subset: int, stage: str) -> Floats:
+        for part in known.needed_for(subset):
+            missing = cells[~known.parts[part].has(cells)]
+            self._announced(missing, stage, known.subsets.costs[part])
+            pieces = []
+            for done, tally in self._run(known.computations[part], [missing], len(missing)):
+                self._writer.add_partial(known.tallies, rows := known.rows(done, part, tally))
+                pieces.append(rows.on(part))
+            known.parts[part].add(pieces)
+        return known.values(cells, subset)
+
+    def _announced(self, cells: Integers, stage: str, cost: float) -> Integers:
+        spent = f"{self._passes:,.0f} passes so far"
+        if len(cells) and stage != self._stage:
+            log.info("%s (%s).", stage.capitalize(), spent)
+            self._stage = stage
+        self._progress.begin(0, len(cells), f"{stage}, {spent}, on {cost:.1%} of the data")
+        self._passes += cost * len(cells)
+        return cells
 
     def _from_store(self, cells: Integers) -> tuple[Integers, Floats]:
-        found, values = [cells[:0]], [self._values[:0]]
+        found, values = [cells[:0]], [self._whole[cells[:0]]]
         for chunk, span in self._store.grid.runs(cells):
             if self._stored_before[chunk] and (stored := self._store.measured(chunk)):
                 offsets = cells[span] % self._store.grid.chunk_size
@@ -101,6 +141,7 @@ def write_estimate(store: WritableStore, refined: Refined | None, tolerance: flo
         {
             "tolerance": 0.0 if exact else tolerance,
             "share_measured": store.evaluated / store.grid.size,
+            "passes": store.passes(store.evaluated),
             "audit": refined.audit(metrics) if refined else {},
             "audit_points": len(refined.errors) if refined else 0,
             "audits": refined.audits if refined else 0,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -23,7 +24,8 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.job.spaces import Recipe, grid_over, space_recipe
 from landscape_service.objective.memory import weight_bytes
 from landscape_service.objective.objective import Objective
-from landscape_service.store import directions
+from landscape_service.objective.subsets import subsets_of
+from landscape_service.store import directions, tallies
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
 from landscape_service.store.store import Store
@@ -31,8 +33,9 @@ from landscape_service.store.writable import Attachment, WritableStore, is_in_an
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.measuring import Measuring, write_estimate
-from landscape_service.sweeps.refine.refinement import Refined, least_refined_points
+from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
 from landscape_service.sweeps.resuming import require_same_values
+from landscape_service.sweeps.subsampling import Subsampling, usable_subsets
 from landscape_service.sweeps.task import Task
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
@@ -103,15 +106,17 @@ class Sweep:
         ways = (objective.better | given).items()
         return {f"{split}_{name}": way for split in objective.splits for name, way in ways}
 
-    def points_to_plan_for(self, grid: Grid, evaluated: int) -> int:
+    def points_to_plan_for(self, grid: Grid, evaluated: int, objective: Objective) -> int:
         """On a large grid, enough to find out whether measuring is cheaper than interpolating."""
+        if self.tolerance and (subsets := subsets_of(objective, "samples")):
+            return self.points_left(grid, evaluated, subsets.costs)
         probable = min(grid.size // 32, _POINTS_TO_TELL, grid.size - evaluated)
         return max(self.points_left(grid, evaluated), probable)
 
-    def points_left(self, grid: Grid, evaluated: int) -> int:
-        """With a tolerance, the fewest that it may be."""
+    def points_left(self, grid: Grid, evaluated: int, costs: Sequence[float] = (1,)) -> int:
+        """With a tolerance, the fewest passes over the data that it may be."""
         missing = grid.size - evaluated
-        return min(missing, least_refined_points(grid)) if self.tolerance else missing
+        return min(missing, math.ceil(least_passes(grid, costs))) if self.tolerance else missing
 
 
 def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: bool) -> None:
@@ -146,7 +151,9 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
 def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
     task = sweep.task(client)
     sweep.better(client.objective)
-    evaluation = Evaluation(client, task, sweep.points_to_plan_for(task.grid, 1), {})
+    evaluation = Evaluation(
+        client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), {}
+    )
     origin = evaluation.first.at_origin or {}
     if losses := [
         v for k, v in origin.items() if k in client.objective.loss_columns and not math.isfinite(v)
@@ -218,7 +225,7 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     left = (
         0
         if store.satisfies(sweep.tolerance, store.evaluated)
-        else sweep.points_to_plan_for(store.grid, store.evaluated)
+        else sweep.points_to_plan_for(store.grid, store.evaluated, client.objective)
     )
     evaluation = Evaluation(client, task, left, store.state.plans)
     if store.evaluated:
@@ -269,21 +276,31 @@ def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refi
             writer.check()
 
         scheduler.on_tick = on_tick
-        computation = evaluation.computation()
-        measuring = Measuring(store, scheduler, computation, writer, progress)
-        if sweep.tolerance is None or _is_cheaper_to_measure(grid, evaluation):
-            measuring.everything()
+        tolerance = None if _is_cheaper_to_measure(grid, evaluation) else sweep.tolerance
+        subsampling = _subsampling(evaluation, store, is_refined=bool(tolerance))
+        measuring = Measuring(store, evaluation, subsampling, writer, progress)
+        if tolerance:
+            refined = measuring.to_tolerance(tolerance)
         else:
-            refined = measuring.to_tolerance(
-                sweep.tolerance, evaluation.client.objective.share_columns
-            )
+            measuring.everything()
     if count := measuring.not_finite:
         log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{count:,}")
-    if computation.fatal:
-        raise computation.give_up()
+    if measuring.computation.fatal:
+        raise measuring.computation.give_up()
     if store.evaluated < measuring.count:
         raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
     return refined
+
+
+def _subsampling(
+    evaluation: Evaluation, store: WritableStore, is_refined: bool
+) -> Subsampling | None:
+    """A store that was refined on all the data goes on that way, and so reuses what it has."""
+    is_worth_it = is_refined and store.evaluated < least_passes(store.grid) - audit_points(1)
+    if not (is_worth_it or store.location.names(tallies.FOLDER)):
+        return None
+    subsets = usable_subsets(evaluation)
+    return Subsampling(subsets, evaluation, store) if subsets else None
 
 
 def _is_cheaper_to_measure(grid: Grid, evaluation: Evaluation) -> bool:
@@ -294,6 +311,6 @@ def _is_cheaper_to_measure(grid: Grid, evaluation: Evaluation) -> bool:
 
 def tolerance_advice(grid: Grid, seconds: float) -> str | None:
     """For an exact run that is forecast to take this long."""
-    if not seconds >= _LONG_RUN_SECONDS or 2 * least_refined_points(grid) > grid.size:
+    if not seconds >= _LONG_RUN_SECONDS or 2 * least_passes(grid) > grid.size:
         return None
     return "With `tolerance = 0.01` under [grid], most points are interpolated instead."

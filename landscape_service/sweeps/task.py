@@ -18,10 +18,13 @@ from landscape_service.evaluate.device import hardware, is_device_fault
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.verify import probe_points, reproduces
+from landscape_service.objective.subsets import Dealt, Subsets
 from landscape_service.workers.worker import Worker
 
 ANY_HARDWARE = "*"
 _BLOCK = 1 << 15  # Coordinates are made in blocks that stay in the cache.
+_SMALL_PART = 1 / 50  # Of the data. It needs a plan of its own, with more points a call.
+_NODES_OF_A_SMALL_PART = 4096
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class _Held:
     rough_cost: float = math.nan
     first_batches: dict[str, float] | None = None
     at_origin: dict[str, float] | None = None
+    parts: dict[tuple[str, int], Evaluator] = field(default_factory=dict)
 
 
 def prepare(
@@ -169,7 +173,40 @@ def check(worker: Worker, cells: Integers, span: range | None) -> Checked:
 
 
 def evaluate(worker: Worker, cells: Integers, span: range | None) -> Tally:
-    grid, evaluator = worker.held.task.grid, worker.held.evaluator
+    return _evaluate(worker.held.task.grid, worker.held.evaluator, cells, span)
+
+
+def evaluate_part(
+    worker: Worker, subsets: Subsets, index: int, cells: Integers, span: range | None
+) -> Tally:
+    held: _Held = worker.held
+    if (key := (subsets.key, index)) not in held.parts:
+        splits, choice = worker.replica.objective.splits, held.evaluator.choice
+        part = {name: Dealt(deal, splits[name]) for name, deal in subsets.parts[index].items()}
+        evaluator = held.evaluator.on_part(part)
+        if subsets.costs[index] < _SMALL_PART:
+            evaluator.tune(min(held.task.grid.size, _NODES_OF_A_SMALL_PART))
+        elif choice.plan != Plan():
+            evaluator.try_to_adopt(choice.plan, choice.reason)
+        held.parts[key] = evaluator
+    return _evaluate(held.task.grid, held.parts[key], cells, span)
+
+
+def try_part(
+    worker: Worker, subsets: Subsets, index: int, cells: Integers, span: range | None
+) -> Tally:
+    """NaN where the model cannot take these batches."""
+    try:
+        return evaluate_part(worker, subsets, index, cells, span)
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        is_mean = worker.replica.objective.is_mean
+        unknown = np.full((len(cells), len(is_mean)), np.nan)
+        return Tally(unknown, unknown, is_mean)
+
+
+def _evaluate(grid: Grid, evaluator: Evaluator, cells: Integers, span: range | None) -> Tally:
     step, tallies = max(_BLOCK, evaluator.choice.plan.points), []
     for start in range(0, len(cells), step):
         with _located(grid, block := cells[start : start + step]):

@@ -53,6 +53,8 @@ class Launcher:
         from landscape_service.workers.transfer import SentObjective
 
         workers, home = self.execution.workers, None
+        # Before connecting: a second node on this machine then unpacks a submitted folder afresh.
+        code = CodeBundle.of(self.folder)
         if self.embedded:
             shared += sizing.model_bytes(objective)
             workers, cpus, gpus = sizing.local_workers(self.execution, objective, shared)
@@ -65,7 +67,7 @@ class Launcher:
             shape = self._shape_on_cluster(sizing.process_bytes(objective))
             share = 1 / max(1, *map(shape.fitting, resources.present_nodes()))
         settings = Settings(math.ceil(shape.cpus), shape.gpus > 0, shape.gpus or share, home)
-        sent = SentObjective.of(objective, CodeBundle.of(self.folder))
+        sent = SentObjective.of(objective, code)
         return RayPool(sent, shape, settings, workers, self.execution.node_timeout)
 
     def _shape_on_cluster(self, memory: int) -> "Shape":

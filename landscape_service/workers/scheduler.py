@@ -38,6 +38,9 @@ class Speed:
     seconds_per_point: float = math.nan
     points_per_call: int = 1
 
+    def scaled(self, factor: float) -> "Speed":
+        return Speed(self.seconds_per_point * factor, self.points_per_call)
+
 
 @dataclass(eq=False)
 class Computation:

@@ -5,17 +5,17 @@ Any window can be computed by itself, so nothing here is the size of the grid.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.ndimage import maximum_filter, minimum_filter
 
-from landscape_service.core.grid import Floats, Grid, Integers, Mask, levels
+from landscape_service.core.grid import Floats, Grid, Integers, Mask, level_with, levels
+from landscape_service.sweeps.refine.scale import Scale, scales_for
 from landscape_service.sweeps.refine.stencil import Stencil, interpolated, largest_around
+from landscape_service.sweeps.refine.strictness import Strictness
 
 STARTING_NODES = 65
-FLOOR = 1e-6
-"""Errors are relative to max(|true|, FLOOR x the starting grid's median size)."""
 
 # Beside a cliff or a crease, the error that remains can be twice the miss that was seen.
 _SAFETY = 2.0
@@ -23,23 +23,6 @@ _NEIGHBOUR_SHARE = 0.5
 _WINDOW_POINTS = 1 << 20
 
 Window = tuple[slice, slice]
-
-
-@dataclass(frozen=True)
-class _Scale:
-    """What is interpolated: the values, or where it predicts better, their signed logarithm."""
-
-    floor: float
-    logarithmic: bool
-
-    def encode(self, values: Floats) -> Floats:
-        return np.arcsinh(values / self.floor) if self.logarithmic else values
-
-    def decode(self, encoded: Floats) -> Floats:
-        return np.sinh(encoded) * self.floor if self.logarithmic else encoded
-
-    def relative(self, error: Floats, encoded: Floats) -> Floats:
-        return error if self.logarithmic else error / np.fmax(np.abs(encoded), self.floor)
 
 
 @dataclass(frozen=True)
@@ -53,15 +36,10 @@ class _Field:
 
 
 class Fit:
-    def __init__(self, grid: Grid, shares: Sequence[int] = (), finer_start: int = 0) -> None:
+    def __init__(self, grid: Grid, shares: Sequence[int] = ()) -> None:
         """`shares` are the metrics that cannot leave the range from 0 to 1."""
         self.grid, self._shares = grid, shares
-        every = list(levels(grid.shape))
-        least = [min(length, STARTING_NODES) for length in grid.shape]
-        base = next(
-            i for i, nodes in enumerate(every) if all(map(np.greater_equal, map(len, nodes), least))
-        )
-        base = min(base + finer_start, len(every) - 1)
+        every, base = list(levels(grid.shape)), level_with(grid.shape, STARTING_NODES)
         self._starting = every[: base + 1]
         # Level 0 is coarser than the starting grid, so that the start has misses to learn from.
         self._nodes = [every[max(base - 1, 0)], *every[base:]]
@@ -70,9 +48,7 @@ class Fit:
             for coarse, fine in zip(self._nodes, self._nodes[1:], strict=False)
         ]
         self._measured: list[tuple[Integers, Integers, Floats]] = []
-        self._scales: list[_Scale] = []
-        self.cells = np.empty(0, dtype=np.int64)
-        """Those that take part in the fit."""
+        self._scales: list[Scale] = []
         self.largest_doubt = 0.0
         """The likely relative error at the worst finite point, as of `doubtful_cells`."""
 
@@ -97,7 +73,6 @@ class Fit:
 
     def add(self, cells: Integers, values: Floats) -> None:
         """Take the next level's measurements [cells, metrics]."""
-        self.cells = np.concatenate([self.cells, cells])
         rows, columns = self.grid.indices(cells)
         if self._measured:
             self._append(rows, columns, values)
@@ -116,45 +91,38 @@ class Fit:
         self._measured.append((*positions, values[order]))
 
     @np.errstate(all="ignore")
-    def _better_scale(self, metric: int, values: Floats) -> _Scale:
-        if metric in self._shares:  # Near zero, a share's relative error would say nothing.
-            return _Scale(1.0, False)
-        finite = values[np.isfinite(values)]
-        sizes = np.abs(finite[finite != 0])
-        plain = _Scale(FLOOR * float(np.median(sizes)) if len(sizes) else FLOOR, False)
-        if not (len(finite) and finite.min() > 0):
-            return plain
-
-        def typical_miss(scale: _Scale) -> float:
+    def _better_scale(self, metric: int, values: Floats) -> Scale:
+        def typical_miss(scale: Scale) -> float:
             whole = slice(0, len(self._nodes[1][0])), slice(0, len(self._nodes[1][1]))
             field = self._field(1, whole, metric, scale)
             return float(
                 np.nanmean(np.sqrt(np.minimum(scale.relative(field.miss, field.values), 1)))
             )
 
-        return min(plain, replace(plain, logarithmic=True), key=typical_miss)
+        return min(scales_for(values, metric in self._shares), key=typical_miss)
 
     @np.errstate(all="ignore")
     def doubtful_cells(
-        self, losses: Sequence[int], tolerance: float, suspects: Integers
+        self, losses: Sequence[int], tolerance: float, strict: Strictness
     ) -> Integers:
-        """What the next level must measure. `suspects` are cells whose surroundings it must."""
+        """What the next level must measure."""
         down, across = self._nodes[self.level]
         marked = [
             np.searchsorted(n, i)
-            for n, i in zip((down, across), self.grid.indices(suspects), strict=True)
+            for n, i in zip((down, across), self.grid.indices(strict.suspects), strict=True)
         ]
         found, self.largest_doubt = [], 0.0
         for window in _windows(len(down), len(across)):
             rows, columns = (np.arange(span.start, span.stop) for span in window)
-            wanted = np.zeros((len(rows), len(columns)), dtype=bool)
+            steps = strict.at(down[rows, None], across[columns])
+            wanted = np.full((len(rows), len(columns)), steps >= self.level)
             for row, column in zip(*marked, strict=True):
                 wanted[np.ix_(abs(rows - row) <= 3, abs(columns - column) <= 3)] = True
             for metric in losses:
                 scale = self._scales[metric]
                 field = self._field(self.level, window, metric, scale)
                 doubt = scale.relative(field.doubt, field.values)
-                wanted |= np.isinf(field.doubt) | (doubt > tolerance / _SAFETY)
+                wanted |= np.isinf(field.doubt) | (doubt > tolerance / _SAFETY / 2.0**steps)
                 self.largest_doubt = doubt.max(where=np.isfinite(doubt), initial=self.largest_doubt)
             at_rows, at_columns = np.nonzero(wanted & ~field.known)
             found.append(self.grid.cells(down[rows[at_rows]], across[columns[at_columns]]))
@@ -166,7 +134,7 @@ class Fit:
         values = scale.decode(self._field(self.last_level, window, metric, scale).values)
         return values.clip(0, 1) if metric in self._shares else values
 
-    def _field(self, level: int, window: Window, metric: int, scale: _Scale) -> _Field:
+    def _field(self, level: int, window: Window, metric: int, scale: Scale) -> _Field:
         if level:
             (down, rows), (across, columns) = map(Stencil.window, self._stencils[level - 1], window)
             field = _predicted(self._field(level - 1, (rows, columns), metric, scale), down, across)

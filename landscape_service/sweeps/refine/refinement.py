@@ -1,19 +1,21 @@
 """Refines a fit until it passes an audit on points that took no part in it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from landscape_service.core.grid import Floats, Grid, Integers
+from landscape_service.core.grid import Floats, Grid, Integers, level_with, levels
 from landscape_service.sweeps.refine.fit import STARTING_NODES, Fit
+from landscape_service.sweeps.refine.sampler import EXACT_NODES, Sampler, Source, least_subsets
+from landscape_service.sweeps.refine.strictness import Strictness
 
-AUDIT_POINTS = 400
-
-Measure = Callable[[Integers, str], Floats]
-"""From cells, and a few words on the stage, to their values [cells, metrics]."""
+_EVEN_AUDIT_POINTS = {False: 400, True: 120}  # With subsets, the audit is much of the cost.
+_AUDIT_POINTS_NEAR_MINIMA = 40
+_NEAR = 0.08  # Of each axis.
 
 
 @dataclass(frozen=True)
@@ -35,43 +37,61 @@ class Refined:
         }
 
 
-def least_refined_points(grid: Grid) -> int:
-    return min(grid.size, math.prod(min(n, STARTING_NODES) for n in grid.shape) + AUDIT_POINTS)
+def audit_points(subsets: int) -> int:
+    return _EVEN_AUDIT_POINTS[subsets > 1] + _AUDIT_POINTS_NEAR_MINIMA
 
 
-def refine(
-    grid: Grid, losses: Sequence[int], shares: Sequence[int], tolerance: float, measure: Measure
-) -> Refined:
+def least_passes(grid: Grid, costs: Sequence[float] = (1.0,)) -> float:
+    """What a smooth surface takes. `costs` are those of each subset, given the one before."""
+    first, last = level_with(grid.shape, EXACT_NODES), level_with(grid.shape, STARTING_NODES)
+    counts = [math.prod(map(len, nodes)) for nodes in islice(levels(grid.shape), first, last + 1)]
+    subsets = least_subsets(len(costs), np.arange(len(counts)), last - first)
+    passes = float(np.diff(counts, prepend=0) @ np.cumsum(costs)[subsets])
+    points = audit_points(len(costs))
+    return grid.size if grid.size - passes <= 2 * points else passes + points
+
+
+def refine(grid: Grid, source: Source, tolerance: float) -> Refined:
     """Which cells are asked for depends only on their values, so a rerun asks for the same."""
-    suspects = audited = np.empty(0, dtype=np.int64)
-    attempt = 0
+    strict, audited, audits = Strictness(grid), np.empty(0, dtype=np.int64), 0
+    whole, points = len(source.sizes) - 1, audit_points(len(source.sizes))
     while True:
-        # Each retry is stricter, and from the second on starts finer, so the last measures all.
-        fit = Fit(grid, shares, finer_start=max(attempt - 1, 0))
+        fit, sampler = Fit(grid, source.shares), Sampler(grid, source, tolerance, strict)
         cells = fit.starting_cells()
-        fit.add(cells, measure(cells, f"level 1 of {fit.last_level}"))
+        fit.add(cells, values := sampler(cells, f"level 1 of {fit.last_level}"))
+        minima = cells[np.nan_to_num(values[:, source.losses], nan=np.inf).argmin(0)]
         while fit.level <= fit.last_level:
-            cells = fit.doubtful_cells(losses, tolerance / 2**attempt, suspects)
+            cells = fit.doubtful_cells(source.losses, tolerance, strict)
             stage = f"level {fit.level} of {fit.last_level}, error up to {fit.largest_doubt:.2%}"
-            fit.add(cells, measure(cells, stage))
-        used = np.union1d(fit.cells, audited)
-        if grid.size - len(used) <= max(2 * AUDIT_POINTS, grid.size // 100):
+            fit.add(cells, sampler(cells, stage))
+        used = np.union1d(sampler.exact, audited)
+        if grid.size - len(used) <= max(2 * points, grid.size // 100):
             rest = np.setdiff1d(grid.cells(*np.ix_(*map(np.arange, grid.shape))), used)
-            return Refined(fit, measure(rest, "the remaining points")[:0], attempt)
-        cells = _fresh_cells(grid, used, attempt)
-        errors = _errors(fit, cells, measure(cells, "audit"))
-        failed = cells[(errors[:, losses] > tolerance).any(1)]
-        if not len(failed):
-            return Refined(fit, errors, attempt + 1)
-        suspects, audited = np.union1d(suspects, failed), np.union1d(audited, cells)
-        attempt += 1
+            return Refined(fit, source.measure(rest, whole, "the remaining points")[:0], audits)
+        cells = _audit_cells(grid, used, minima, points, np.random.default_rng(audits))
+        errors, audits = _errors(fit, cells, source.measure(cells, whole, "audit")), audits + 1
+        worst = errors[:, source.losses].max(1)
+        if not (failed := worst > tolerance).any():
+            return Refined(fit, errors, audits)
+        strict.tighten(cells[failed], worst[failed].clip(max=1) / tolerance)
+        audited = np.union1d(audited, cells)
 
 
-def _fresh_cells(grid: Grid, used: Integers, attempt: int) -> Integers:
-    generator = np.random.default_rng(attempt)
-    cells = np.empty(0, dtype=np.int64)
-    while len(cells) < AUDIT_POINTS:
-        draws = generator.integers(grid.shape, size=(AUDIT_POINTS - len(cells), 2))
+def _audit_cells(
+    grid: Grid, used: Integers, minima: Integers, points: int, generator: np.random.Generator
+) -> Integers:
+    """Fresh ones: most from anywhere, and the rest from near the minima, where errors gather."""
+    cells, spread = used[:0], _NEAR * np.array(grid.shape)
+    centres = np.stack(grid.indices(minima), axis=1)
+    while missing := points - len(cells):
+        if missing > _AUDIT_POINTS_NEAR_MINIMA:
+            draws = generator.integers(grid.shape, size=(missing - _AUDIT_POINTS_NEAR_MINIMA, 2))
+        else:
+            draws = np.rint(generator.normal(generator.choice(centres, missing), spread)).astype(
+                int
+            )
+            draws = draws[((draws >= 0) & (draws < grid.shape)).all(1)]
+            spread = np.minimum(1.1 * spread, grid.shape)  # All that is near may be measured.
         drawn = grid.cells(*draws.T)
         cells = np.union1d(cells, drawn[used[np.searchsorted(used, drawn) % len(used)] != drawn])
     return cells

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.interpolate import make_interp_spline
 from scipy.sparse import csr_array
 
-from landscape_service.core.grid import Integers
+from landscape_service.core.grid import Floats, Integers, Mask
 
 _BITS = np.array([1, 2, 4])
 
@@ -27,8 +27,7 @@ class Stencil:
     @classmethod
     def between(cls, coarse: Integers, fine: Integers) -> "Stencil":
         left, right = np.searchsorted(coarse, fine, "right") - 1, np.searchsorted(coarse, fine)
-        width = min(4, len(coarse))
-        columns = np.clip(left - 1, 0, len(coarse) - width)[:, None] + np.arange(width)
+        width = (columns := _sources(left, len(coarse))).shape[1]
         # Gaps differ by one at most, so there are only a few patterns.
         offsets = coarse[columns] - fine[:, None]
         gaps = np.diff(offsets)
@@ -43,6 +42,13 @@ class Stencil:
         matrix.eliminate_zeros()
         return cls(matrix, left, right)
 
+    def around(self, places: Integers) -> tuple[Integers, Floats, Mask]:
+        """For some fine nodes: coarse ones, their weights, and which of them are adjacent."""
+        left, right = self.left[places, None], self.right[places, None]
+        coarse = _sources(left[:, 0], self.weights.shape[1])
+        weights = self.weights[places[:, None], coarse].toarray()
+        return coarse, weights, (coarse == left) | (coarse == right)
+
     def window(self, span: slice) -> tuple["Stencil", slice]:
         """The stencil of some fine nodes, and the coarse nodes that it needs, with a margin."""
         start = max(int(self.left[span.start]) - 3, 0)
@@ -51,6 +57,12 @@ class Stencil:
             self.weights[span, needed], self.left[span] - start, self.right[span] - start
         )
         return inside, needed
+
+
+def _sources(left: Integers, count: int) -> Integers:
+    """The four coarse nodes, of `count`, that each cubic goes through."""
+    width = min(4, count)
+    return np.asarray(np.clip(left - 1, 0, count - width)[:, None] + np.arange(width))
 
 
 def _weights_at_zero(offsets: Integers) -> NDArray[Any]:

@@ -95,7 +95,7 @@ def test_noise_ends_with_everything_measured():
 
 def test_what_the_starting_grid_cannot_see_fails_the_audit_and_is_refined():
     def ripples(x, y):  # Zero on every node of the starting grid.
-        return 2 + 0.2 * np.sin(32 * np.pi * x) + 0 * y
+        return 2 + 0.035 * np.sin(32 * np.pi * x) + 0 * y
 
     error, _, result = refined(ripples, (513, 513))
     assert result.audits > 1

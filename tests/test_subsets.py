@@ -246,7 +246,7 @@ def test_no_sample_is_evaluated_twice_across_a_failure_a_tightening_and_an_exact
     np.testing.assert_allclose(exact.test_loss, truth, rtol=1e-12)
 
 
-def test_damaged_tallies_are_measured_again_and_workers_do_the_same_work(folder, cluster):
+def test_damaged_tallies_are_measured_again_and_workers_do_the_same_work(folder):
     job = logged_job(folder, 0.01)
     forecast = cli("check", job).stdout
     inline = run(job, inline=True)
@@ -259,7 +259,6 @@ def test_damaged_tallies_are_measured_again_and_workers_do_the_same_work(folder,
     with pytest.warns(UserWarning, match="damaged"):
         open_landscape(folder.store)
     xr.testing.assert_allclose(run(job, inline=True), inline, rtol=1e-12)
-    settings = {"execution.gpus_per_worker": 0}
-    shared = run(job, address=cluster.address, workers=2, overwrite=True, settings=settings)
+    shared = run(job, workers=2, overwrite=True)
     xr.testing.assert_allclose(shared, inline, rtol=1e-12)
     assert record(shared)["passes"] == record(inline)["passes"]

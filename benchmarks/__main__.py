@@ -16,6 +16,8 @@ _OTHERS = {
     **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
     **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
     **{name: f"{name}:main" for name in ("refinement", "resources")},
+    "memory": "large:memory",
+    "llama-line": "large:line",
 }
 
 

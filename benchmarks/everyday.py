@@ -22,7 +22,7 @@ from landscape_service import (
     open_landscape,
     sweep,
 )
-from landscape_service.core.subspace import batchnorm_layers
+from landscape_service.core.tensors import batchnorm_layers
 
 _POINTS = {1: 21, 2: 25}
 _HAND_POINTS = {1: 6, 2: 4}  # Each of its points costs the same, so some of them time it.

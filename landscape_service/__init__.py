@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from landscape_service.analysis.findings import analyze as analyze
+    from landscape_service.api.directions import open_directions as open_directions
     from landscape_service.api.notebook import sweep as sweep
     from landscape_service.api.running import run as run
     from landscape_service.api.surfaces import compute_loss_surface_1d as compute_loss_surface_1d
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from landscape_service.core.errors import RunError as RunError
     from landscape_service.report.exports import export as export
     from landscape_service.report.figures import plot as plot
-    from landscape_service.store.reading import open_directions as open_directions
     from landscape_service.store.reading import open_landscape as open_landscape
 
 _HOMES = {
@@ -31,7 +31,7 @@ _HOMES = {
     "create_random_direction": "api.surfaces",
     "ensemble": "api.training",
     "export": "report.exports",
-    "open_directions": "store.reading",
+    "open_directions": "api.directions",
     "open_landscape": "store.reading",
     "plot": "report.figures",
     "run": "api.running",

@@ -59,7 +59,7 @@ def test_a_wrong_job_is_refused_with_cause_and_fix(folder, tables, message):
 def test_a_job_too_large_for_memory_is_refused_with_both_numbers(folder):
     code = "def huge():\n    return nn.ParameterList([torch.ones(1).expand(10**6, 10**6)])"
     message = folder.refusal(code=code, model={"call": "mine:huge"})
-    assert "needs 24.0 TB" in message
+    assert "needs 4.0 TB" in message
     assert "B is available" in message
 
 

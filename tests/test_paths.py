@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.flop_counter import FlopCounterMode
 
-from landscape_service.core.subspace import statistics_names
+from landscape_service.core.tensors import statistics_names
 from landscape_service.evaluate.evaluator import Evaluator
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.path import Refusal

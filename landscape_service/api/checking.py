@@ -12,10 +12,13 @@ from landscape_service.core.errors import JobError
 from landscape_service.core.execution import usable_cores
 from landscape_service.core.grid import Grid, Integers
 from landscape_service.core.space import Space
+from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.plan import Choice
+from landscape_service.job.data import fixed_data
+from landscape_service.job.drawing import DrawnSubspace
 from landscape_service.job.file import JobFile
+from landscape_service.job.loading import is_on_meta
 from landscape_service.job.schema import SweepJob
-from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.reduction import describe
 from landscape_service.objective.samples import find_samples
@@ -24,10 +27,17 @@ from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.footprint import (
+    Footprint,
+    activations_on,
+    activations_on_meta,
+    driver_bytes,
+    footprint,
+)
 from landscape_service.sweeps.subsampling import usable_subsets
-from landscape_service.sweeps.sweep import Sweep, tolerance_advice
+from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers, tolerance_advice
 from landscape_service.sweeps.task import evaluate_origin, time_points
-from landscape_service.workers.sizing import local_workers, model_bytes, process_bytes
+from landscape_service.workers.sizing import local_workers
 
 _RAY_START_SECONDS = 7.0
 _WRITE_SECONDS_PER_VALUE = 2e-8
@@ -51,20 +61,27 @@ class Forecast:
     device: str
     points_left: int
     seconds: float
-    memory: int
+    footprint: Footprint
     warnings: list[str]
 
 
-def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
-    """Without an `address`, this process stands in for one of the workers of a `run`."""
+def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footprint:
+    """Without an `address`, this process stands in for one of the workers of a `run`.
+
+    Of a model on the meta device, only the memory can be told.
+    """
     started, notes = time.perf_counter(), []
     require_ours(location := Location(file.output()))
     store = Store.find(location)
-    with loaded_with_workers(file, address, inline=not address) as (loaded, launcher):
-        sweep, evaluated = Sweep.of(loaded, store), 0
-        shared, workers = model_bytes(sweep.objective) + sweep.subspace_bytes, None
+    with loaded_with_workers(file, address, not address, needs_values=False) as (loaded, launcher):
+        if is_on_meta(loaded.model):
+            bare = loaded.objective(fixed_data(loaded.given.loaders, None, is_kept=False).splits)
+            is_drawn = is_drawn_by_workers(loaded, None, is_kept=True)
+            return footprint(loaded, bare, driver_bytes(bare), activations_on_meta(bare), is_drawn)
+        sweep, evaluated, workers = Sweep.of(loaded, store), 0, None
+        driver = driver_bytes(sweep.objective)
         if not address:
-            workers, cpus, gpus = local_workers(launcher.execution, sweep.objective, shared)
+            workers, cpus, gpus = local_workers(launcher.execution, sweep.objective)
             execution = replace(launcher.execution, cpus_per_worker=cpus, gpus_per_worker=gpus)
             launcher = replace(launcher, execution=execution)
         if store:
@@ -74,7 +91,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
             except JobError as error:
                 notes.append(str(error))
         with sweep.client(launcher) as client:
-            task = sweep.task(client)
+            task = sweep.task(subspace := sweep.recipe.build(client))
             left, objective = sweep.points_left(task.grid, evaluated), client.objective
             evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
             sweep.better(objective)
@@ -85,7 +102,9 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
             origin = client.once(evaluation.computation(evaluate_origin)).values[0]
             hardware, choice = next(iter(evaluation.verified.items()))
             cost = _cost(evaluation, choice)
+            activations = client.call(activations_on)
             parallel = workers = workers or client.scheduler.workers
+        memory = footprint(loaded, objective, driver, activations, sweep.is_drawn)
     if not (address or gpus):
         parallel = min(workers, max(1, usable_cores() // math.ceil(cpus)))
     seconds = setup + left * (cost / parallel + len(origin) * _WRITE_SECONDS_PER_VALUE)
@@ -98,7 +117,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
         task.grid,
         task.subspace.space,
         sum(tensor.numel() for tensor in objective.model.parameters()),
-        sum(int(stack[1:].ne(0).any(0).sum()) for stack in task.subspace.stacks.values()),
+        _moving_weights(subspace),
         {name: _reading(objective, name) for name in objective.splits},
         _combining(objective, objective.better | file.job.better),
         dict(zip(objective.columns, origin.tolist(), strict=True)),
@@ -108,9 +127,17 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast:
         hardware,
         left,
         seconds,
-        # The driver and the object store each hold the job once.
-        2 * (shared + tree.byte_count(objective.splits)) + (workers + 1) * process_bytes(objective),
+        memory,
         notes,
+    )
+
+
+def _moving_weights(subspace: Subspace) -> int:
+    if isinstance(subspace, DrawnSubspace):
+        return subspace.moving_weights
+    stacks = subspace.stacks.values()
+    return sum(
+        s[0].numel() if isinstance(s, tuple) else int(s[1:].ne(0).any(0).sum()) for s in stacks
     )
 
 

@@ -55,7 +55,11 @@ def changes(
 
 @contextmanager
 def loaded_with_workers(
-    file: JobFile[Kind], address: str | None, inline: bool, live: "UserObjects | None" = None
+    file: JobFile[Kind],
+    address: str | None,
+    inline: bool,
+    live: "UserObjects | None" = None,
+    needs_values: bool = True,
 ) -> Iterator[tuple["LoadedJob[Kind]", Launcher]]:
     """What is wrong with the job's files is found before Ray starts."""
     folder = None if live else file.folder
@@ -67,7 +71,7 @@ def loaded_with_workers(
         # Imported here, so that torch loads while the cluster starts.
         from landscape_service.job.loading import load
 
-        with load(file, inputs, live) as loaded:
+        with load(file, inputs, live, needs_values) as loaded:
             yield loaded, workers
 
 

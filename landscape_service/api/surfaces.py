@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import require_size
-from landscape_service.core.subspace import widened
+from landscape_service.core.tensors import widened
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.replica import Replica, private_copy, replica_of

@@ -14,6 +14,7 @@ from landscape_service.report.tables import describe_estimate
 if TYPE_CHECKING:
     from landscape_service.job.file import JobFile
     from landscape_service.job.schema import SweepJob
+    from landscape_service.sweeps.footprint import Footprint
 
 
 def read_sweep(
@@ -95,10 +96,13 @@ def check(
 ) -> None:
     """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
     file = read_sweep(job, settings, output, workers)
-    from landscape_service.api.checking import forecast
+    from landscape_service.api.checking import Forecast, forecast
 
     with options.results_only():
         found = forecast(file, address)
+    if not isinstance(found, Forecast):
+        _echo([*_sizes(found), ("Note", "On the meta device, only memory can be forecast.")])
+        return
     grid, unit = found.grid, "passes" if file.job.grid.tolerance else "points"
     lines = [
         (
@@ -125,11 +129,26 @@ def check(
             f"{duration(found.seconds)} for {found.points_left:,} {unit} on {found.workers} "
             f"worker(s) {'there' if address else 'here'}",
         ),
-        ("Memory", f"about {size(found.memory)}"),
+        *_sizes(found.footprint),
         *(("Note", warning) for warning in found.warnings),
     ]
+    _echo(lines)
+
+
+def _echo(lines: list[tuple[str, str]]) -> None:
     for label, text in lines:
         click.echo(f"{label:<9}{text}")
+
+
+def _sizes(found: "Footprint") -> list[tuple[str, str]]:
+    activations = "unknown" if found.activations is None else size(found.activations)
+    parts = f"weights {size(found.weights)} and activations {activations}, on its GPU if it has one"
+    return [
+        ("Driver", f"about {size(found.driver)} of memory"),
+        ("Worker", f"about {size(found.worker)} each: {parts}"),
+        ("Node", f"about {size(found.node)} that its workers share, in memory or temporary files"),
+        ("Store", f"up to {size(found.store)}"),
+    ]
 
 
 @click.command()

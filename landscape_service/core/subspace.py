@@ -1,50 +1,103 @@
 """One formula for every slice, plane and curve: weights = origin + coefficients @ directions."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from landscape_service.core.grid import Floats
+from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.space import Space
-from landscape_service.torch_internals import BatchNorm
+from landscape_service.core.tensors import Blocks, overlapped, row_blocks, widened
+
+_BLOCK_ENTRIES = {"cpu": 1 << 17, "cuda": 1 << 24}
+
+Stack = Tensor | tuple[Tensor, ...]
+"""A tensor's origin, then its part of each direction. A tuple is read from where its terms lie."""
 
 
 @dataclass(frozen=True)
 class Subspace:
-    stacks: Mapping[str, Tensor]
-    """For each tensor of the model that moves: its origin, then its part of each direction."""
+    stacks: Mapping[str, Stack]
+    """For each tensor of the model that moves."""
     space: Space
     logarithmic: frozenset[str] = frozenset()
     """Stacks that hold the logarithm of their tensor."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    """Where weights are formed."""
 
     @property
     def directions(self) -> int:
         return len(next(iter(self.stacks.values()))) - 1
 
-    def to(self, device: torch.device) -> "Subspace":
-        return replace(self, stacks={name: s.to(device) for name, s in self.stacks.items()})
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(next(iter(self.stacks.values())), tuple)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {stack[-1].dtype for stack in self.stacks.values()}
+
+    def to(self, device: torch.device, room: float = math.inf) -> "Subspace":
+        """The stacks go to a GPU if they take no more than `room` bytes there."""
+        if device == self.device:
+            return self
+        if stack_bytes(self.stacks) > room:
+            return replace(
+                self, stacks={n: tuple(s) for n, s in self.stacks.items()}, device=device
+            )
+        return replace(
+            self, stacks={n: as_tensor(s, device) for n, s in self.stacks.items()}, device=device
+        )
 
     def rows(self, points: Floats) -> Tensor:
         """Each point's coefficients, led by the origin's 1, beside the stacks."""
         coefficients = self.space.coefficients(points, self.directions)
-        is_wide = any(stack.dtype != torch.float32 for stack in self.stacks.values())
+        is_wide = self.dtypes != {torch.float32}
         rows = np.empty((len(points), self.directions + 1), np.float64 if is_wide else np.float32)
         rows[:, 0] = 1
         for column in range(self.directions):
             rows[:, column + 1] = coefficients[:, column]
-        return torch.from_numpy(rows).to(next(iter(self.stacks.values())).device)
+        return torch.from_numpy(rows).to(self.device)
 
     def weight(self, name: str, row: Tensor) -> Tensor:
-        mixed = affine(row, self.stacks[name])
+        mixed = affine(row, as_tensor(self.stacks[name], self.device))
         return mixed.exp() if name in self.logarithmic else mixed
 
-    def weights(self, row: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, so that they never take the memory of a second model."""
-        return ((name, self.weight(name, row)) for name in self.stacks)
+    def blocks(self, name: str, row: Tensor) -> Blocks:
+        """A streamed tensor is formed a little at a time, so that it needs no memory of its own."""
+        if isinstance(stack := self.stacks[name], Tensor) or name in self.logarithmic:
+            yield ..., self.weight(name, row)
+            return
+        coefficients = row[1:].to(stack[-1].dtype)
+        for rows in row_blocks(stack[0], _BLOCK_ENTRIES[self.device.type]):
+            start, *steps = overlapped([term[rows] for term in stack], self.device)
+            block = torch.addcmul(start, steps[0], coefficients[0])
+            for step, coefficient in zip(steps[1:], coefficients[1:], strict=True):
+                block.addcmul_(step, coefficient)
+            yield rows, block
+
+    def weights(self, row: Tensor) -> Iterator[tuple[str, Blocks]]:
+        return ((name, self.blocks(name, row)) for name in self.stacks)
+
+
+def stack_bytes(stacks: Mapping[str, Stack]) -> int:
+    return sum(len(s) * s[-1].numel() * max(s[-1].element_size(), 4) for s in stacks.values())
+
+
+def as_tensor(stack: Stack, device: torch.device | None = None) -> Tensor:
+    if isinstance(stack, Tensor):
+        return stack.to(device)
+    return torch.stack([widened(term.to(device)) for term in stack])
+
+
+def compact(stacks: Mapping[str, Stack]) -> dict[str, Stack]:
+    """As tensors, unless they are large."""
+    form = tuple if stack_bytes(stacks) > LARGE_BYTES else as_tensor
+    return {name: form(stack) for name, stack in stacks.items()}
 
 
 def affine(row: Tensor, stack: Tensor) -> Tensor:
@@ -54,59 +107,3 @@ def affine(row: Tensor, stack: Tensor) -> Tensor:
         # TF32 has ten bits, which would round small steps away.
         return (row.reshape(-1, *[1] * (stack.ndim - 1)) * stack).sum(0)
     return (row @ stack.reshape(len(stack), -1)).reshape(stack.shape[1:])
-
-
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers. A tied tensor appears once, under its first name."""
-    return dict(model.named_parameters()) | dict(model.named_buffers())
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Half precision as float32, in which a small step is not rounded away."""
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
-
-
-def kind_of(module: nn.Module) -> str:
-    """The name of its class, or of the one that it was scripted from."""
-    return (
-        module.original_name
-        if isinstance(module, torch.jit.ScriptModule)
-        else type(module).__name__
-    )
-
-
-def batchnorm_layers(model: nn.Module) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if (
-            isinstance(module, BatchNorm)
-            or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in kind_of(module))
-        )
-        and getattr(module, "running_mean", None) is not None
-        and getattr(module, "track_running_stats", True)
-    }
-
-
-def statistics_names(model: nn.Module) -> list[str]:
-    return [
-        f"{layer}.{statistic}".removeprefix(".")
-        for layer in batchnorm_layers(model)
-        for statistic in ("running_mean", "running_var")
-    ]
-
-
-def as_vector(tensor: Tensor) -> Tensor:
-    """Flat and real."""
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-
-
-def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of joining `as_vector` of each tensor."""
-    parts = vector.split([as_vector(tensor).numel() for tensor in like.values()])
-    return {
-        name: (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part)
-        .reshape(tensor.shape)
-        .to(tensor.dtype)
-        for (name, tensor), part in zip(like.items(), parts, strict=True)
-    }

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from landscape_service.console.units import duration
+from landscape_service.core.subspace import stack_bytes
 from landscape_service.evaluate.candidates import Candidates
 from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.path import EvaluationPath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.survey import survey
-from landscape_service.objective import tree
 
 SHARE_OF_RUN = 0.05
 _LEAST_RUN_SECONDS = 0.5
@@ -44,7 +44,8 @@ def choose(
             Plan(), "the job is too small to repay planning", reference
         ), candidates.reference
     search = _Search(candidates, points, started, run)
-    if start := next(filter(search.attempt, search.guesses()), None):
+    start = next(filter(search.attempt, search.guesses()), None)
+    if start and not candidates.replica.objective.half_weights:
         search.climb(start)
     return search.winner(reference, verified)
 
@@ -65,19 +66,20 @@ class _Search:
         self._survey = survey(candidates.replica, next(iter(candidates.head().values()))[0])
         tracing = candidates.forms * self._survey.operations * _SECONDS_TO_TRACE
         self._repays_tracing = tracing < run / 3
-        objective = candidates.replica.objective
+        objective, subspace = candidates.replica.objective, candidates.subspace
         self._may_regroup = self._survey.is_by_sample and not (
             objective.inferred.random or objective.state == "carry"
         )
-        self._weight_bytes = tree.byte_count(candidates.subspace.stacks) // (
-            candidates.subspace.directions + 1
-        )
+        self._weight_bytes = stack_bytes(subspace.stacks) // (subspace.directions + 1)
         self._costs: dict[Plan, float] = {}
         self._refused: dict[Plan, str] = {}
         self._trial_seconds = math.inf
 
     def guesses(self) -> Iterator[Plan]:
         """A plan whose activations fit the cache, then plainer ones for models that defeat it."""
+        if self._candidates.replica.objective.half_weights:  # Any other would round differently.
+            yield Plan(standing=True)
+            return
         found, is_cpu = self._survey, self._device == "cpu"
         # Each slice reads all the weights, so large weights call for large slices.
         fitting = max(_WORKING_BYTES[self._device], self._weight_bytes) / found.bytes_per_sample
@@ -95,7 +97,7 @@ class _Search:
             channels_last=found.convolutional,
             linear=True,
             fused=is_cpu and self._candidates.forms <= _MOST_FUSED_FORMS,
-            cuda_graph=not is_cpu,
+            cuda_graph=not (is_cpu or self._candidates.subspace.is_streamed),
         )
         simpler = replace(plan, points=1, samples=self._samples(fitting), cuda_graph=False)
         if self._repays_tracing:
@@ -117,7 +119,10 @@ class _Search:
         return samples if self._may_regroup and not is_the_same else None
 
     def _allowed(self, points: int) -> int:
-        if self._candidates.replica.objective.batchnorm_split:
+        if (
+            self._candidates.replica.objective.batchnorm_split
+            or self._candidates.subspace.is_streamed
+        ):
             return 1
         room = _power_of_two(64 * _WORKING_BYTES[self._device] / self._weight_bytes)
         return max(1, min(points, room, _MOST_POINTS, _power_of_two(self._points)))

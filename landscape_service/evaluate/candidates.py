@@ -53,7 +53,8 @@ class Candidates:
         self.reference = ReferencePath(replica, subspace, self.splits)
         self.batch_size = max(tree.rows(batches[0]) for batches in self.splits.values())
         self.tolerance = rounding(
-            replica.objective.precision, next(iter(subspace.stacks.values())).dtype
+            replica.objective.half_weights or replica.objective.precision,
+            next(iter(subspace.stacks.values()))[-1].dtype,
         )
         self.points: float = math.inf
         """Of the run, which has to repay the trials."""

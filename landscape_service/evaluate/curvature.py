@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from landscape_service.core.errors import JobError, blame, listed
 from landscape_service.core.grid import Floats
-from landscape_service.core.subspace import as_vector, from_vector
 from landscape_service.core.tally import Tally
+from landscape_service.core.tensors import as_vector, from_vector
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective.samples import joined
 from landscape_service.objective.seeding import seed_all

@@ -25,8 +25,6 @@ from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refus
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.verify import Expectation
-from landscape_service.objective import tree
-from landscape_service.objective.memory import require_memory
 
 
 class PointError(Exception):
@@ -58,9 +56,7 @@ class Evaluator:
         part: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
-        if replica.device.type != "cpu" and not part:
-            require_memory(tree.byte_count(subspace.stacks), replica.device, "A worker")
-        self._replica, self._subspace = replica, subspace.to(replica.device)
+        self._replica, self._subspace = replica, subspace.to(replica.device, 2 * replica.budget())
         self._probes, self._is_mean = self._subspace.rows(probes), replica.objective.is_mean
         self._candidates = Candidates(replica, self._subspace, self._probes, part)
         self.on_part = partial(Evaluator, replica, self._subspace, probes)

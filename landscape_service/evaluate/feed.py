@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from landscape_service.core.tensors import overlapped
 from landscape_service.objective import tree
 from landscape_service.objective.batches import on_device
 from landscape_service.objective.objective import Batch, Inferred
@@ -53,16 +54,10 @@ class Feed(Sequence[Batch]):
 
     def _overlapped(self, batch: Any) -> Any:
         """The kernels of the previous batch are queued by now, and run during this copy."""
-        computing, copying = torch.cuda.current_stream(), torch.cuda.Stream()
         tensors, build = tree.flatten(batch)
-        for index, tensor in enumerate(tensors):
-            if not tensor.is_cuda and index not in self._inferred.on_host:
-                with torch.cuda.stream(copying):
-                    tensors[index] = tensor.pin_memory().to(self._device, non_blocking=True)
-                tensors[index].record_stream(computing)
-        computing.synchronize()  # The host would otherwise queue the whole split.
-        computing.wait_stream(copying)
-        return build(tensors)
+        sent = [i for i in range(len(tensors)) if i not in self._inferred.on_host]
+        moved = dict(zip(sent, overlapped([tensors[i] for i in sent], self._device), strict=True))
+        return build([moved.get(index, tensor) for index, tensor in enumerate(tensors)])
 
 
 def batch_count(splits: Mapping[str, Sized]) -> int:

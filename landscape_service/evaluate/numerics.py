@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from landscape_service.objective.objective import Objective, Precision
+from landscape_service.objective.objective import HALVES, Objective, Precision
 from landscape_service.objective.seeding import seeded
 
 _MATMUL = {"tf32": "high", "bf16": "medium"}
-_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @contextmanager
@@ -48,14 +47,14 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    if precision not in _HALVES:
+    if precision not in HALVES:
         return nullcontext()
     # The cache would serve one point's weights to the next.
-    return torch.autocast(device.type, _HALVES[precision], cache_enabled=False)
+    return torch.autocast(device.type, HALVES[precision], cache_enabled=False)
 
 
 def rounding(precision: Precision, dtype: torch.dtype) -> float:
     """How far two right evaluations of one output may differ, relative to its scale."""
     if dtype in (torch.float64, torch.complex128):
         return 1e-10
-    return {"float32": 5e-5, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}[precision]
+    return {"tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}.get(precision, 5e-5)

@@ -10,24 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from landscape_service.core.subspace import (
+from landscape_service.core.tensors import (
+    Blocks,
     batchnorm_layers,
     named_tensors,
     statistics_names,
     widened,
+    write,
 )
 from landscape_service.evaluate.device import current
 from landscape_service.evaluate.feed import Feed, Room, Splits
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import tree
 from landscape_service.objective.inference import infer
-from landscape_service.objective.memory import free_memory, require_memory, weight_bytes
+from landscape_service.objective.memory import free_memory, require_memory
 from landscape_service.objective.objective import Batch, Inferred, Objective
 from landscape_service.objective.seeding import seed_all
 from landscape_service.objective.snapshot import Snapshot, Watch, working_copy
 from landscape_service.torch_internals import version
 
-Weights = Iterable[tuple[str, Tensor]]
+Weights = Iterable[tuple[str, Tensor | Blocks]]
 
 
 class Replica:
@@ -45,6 +47,10 @@ class Replica:
         self.on_load: Callable[[], None] = lambda: None
         self.loads = 0
         """How often the model has been restored, which undoes whatever a fast path set up."""
+
+    def original(self, name: str) -> Tensor:
+        """As it was handed over."""
+        return self.originals[id(self.tensors[name])]
 
     def budget(self) -> float:
         """A third each for the data, for cached values, and for activations."""
@@ -78,7 +84,7 @@ class Replica:
         """What a user's script does before it evaluates."""
         self.restore()
         for name, value in weights:
-            self.tensors[name].data.copy_(value)
+            write(self.tensors[name], value)
         for module in self.objective.modules:
             module.to(self.device)
             module.train()  # Some models drop what they have cached when they start to train.
@@ -149,7 +155,7 @@ def replica_of(
     objective: Objective, device: torch.device, memory_share: float = 1.0
 ) -> Iterator[Replica]:
     """Afterwards the model, the generators and torch's settings are as they were."""
-    require_memory(weight_bytes(named_tensors(objective.model).values()), device, "A worker")
+    require_memory(objective.working_bytes, device, "A worker's copy of the weights")
     others = (
         [objective.on_gpu, *map(_captured, objective.scoring.functions)]
         if device.type != "cpu"
@@ -159,6 +165,6 @@ def replica_of(
         torch.inference_mode(False),
         current(device),
         numerics(objective),
-        working_copy([*objective.modules, *others], device) as original,
+        working_copy([*objective.modules, *others], device, objective.widens) as original,
     ):
         yield Replica(objective, device, original, memory_share)

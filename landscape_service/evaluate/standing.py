@@ -1,11 +1,12 @@
 """Moves a model from point to point without restoring all of it, where that comes to the same."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import Blocks, row_blocks, write
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.objective.snapshot import Snapshot, equal
@@ -25,7 +26,7 @@ class StandingWeights:
         if not (
             all(id(tensor) in replica.originals for tensor in still)
             and all(map(self._is_original, still))
-            and all(equal(replica.tensors[name], w) for name, w in subspace.weights(row))
+            and all(_holds(replica.tensors[name], w) for name, w in subspace.weights(row))
         ):
             raise Refusal("the model derives tensors from its weights outside its forward pass")
         self._small = [tensor.data for tensor in still if tensor.numel() <= _SMALL]
@@ -36,12 +37,16 @@ class StandingWeights:
         self._products = {
             name: (stack.reshape(len(stack), -1).T, self._memory[name].view(-1))
             for name, stack in subspace.stacks.items()
-            if self._memory[name].is_contiguous() and name not in subspace.logarithmic
+            if isinstance(stack, Tensor)
+            and stack.dtype == self._memory[name].dtype
+            and self._memory[name].is_contiguous()
+            and name not in subspace.logarithmic
         }
-        self._dtypes = {stack.dtype for stack in subspace.stacks.values()}
+        self._dtypes = subspace.dtypes
 
     def _is_original(self, tensor: Tensor) -> bool:
-        return equal(tensor, self._replica.originals[id(tensor)].to(tensor))
+        original = self._replica.originals[id(tensor)]
+        return _holds(tensor, ((rows, original[rows]) for rows in row_blocks(original)))
 
     def reset(self) -> None:
         """Undo what forward passes did: what they cached or counted belongs to the last point."""
@@ -65,15 +70,19 @@ class StandingWeights:
                 matrix, flat = self._products[name]
                 torch.mv(matrix, rows[matrix.dtype], out=flat)
             else:
-                self._memory[name].copy_(self._subspace.weight(name, row))
+                write(self._memory[name], self._subspace.blocks(name, row))
         self.write(statistics)
 
-    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
+    def write(self, values: Weights) -> None:
         for name, value in values:
-            self._replica.tensors[name].data.copy_(value)
+            write(self._replica.tensors[name], value)
 
     def require_no_hidden_writes(self) -> None:
         """After a pass: some kernels, and `.data`, write to a tensor and leave its version."""
         self.reset()
         if not all(map(self._is_original, self._large)):
             raise Refusal("the model writes to weights that do not move")
+
+
+def _holds(tensor: Tensor, blocks: Blocks) -> bool:
+    return all(equal(tensor[rows], block.to(tensor)) for rows, block in blocks)

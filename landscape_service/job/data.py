@@ -25,6 +25,11 @@ class Loader:
     call: Callable[[], Any]
     recipe: Any = None
     """Stands in for the contents where those are random."""
+    widens: bool = True
+    """Whether half precision becomes float32."""
+
+    def draw(self, split: str) -> list[Any]:
+        return draw(self.call, split, widens=self.widens)
 
 
 @dataclass
@@ -45,12 +50,12 @@ def fixed_data(loaders: Mapping[str, Loader], store: Store | None, is_kept: bool
     """Data for a result that is not kept need not be recognised again."""
     data = Data()
     for split, loader in loaders.items():
-        batches = data.splits[split] = draw(loader.call, split)
+        batches = data.splits[split] = loader.draw(split)
         if not is_kept:
             continue
         fingerprint = digest(batches)
         try:
-            again = draw(loader.call, split)
+            again = loader.draw(split)
         except JobError:  # A spent iterator. If it was random too, a resume is refused.
             again = batches
         if again is not batches and digest(again) != fingerprint:

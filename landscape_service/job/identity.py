@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from landscape_service.core.errors import JobError
-from landscape_service.core.subspace import batchnorm_layers, named_tensors
+from landscape_service.core.tensors import batchnorm_layers, named_tensors
 from landscape_service.job.data import Data
 from landscape_service.job.schema import SweepJob, Table
 from landscape_service.job.training_schema import TrainJob
@@ -53,15 +53,22 @@ def another_job(output: object, difference: str) -> JobError:
     )
 
 
+def weights_digest(loaded: "LoadedJob[SweepJob]") -> str:
+    weights = {
+        n: t.to(loaded.dtypes.get(n, t.dtype)) for n, t in named_tensors(loaded.model).items()
+    }
+    return digest(weights, widened=not loaded.is_live)
+
+
 def sweep_identity(
     loaded: "LoadedJob[SweepJob]", objective: Objective, data: Data, space: str
 ) -> Identity:
-    job, weights = loaded.job, named_tensors(loaded.model)
+    job = loaded.job
     batchnorm = (
         [job.batchnorm, objective.batchnorm_split] if batchnorm_layers(loaded.model) else None
     )
     parts = {
-        "weights": digest({n: t.to(loaded.dtypes.get(n, t.dtype)) for n, t in weights.items()}),
+        "weights": weights_digest(loaded),
         **data.fingerprints,
         "directions (space)": space,
         "axes (grid)": digest([axis.model_dump() for axis in job.grid.axes]),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.subspace import batchnorm_layers, named_tensors, widened
+from landscape_service.core.tensors import batchnorm_layers, named_tensors, wide, widened
 from landscape_service.job.data import Loader
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile, Kind
 from landscape_service.job.identity import described
-from landscape_service.job.schema import Call, Job, LossTable
+from landscape_service.job.schema import Call, Job, LossTable, SweepJob
 from landscape_service.objective.lightning import loader_of
 from landscape_service.objective.objective import BatchKeys, Combine, Metric, Objective, Scoring
 from landscape_service.objective.samples import joined
@@ -25,7 +25,7 @@ from landscape_service.objective.seeding import seeded
 from landscape_service.objective.snapshot import working_copy
 from landscape_service.objective.user_code import inside, modules_from, resolve
 from landscape_service.spaces.selection import select
-from landscape_service.spaces.state_dicts import load_checkpoint, read_state
+from landscape_service.spaces.state_dicts import load_checkpoint, load_state, read_state
 from landscape_service.torch_internals import uncompiled
 from landscape_service.workers import module_globals
 
@@ -75,8 +75,8 @@ class LoadedJob(Generic[Kind]):
         if self.is_live:
             self.dtypes.update({n: t.dtype for n, t in named_tensors(self.model).items()})
             device = next(self.model.parameters()).device
-            self.resources.enter_context(working_copy([self.model], device))
-        self.model.load_state_dict(state, strict=False)
+            self.resources.enter_context(working_copy([self.model], device, self.job.widens))
+        load_state(self.model, state, self.job.widens)
 
     def objective(
         self, splits: Mapping[str, Sequence[Any]], batchnorm: str | None = None
@@ -100,7 +100,7 @@ class LoadedJob(Generic[Kind]):
                     'numerics.batchnorm_split, or set numerics.batchnorm = "interpolate" or '
                     '"stored".'
                 )
-        if numerics.precision != "float32" and torch.float64 in {
+        if numerics.precision not in ("float32", "native") and torch.float64 in {
             p.dtype for p in model.parameters()
         }:
             raise JobError(
@@ -118,14 +118,27 @@ class LoadedJob(Generic[Kind]):
 
 @contextmanager
 def load(
-    file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None
+    file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None, needs_values: bool = True
 ) -> Iterator[LoadedJob[Kind]]:
     with ExitStack() as resources:
         resources.callback(torch.set_default_dtype, torch.get_default_dtype())
         if live is None:
             resources.enter_context(inside(file.folder))
         given = live or _called(file.job, inputs)
+        if needs_values and is_on_meta(given.model):
+            raise JobError(
+                "The model is on the meta device, so its parameters are without values. Only "
+                "`check` takes that, to forecast memory."
+            )
+        loaders = {
+            name: replace(each, widens=file.job.widens) for name, each in given.loaders.items()
+        }
+        given = replace(given, loaders=loaders)
         yield LoadedJob(file, inputs, given, live is not None, resources)
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def metric_of(function: Callable[..., Any], combine: Combine | None) -> Metric:
@@ -135,7 +148,9 @@ def metric_of(function: Callable[..., Any], combine: Combine | None) -> Metric:
 
 def _called(job: Job, inputs: Inputs) -> UserObjects:
     model = _model(job, inputs)
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    dtype = wide(
+        next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    )
 
     def metric(table: LossTable, key: str) -> Metric:
         target, args = _named(table, key), dict(table.args)
@@ -182,14 +197,17 @@ def _model(job: Job, inputs: Inputs) -> nn.Module:
             f"model.call: {table.call} returned a {type(model).__name__}. Return a torch.nn.Module."
         )
     model = uncompiled(model)
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not nn.parameter.is_lazy(tensor):
-            tensor.data = widened(tensor.data)
+    if is_on_meta(model):
+        return model
+    if not isinstance(job, SweepJob):  # A sweep leaves that to its workers.
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not nn.parameter.is_lazy(tensor):
+                tensor.data = widened(tensor.data)
     if table.checkpoint:
-        load_checkpoint(model, inputs.path(table.checkpoint), table.checkpoint_key)
-    if any(nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
+        load_checkpoint(model, inputs.path(table.checkpoint), table.checkpoint_key, job.widens)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
         raise JobError(
-            f"model.call: {table.call} returned parameters without values (lazy, or on the meta "
-            "device). Run the model once inside the call, or give a checkpoint."
+            f"model.call: {table.call} returned lazy parameters, without values. Run the model "
+            "once inside the call, or give a checkpoint."
         )
     return model

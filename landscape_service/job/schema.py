@@ -118,8 +118,10 @@ class RandomSpace(Table):
     kind: Literal["random"] = "random"
     seed: Seed = 0
     """The same seed gives the same directions on any machine."""
-    normalize: Literal["filter", "layer", "unit"] = "filter"
-    """Scale each filter or each tensor to the norm of its weights, or each tensor to norm 1."""
+    normalize: Literal["filter", "layer", "unit", "none"] = "filter"
+    """Scale each filter or each tensor to the norm of its weights, or each tensor to norm 1. With
+    `none`, a step of 1 is noise of standard deviation 1 on every weight.
+    """
     biases: bool = False
     """Under `filter` and `layer`, also move tensors of 0 or 1 dimensions."""
 
@@ -224,8 +226,10 @@ class GridTable(Table):
 
 
 class NumericsTable(Table):
-    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
-    """Of the forward pass. Weights are always formed in float32 or float64."""
+    precision: Literal["float32", "tf32", "bfloat16", "float16", "native"] = "float32"
+    """Of the forward pass. `native` runs the model in the dtypes that it was loaded in. Weights are
+    always formed in float32 or float64.
+    """
     batchnorm: Literal["stored", "interpolate", "recompute"] | None = None
     """By default `recompute` for `checkpoints`, `pca` and `curve`, and otherwise `stored`."""
     batchnorm_split: str = "train"
@@ -285,6 +289,10 @@ class Job(Table):
     @property
     def batchnorm(self) -> str:
         return self.numerics.batchnorm or "stored"
+
+    @property
+    def widens(self) -> bool:
+        return self.numerics.precision != "native"
 
     @model_validator(mode="after")
     def _names_are_free(self) -> Self:

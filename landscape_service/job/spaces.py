@@ -14,13 +14,10 @@ from torch import Tensor
 from landscape_service.core.errors import JobError, listed, suggest
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import (
-    Subspace,
-    batchnorm_layers,
-    named_tensors,
-    statistics_names,
-)
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import batchnorm_layers, named_tensors, statistics_names, wide
 from landscape_service.job import schema
+from landscape_service.job.drawing import draw, drawing_of
 from landscape_service.job.loading import LoadedJob
 from landscape_service.objective.digests import digest
 from landscape_service.objective.memory import require_memory, weight_bytes
@@ -52,13 +49,17 @@ class Recipe:
     build: Callable[[Client], Subspace]
 
 
-def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
-    """A space made of checkpoints also loads its anchor into the model."""
+def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> Recipe:
+    """A space made of checkpoints also loads its anchor into the model.
+
+    A random one that `is_drawn` is made by the workers, and never comes to the driver.
+    """
     job, model, inputs, origin = loaded.job, loaded.model, loaded.inputs, loaded.origin()
     table, axes = job.space, len(job.grid.axes)
-    if not isinstance(table, schema.ParameterSpace):
-        vectors = 2 * (LANCZOS_VECTORS + 8) if table.kind == "hessian" else 2 * (axes + 1)
-        require_memory(weight_bytes(origin.values()) * vectors, torch.device("cpu"), "The driver")
+    if table.kind == "hessian" or (table.kind == "random" and not is_drawn):
+        vectors = 2 * (LANCZOS_VECTORS + 8) if table.kind == "hessian" else axes
+        needed, advice = weight_bytes(origin.values()) * vectors, "Move fewer with model.vary."
+        require_memory(needed, torch.device("cpu"), "Making the directions", advice)
     if (given := loaded.given.directions) is not None:
         if len(given) != axes:
             raise JobError("Give one direction for each axis. For a line, pass y=None.")
@@ -66,6 +67,9 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
         return _given(loaded, named, None)
     settings = [table.model_dump(exclude={"paths", "path", "restarts"}), list(origin)]
     match table:
+        case schema.RandomSpace() if is_drawn:
+            drawing = drawing_of(loaded)
+            return Recipe(digest(settings), lambda client: client.call(draw, drawing))
         case schema.RandomSpace(seed=seed, normalize=normalize, biases=biases):
             return Recipe(
                 digest(settings),
@@ -82,6 +86,8 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob]) -> Recipe:
                 raise JobError(
                     f"space.split: there is no split '{split}'. {suggest(split, job.data)}"
                 )
+            if not job.widens and any(wide(t.dtype) != t.dtype for t in origin.values()):
+                raise JobError('Eigenvectors need float32. Remove numerics.precision = "native".')
             if job.model.state == "carry" or (
                 job.batchnorm == "recompute" and batchnorm_layers(model)
             ):

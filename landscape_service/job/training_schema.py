@@ -129,6 +129,8 @@ class EnsembleJob(Job):
             raise ValueError(f"ensemble.split: there is no split '{self.split}'. {advice}")
         if self.metrics:
             raise ValueError("an ensemble reports its error and NLL alone. Remove [metrics]")
+        if not self.widens:
+            raise ValueError('only a sweep takes numerics.precision = "native"')
         if self.measure:
             raise ValueError("an ensemble needs the model's predictions. Remove [measure]")
         return self

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from landscape_service.core.errors import JobError, blame, scratch_space
-from landscape_service.core.subspace import widened
+from landscape_service.core.tensors import wide
 from landscape_service.objective import tree
 from landscape_service.objective.memory import free_memory
 from landscape_service.objective.seeding import seeded
@@ -21,8 +21,8 @@ _SEGMENT_BYTES = 1 << 28
 _ALIGNMENT = 64
 
 
-def iterate(source: Any, split: str) -> Iterator[Any]:
-    """The batches of what a data call returned, with arrays as tensors and no half precision."""
+def iterate(source: Any, split: str, widens: bool = True) -> Iterator[Any]:
+    """The batches of what a data call returned, with arrays as tensors."""
     unbatched = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
     one_batch = isinstance(source, tuple) and len(source) == 2 and all(map(torch.is_tensor, source))
     if (
@@ -41,7 +41,7 @@ def iterate(source: Any, split: str) -> Iterator[Any]:
                 f"data.{split} has more than {MAX_BATCHES:,} batches, which is the limit. "
                 "If it never ends, cut it with itertools.islice."
             )
-        converted = tree.mapped(_as_tensor, batch, Tensor | np.ndarray)
+        converted = tree.mapped(partial(_as_tensor, widens), batch, Tensor | np.ndarray)
         tensors = tree.tensors(converted)
         if not tensors and (isinstance(batch, str) or not tree.flatten(batch, str | np.ndarray)[0]):
             raise JobError(
@@ -52,22 +52,28 @@ def iterate(source: Any, split: str) -> Iterator[Any]:
             yield converted
 
 
-def _as_tensor(array: Any) -> Any:
+def _as_tensor(widens: bool, array: Any) -> Any:
     if isinstance(array, np.ndarray):
-        return _as_tensor(torch.from_numpy(array.copy())) if array.dtype.kind in "biufc" else array
+        return (
+            _as_tensor(widens, torch.from_numpy(array.copy()))
+            if array.dtype.kind in "biufc"
+            else array
+        )
     # Loaders may reuse their buffers, and a slice would keep its whole dataset alive.
-    copy = widened(array.detach()).to("cpu", copy=True)
+    copy = array.detach().to("cpu", wide(array.dtype) if widens else array.dtype, copy=True)
     dense = copy.contiguous() if copy.layout == torch.strided else copy
     return dense.requires_grad_(array.requires_grad)
 
 
-def draw(source: Callable[[], Any], split: str, memory: int | None = None) -> list[Any]:
+def draw(
+    source: Callable[[], Any], split: str, memory: int | None = None, widens: bool = True
+) -> list[Any]:
     """One seeded pass. Batches past `memory` bytes go to disk, and are mapped back from there."""
     room = free_memory(torch.device("cpu")) // 4 if memory is None else memory
     batches: list[Any] = []
     overflow: list[Any] = []
     with seeded(), blame(f"Reading data.{split}"):
-        for batch in iterate(source(), split):
+        for batch in iterate(source(), split, widens):
             room -= tree.byte_count(batch)
             (batches if room >= 0 else overflow).append(batch)
             if room < -_SEGMENT_BYTES:

@@ -7,25 +7,30 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from landscape_service.core.tensors import row_blocks, wide
 from landscape_service.objective import tree
 from landscape_service.objective.batches import raw_bytes
 
 
-def digest(value: Any) -> str:
-    """Of tensors and plain values in any containers. An iterator is read one item at a time."""
+def digest(value: Any, widened: bool = False) -> str:
+    """Of tensors and plain values in any containers. An iterator is read one item at a time.
+
+    With `widened`, tensors in half precision count as they would in float32.
+    """
     hasher = hashlib.sha256()
     for item in value if isinstance(value, Iterator) else [value]:
-        for piece in _pieces(item, ()):
+        for piece in _pieces(item, (), widened):
             hasher.update(piece)
     return hasher.hexdigest()
 
 
-def _pieces(value: Any, parents: tuple[int, ...]) -> Iterator[bytes | memoryview]:
+def _pieces(value: Any, parents: tuple[int, ...], widened: bool) -> Iterator[bytes | memoryview]:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Tensor):
-        yield f"{value.dtype}{list(value.shape)}".encode()
-        yield raw_bytes(value)
+        dtype, dense = wide(value.dtype) if widened else value.dtype, value.detach().to_dense()
+        yield f"{dtype}{list(value.shape)}".encode()
+        yield from (raw_bytes(dense[rows].to(dtype)) for rows in row_blocks(dense))
     elif isinstance(value, str | bytes | int | float | None):
         yield f"{value!r};".encode()
     elif id(value) not in parents:
@@ -35,5 +40,5 @@ def _pieces(value: Any, parents: tuple[int, ...]) -> Iterator[bytes | memoryview
             entries, key=lambda key: (0, key) if isinstance(key, int) else (1, str(key))
         ):
             yield f"{key}:".encode()
-            yield from _pieces(entries[key], (*parents, id(value)))
+            yield from _pieces(entries[key], (*parents, id(value)), widened)
         yield b")"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.tensors import widened
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.batch_format import BatchFormat, entries, entry, places_of
 from landscape_service.objective.batches import on_device
@@ -148,7 +149,7 @@ class _Trial:
         with torch.set_grad_enabled(self.scoring.gradients):
             outputs = (forward or self.forward)(self.objective, tree.cloned(inputs))
         self.is_random |= random_state() != before
-        return tree.mapped(Tensor.detach, outputs)
+        return tree.mapped(lambda output: widened(output.detach()), outputs)
 
     def _keys(self, split: str) -> BatchKeys:
         return self.objective.keys.get(split, BatchKeys())

@@ -10,6 +10,7 @@ from landscape_service.console.units import size
 from landscape_service.core.errors import JobError
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+ADVICE = 'Use a larger machine, or for a model in half precision set numerics.precision = "native".'
 
 
 def free_memory(device: torch.device) -> int:
@@ -22,15 +23,28 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def weight_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """In float32 at least, as they are evaluated."""
-    return sum(tensor.numel() * max(tensor.element_size(), 4) for tensor in tensors)
+def private_memory() -> int:
+    """Of this process, without the files and shared memory that it has mapped."""
+    usage = psutil.Process().memory_info()
+    return int(usage.rss - usage.shared)
 
 
-def require_memory(needed: int, device: torch.device, who: str) -> None:
+def weight_bytes(tensors: Iterable[torch.Tensor], widened: bool = True) -> int:
+    return sum(t.numel() * max(t.element_size(), 4 * widened) for t in tensors)
+
+
+def require_memory(needed: int, device: torch.device, what: str, advice: str = ADVICE) -> None:
     if needed > (free := free_memory(device)):
         raise JobError(
-            f"{who} needs {size(needed)} of memory for this job's weights and directions, and "
-            f"{size(free)} is available. Move fewer parameters with model.vary, or use a "
-            "larger machine."
+            f"{what} needs {size(needed)} of memory, and {size(free)} is available. {advice}"
+        )
+
+
+def require_holdable(tensors: Iterable[torch.Tensor]) -> None:
+    """A mapped file can be larger than any memory, and reading it through would take long."""
+    held = weight_bytes((tensor for tensor in tensors if not tensor.is_cuda), widened=False)
+    if held > (total := psutil.virtual_memory().total):
+        raise JobError(
+            f"The driver needs {size(held)} of memory for the model, and {size(total)} is "
+            "available. Use a larger machine, or load the model in half precision."
         )

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.grid import Mask
+from landscape_service.core.tensors import named_tensors
+from landscape_service.objective.memory import weight_bytes
 
-Precision = Literal["float32", "tf32", "bfloat16", "float16"]
+Precision = Literal["float32", "tf32", "bfloat16", "float16", "native"]
+HALVES: dict[Precision, torch.dtype] = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 Combine = Literal["mean", "sum", "whole"]
 State = Literal["reset", "carry"]
 Better = Literal["higher", "lower"]
@@ -124,6 +127,21 @@ class Objective:
     def modules(self) -> list[nn.Module]:
         """The model, and the losses that must follow it to its device."""
         return [self.model, *(f for f in self.scoring.functions if isinstance(f, nn.Module))]
+
+    @property
+    def widens(self) -> bool:
+        """Whether weights in half precision are evaluated in float32."""
+        return self.precision != "native"
+
+    @property
+    def working_bytes(self) -> int:
+        return weight_bytes(named_tensors(self.model).values(), self.widens)
+
+    @property
+    def half_weights(self) -> Precision | None:
+        """The half precision that the model itself runs in, if it does."""
+        dtypes = set() if self.widens else {p.dtype for p in self.model.parameters()}
+        return next((name for name, half in HALVES.items() if half in dtypes), None)
 
     @property
     def metrics(self) -> list[str]:

@@ -22,6 +22,7 @@ from landscape_service.objective.snapshot import equal
 
 _IGNORED = -100
 _MOST_BATCHES = 6
+_MOST_DISTURBED = 1 << 24  # Weights.
 _TOLERANCE = 2e-5
 _ADVICE = (
     'Say combine = "mean" (each batch weighted by its samples), "sum" or "whole" (once, on all '
@@ -262,14 +263,19 @@ def _alike(first: Floats | None, second: Floats | None) -> bool:
 
 @contextmanager
 def disturbed(model: nn.Module, noise: float) -> Iterator[None]:
-    saved = [(p, p.data) for p in model.parameters() if p.is_floating_point() and p.numel()]
-    generator = torch.Generator().manual_seed(0)
+    """Of a large model only the smaller tensors, so that it is not held twice."""
+    bound = [(p, p.data) for p in model.parameters() if p.is_floating_point() and p.numel()]
+    ordered = sorted((data for _, data in bound), key=Tensor.numel)
+    chosen = ordered[: np.searchsorted(np.cumsum([d.numel() for d in ordered]), _MOST_DISTURBED)]
+    saved, generator = [d.to("cpu", copy=True) for d in chosen], torch.Generator().manual_seed(0)
     try:
-        for parameter, data in saved:
+        for data in chosen:
             scale = noise * (float(data.abs().mean()) or 1.0)
             drawn = torch.randn(data.shape, generator=generator, device="cpu")
-            parameter.data = drawn.to(data).mul_(scale).add_(data)
+            data.add_(drawn.to(data), alpha=scale)
         yield
     finally:
-        for parameter, data in saved:
+        for data, before in zip(chosen, saved, strict=True):
+            data.copy_(before)
+        for parameter, data in bound:
             parameter.data = data

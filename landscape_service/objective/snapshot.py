@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, Dataset
 
-from landscape_service.core.subspace import widened
+from landscape_service.core.tensors import wide
 from landscape_service.torch_internals import version, versions_kept
 
 # A cache may be an object that holds objects. What lies further off is not the model's.
@@ -121,8 +121,10 @@ def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
 
 
 @contextmanager
-def working_copy(roots: Sequence[Any], device: torch.device) -> Iterator[Snapshot]:
-    """Give every tensor memory of its own on `device`, in float32 at least, and then undo it all.
+def working_copy(
+    roots: Sequence[Any], device: torch.device, widens: bool = True
+) -> Iterator[Snapshot]:
+    """Give every tensor memory of its own on `device`, and then undo it all.
 
     The modules themselves are used, since hooks and losses may refer to them and would miss a
     copy. The snapshot has the memory that they came with, which is never written.
@@ -136,19 +138,19 @@ def working_copy(roots: Sequence[Any], device: torch.device) -> Iterator[Snapsho
     with versions_kept([t for t in original.tensors if version(t) is not None]):
         try:
             for tensors in sharing.values():
-                _move_together(tensors, device)
+                _move_together(tensors, device, widens)
             yield original
         finally:
             original.restore()
 
 
-def _move_together(tensors: list[Tensor], device: torch.device) -> None:
+def _move_together(tensors: list[Tensor], device: torch.device, widens: bool) -> None:
     """Views of one piece of memory, such as a weight and its transpose, stay views of one."""
     memory = tensors[0].data
     if len(tensors) > 1:
         length = memory.untyped_storage().nbytes() // memory.element_size()
         memory = memory.as_strided((length,), (1,), 0)
-    moved = memory.to(device, widened(torch.empty(0, dtype=memory.dtype)).dtype, copy=True)
+    moved = memory.to(device, wide(memory.dtype) if widens else memory.dtype, copy=True)
     for tensor in tensors:
         if tensor.is_leaf:
             tensor.grad = None

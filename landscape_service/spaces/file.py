@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, statistics_names, widened
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import statistics_names, wide, widened
 from landscape_service.spaces.selection import Direction, cosine, stacked
 from landscape_service.spaces.state_dicts import match_state
 from landscape_service.spaces.weight_files import read_weight_file, require_file
@@ -91,7 +92,9 @@ def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str
         for name, _ in model.named_buffers()
         if name in state and not name.endswith("num_batches_tracked") and state[name].any()
     }
-    return {name: state[name].detach().to(start) for name, start in origin.items()} | buffers
+    return {
+        name: state[name].detach().to("cpu", wide(start.dtype)) for name, start in origin.items()
+    } | buffers
 
 
 def _read_li_format(path: Path, axes: int) -> list[list[Tensor]]:

@@ -10,7 +10,8 @@ from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, as_vector, from_vector
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import as_vector, from_vector
 from landscape_service.spaces.selection import Direction, stacked
 
 LANCZOS_VECTORS = 16

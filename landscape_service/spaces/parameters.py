@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, widened
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import widened
 
 _ENTRY = re.compile(r"\s*([^\[\]\s]+)\s*((?:\[\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]\s*)*)")
 

@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -11,14 +11,21 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, kind_of
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import as_vector, is_zero, kind_of, wide, widened
 from landscape_service.spaces.selection import Direction, cosine, stacked
 from landscape_service.torch_internals import ConvTranspose
 
-Normalize = Literal["filter", "layer", "unit"]
+Normalize = Literal["filter", "layer", "unit", "none"]
 
+_BLOCK_ENTRIES = 1 << 22
 _MOST_COSINE = 0.5
 _MOST_DRAWS = 200
+
+Fill = Callable[[str, Tensor], int]
+"""Writes a direction's part for the tensor of that name, and returns its noise's checksum."""
+Allocate = Callable[[Sequence[int], Direction, Fill], dict[str, Tensor]]
+"""From a direction's seed and the weights that it moves, to its filled parts."""
 
 
 def random_space(
@@ -28,14 +35,18 @@ def random_space(
     seed: int = 0,
     normalize: Normalize = "filter",
     biases: bool = False,
+    allocate: Allocate | None = None,
 ) -> Subspace:
-    directions = [random_direction(model, origin, normalize, biases, [seed, 0])]
+    def drawn(number: int) -> Direction:
+        return random_direction(model, origin, normalize, biases, [seed, number], allocate)
+
+    directions = [drawn(0)]
     facts: dict[str, Any] = {}
-    if still := [name for name, part in directions[0].items() if not part.any()]:
+    if still := [name for name, part in directions[0].items() if is_zero(part)]:
         facts["zero_weights"] = still
     if axes == 2:
         for draw in range(1, _MOST_DRAWS):
-            second = random_direction(model, origin, normalize, biases, [seed, draw])
+            second = drawn(draw)
             facts["cosine"] = cosine(directions[0], second)
             if not abs(facts["cosine"]) > _MOST_COSINE:
                 break
@@ -49,38 +60,66 @@ def random_space(
         f'Under normalize = "{normalize}", weights that are all zero stay put, and so do biases '
         'and other 1-dimensional tensors. Set biases = true or normalize = "unit", or widen vary.'
     )
-    labels = [f"random direction {n} ({normalize}-normalised)" for n in range(1, axes + 1)]
+    scale = "standard deviations" if normalize == "none" else f"{normalize}-normalised"
+    labels = [f"random direction {n} ({scale})" for n in range(1, axes + 1)]
     space = Space("random", labels, [0.0] * axes, isometric=True, facts=facts)
     return Subspace(stacked(origin, directions, cause), space)
 
 
 def random_direction(
-    model: nn.Module, origin: Direction, normalize: Normalize, biases: bool, seed: Sequence[int]
+    model: nn.Module,
+    origin: Direction,
+    normalize: Normalize,
+    biases: bool,
+    seed: Sequence[int],
+    allocate: Allocate | None = None,
 ) -> dict[str, Tensor]:
-    if normalize not in ("filter", "layer", "unit"):
-        raise JobError(f"normalize is '{normalize}'. Choose from: filter, layer, unit.")
-    direction, layers = {}, dict(model.named_modules())
-    for name, weight in origin.items():
-        layer = _owner(layers, name)
-        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias" or _normalises(layer)
-        if is_bias and normalize != "unit" and not biases:
-            continue
+    if normalize not in get_args(Normalize):
+        raise JobError(
+            f"normalize is '{normalize}'. Choose from: {', '.join(get_args(Normalize))}."
+        )
+    layers = dict(model.named_modules())
+
+    def moves(name: str, weight: Tensor) -> bool:
+        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias"
+        return (
+            biases
+            or normalize in ("unit", "none")
+            or not (is_bias or _normalises(_owner(layers, name)))
+        )
+
+    def fill(name: str, part: Tensor) -> int:
         # NumPy's stream is the same on every machine; one per name makes `vary` only a mask.
-        generator = np.random.default_rng([*seed, zlib.crc32(name.encode())])
-        shape = (*weight.shape, 2) if weight.is_complex() else tuple(weight.shape)
-        noise = torch.from_numpy(generator.standard_normal(shape, dtype=np.float32))
-        noise = (torch.view_as_complex(noise) if weight.is_complex() else noise).to(weight.dtype)
-        by_filter = normalize == "filter" and weight.ndim > 1
-        units = _filters(layer, weight) if by_filter else (1, 1, 1, -1)
-        wanted = 1 if normalize == "unit" else _norms(weight.reshape(units))
-        parts = noise.view(units)
-        parts *= (wanted / _norms(parts).clamp_min(1e-30)).to(weight.dtype)
-        direction[name] = noise
-    return direction
+        generator, weight = np.random.default_rng([*seed, zlib.crc32(name.encode())]), origin[name]
+        checksum = 0
+        for block in as_vector(part).split(_BLOCK_ENTRIES):
+            noise = generator.standard_normal(len(block), dtype=np.float32)
+            block.copy_(torch.from_numpy(noise))
+            checksum = zlib.crc32(noise.data, checksum)
+        if normalize != "none":
+            by_filter = normalize == "filter" and weight.ndim > 1
+            units = _filters(_owner(layers, name), weight) if by_filter else (1, 1, 1, -1)
+            wanted = 1 if normalize == "unit" else _norms(weight.reshape(units))
+            parts = part.view(units)
+            parts *= (wanted / _norms(parts).clamp_min(1e-30)).to(part.dtype)
+        return checksum
+
+    moving = {name: weight for name, weight in origin.items() if moves(name, weight)}
+    return (allocate or _in_own_memory)(seed, moving, fill)
+
+
+def _in_own_memory(seed: Sequence[int], weights: Direction, fill: Fill) -> dict[str, Tensor]:
+    parts = {n: w.new_empty(w.shape, dtype=wide(w.dtype)) for n, w in weights.items()}
+    for name, part in parts.items():
+        fill(name, part)
+    return parts
 
 
 def _norms(parts: Tensor) -> Tensor:
-    return parts.abs().square().sum((1, 3), keepdim=True).sqrt()
+    dim = max(range(4), key=parts.size)
+    pieces = parts.chunk(parts.numel() // _BLOCK_ENTRIES + 1, dim)
+    sums = torch.cat([widened(p).abs().square().sum((1, 3), keepdim=True) for p in pieces], dim)
+    return sums.sum((1, 3), keepdim=True).sqrt()
 
 
 def _owner(layers: Mapping[str, nn.Module], name: str) -> nn.Module:

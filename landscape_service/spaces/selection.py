@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed, suggest
-from landscape_service.core.subspace import widened
+from landscape_service.core.subspace import Stack, compact
+from landscape_service.core.tensors import is_zero, wide
 
 Direction = Mapping[str, Tensor]
 
 
 def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Tensor]:
-    """The values of the parameters that `vary` matches under any of their names."""
+    """The parameters that `vary` matches under any of their names, in their own dtypes."""
     real = {
         name: parameter
         for name, parameter in model.named_parameters(remove_duplicate=False)
@@ -31,35 +32,40 @@ def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Ten
                 f"model.vary: '{pattern}' matches no parameter. {suggest(pattern, real)}"
             )
         chosen |= {id(real[name]) for name in names}
-    return {n: widened(p.detach()).cpu() for n, p in model.named_parameters() if id(p) in chosen}
+    return {
+        n: p.detach() if p.is_meta else p.detach().cpu()
+        for n, p in model.named_parameters()
+        if id(p) in chosen
+    }
 
 
-def stacked(origin: Direction, directions: Sequence[Direction], cause: str) -> dict[str, Tensor]:
+def stacked(origin: Direction, directions: Sequence[Direction], cause: str) -> dict[str, Stack]:
     """The stack of each tensor that some direction moves. `cause` explains one that is all zero."""
     for axis, direction in zip("xy", directions, strict=False):
-        if broken := [name for name, part in direction.items() if not part.isfinite().all()]:
+        if broken := [name for name, part in direction.items() if not _is_finite(part)]:
             raise JobError(
                 f"The {axis} direction is NaN or infinite in {listed(broken)}. Check the weights "
                 "that it is made from, or leave them out with model.vary."
             )
-        if not any(part.any() for part in direction.values()):
+        if all(map(is_zero, direction.values())):
             raise JobError(
                 f"The {axis} direction is all zero, so the picture would be flat. {cause}"
             )
-    return {
-        name: torch.stack(
-            [
-                start,
-                *(d.get(name, start.new_zeros(())).to(start).expand_as(start) for d in directions),
-            ]
-        )
-        for name, start in origin.items()
-        if any(name in direction and direction[name].any() for direction in directions)
-    }
+    stacks: dict[str, Stack] = {}
+    for name, start in origin.items():
+        zeros = torch.zeros((), dtype=wide(start.dtype), device="cpu").expand_as(start)
+        parts = [direction.get(name, zeros).to(zeros) for direction in directions]
+        if not all(map(is_zero, parts)):
+            stacks[name] = start, *parts
+    return compact(stacks)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())  # The first is quick.
 
 
 def cosine(first: Direction, second: Direction) -> float:
     def dot(a: Direction, b: Direction) -> float:
-        return sum(float((a[name].conj() * b[name]).real.sum()) for name in a if name in b)
+        return sum(float(torch.vdot(a[n].flatten(), b[n].flatten()).real) for n in a if n in b)
 
     return float(dot(first, second) / ((dot(first, first) * dot(second, second)) ** 0.5 or 1))

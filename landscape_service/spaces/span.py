@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.core.grid import Floats
+from landscape_service.core.scratch import scratch_array
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import (
-    Subspace,
+from landscape_service.core.subspace import Subspace, compact
+from landscape_service.core.tensors import (
     as_vector,
     from_vector,
+    is_zero,
     named_tensors,
+    row_blocks,
     statistics_names,
     widened,
 )
@@ -56,11 +59,15 @@ class Span:
 
     def add(self, state: Mapping[str, Tensor]) -> None:
         for name, start in self._origin.items():
-            end = self._encoded(name, state[name].to(start)) if name in state else start
-            offset = torch.where(end == start, 0, end - start)  # A mask may hold infinities.
-            if not offset.isfinite().all():
-                raise JobError(f"A checkpoint has NaN or infinite values in {name}. Leave it out.")
-            self._file.write(as_vector(offset).numpy().astype(self._dtype).data)
+            for rows in row_blocks(start):
+                here = widened(start[rows])
+                end = self._encoded(name, state[name][rows].to(here)) if name in state else here
+                offset = torch.where(end == here, 0, end - here)  # A mask may hold infinities.
+                if not offset.isfinite().all():
+                    raise JobError(
+                        f"A checkpoint has NaN or infinite values in {name}. Leave it out."
+                    )
+                self._file.write(as_vector(offset).numpy().astype(self._dtype).data)
         self._file.flush()
         self.count += 1
 
@@ -84,16 +91,16 @@ class Span:
 
     def subspace(self, mixing: Floats, space: Space) -> Subspace:
         """The subspace whose directions are `mixing @ offsets`."""
-        vectors = np.empty((len(mixing), self._length), self._dtype)
+        vectors = scratch_array((len(mixing), self._length), self._dtype)
         for columns, block in self._blocks(self._length):
             vectors[:, columns] = mixing @ block
         directions = [from_vector(torch.from_numpy(vector), self._origin) for vector in vectors]
         stacks = {
-            name: torch.stack([start, *(direction[name] for direction in directions)])
+            name: (start, *(direction[name] for direction in directions))
             for name, start in self._origin.items()
-            if any(direction[name].any() for direction in directions)
+            if not all(is_zero(direction[name]) for direction in directions)
         }
-        return Subspace(stacks, space, self._logarithmic.intersection(stacks))
+        return Subspace(compact(stacks), space, self._logarithmic.intersection(stacks))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
+from landscape_service.core.tensors import widened
 from landscape_service.spaces.library_names import adapter_state, pretrained_state
 from landscape_service.spaces.weight_files import read_weight_file
 
@@ -93,8 +94,19 @@ def match_state(
     return state
 
 
-def load_checkpoint(model: nn.Module, path: Path, key: str | None = None) -> None:
-    model.load_state_dict(read_state(path, model, key), strict=False)
+def load_checkpoint(
+    model: nn.Module, path: Path, key: str | None = None, widens: bool = True
+) -> None:
+    load_state(model, read_state(path, model, key), widens)
+
+
+def load_state(model: nn.Module, state: Mapping[str, Any], widens: bool = True) -> None:
+    """With `widens`, a tensor in half precision that could not hold its values becomes float32."""
+    for name, tensor in model.state_dict(keep_vars=True).items() if widens else ():
+        is_other = isinstance(state.get(name), Tensor) and state[name].dtype != tensor.dtype
+        if is_other and not nn.parameter.is_lazy(tensor):
+            tensor.data = widened(tensor.data)
+    model.load_state_dict(state, strict=False)
 
 
 def _tables(contents: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:

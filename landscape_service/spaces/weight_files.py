@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 
 from landscape_service.core.errors import JobError, require_exists
+from landscape_service.core.scratch import LARGE_BYTES
 
 _IN_A_FOLDER = (
     "model.safetensors.index.json",
@@ -83,7 +84,11 @@ def read_weight_file(path: Path) -> Any:
 
             return read_distributed_checkpoint(path.parent)
         with torch.serialization.safe_globals(_ALLOWED):
-            return torch.load(_unzipped(path), map_location="cpu", weights_only=True)
+            source = _unzipped(path)
+            is_mapped = (
+                source is path and zipfile.is_zipfile(path) and path.stat().st_size > LARGE_BYTES
+            )
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
     except JobError:
         raise
     except Exception as error:

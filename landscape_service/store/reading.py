@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from landscape_service.core.errors import JobError, RunError
+from landscape_service.core.errors import RunError
 from landscape_service.core.grid import Floats
-from landscape_service.store.directions import read_stacks
 from landscape_service.store.metadata import MASK, estimate_of
 from landscape_service.store.store import Store
 
@@ -118,13 +117,3 @@ def _grouped(indices: NDArray[Any], length: int) -> Iterable[tuple[int, slice]]:
     numbers, starts, counts = np.unique(indices // length, return_index=True, return_counts=True)
     for number, start, count in zip(numbers.tolist(), starts, counts, strict=True):
         yield number, slice(start, start + count)
-
-
-def open_directions(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
-    """For each tensor that moves, an array of its origin followed by its part of each direction."""
-    store = Store.open(path)
-    if (stacks := read_stacks(store)) is None:
-        raise JobError(
-            f"The directions in {store.location} are damaged. Run `landscape resume` on it."
-        )
-    return stacks

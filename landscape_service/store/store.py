@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats, Mask
+from landscape_service.core.scratch import scratch_array
 from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
@@ -96,7 +97,7 @@ class Store:
             return None
         chunks, (rows, length) = self.chunks(f"{SUBGROUP}/{name}"), document["shape"]
         step = document["chunk_grid"]["configuration"]["chunk_shape"][1]
-        array = np.empty((rows, length), chunks.dtype)
+        array = scratch_array((rows, length), chunks.dtype)
         for row in range(rows):
             for number, start in enumerate(range(0, length, step)):
                 if (part := chunks.read((row, number), step)) is None:

@@ -8,7 +8,6 @@ from landscape_service.core.tally import Tally
 from landscape_service.evaluate.verify import reproduces
 from landscape_service.job.data import Loader
 from landscape_service.job.identity import another_job
-from landscape_service.objective.batches import draw
 from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
 from landscape_service.sweeps.task import evaluate_draw
@@ -60,7 +59,7 @@ def _is_a_likely_draw(
 
     expected, seen = figures(stored), []
     for _ in range(_MOST_DRAWS):
-        call = evaluation.client.bound(evaluate_draw, cell, split, draw(loader.call, split))
+        call = evaluation.client.bound(evaluate_draw, cell, split, loader.draw(split))
         seen.append(figures(evaluation.once(call)))
         low, high = np.min(seen, axis=0), np.max(seen, axis=0)
         slack = _RANGES * (high - low) + 2 * evaluation.first.tolerance * np.abs(expected)

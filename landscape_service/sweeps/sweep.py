@@ -2,27 +2,32 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from landscape_service.console.progress import progress_display
 from landscape_service.console.units import duration
 from landscape_service.core.errors import JobError, RunError, suggest
 from landscape_service.core.grid import Grid
-from landscape_service.core.subspace import Subspace
+from landscape_service.core.scratch import LARGE_BYTES
+from landscape_service.core.subspace import Subspace, compact
 from landscape_service.core.tally import Tally
+from landscape_service.core.tensors import named_tensors, row_blocks, wide, widened
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.job.data import Data, fixed_data
+from landscape_service.job.drawing import packed, require_same_noise
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.spaces import Recipe, grid_over, space_recipe
-from landscape_service.objective.memory import weight_bytes
+from landscape_service.objective.memory import require_holdable, weight_bytes
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.subsets import subsets_of
 from landscape_service.store import directions, tallies
@@ -58,6 +63,9 @@ class Sweep:
     data: Data
     recipe: Recipe
     identity: Identity
+    tensors: dict[str, torch.Tensor]
+    """The model's, as they are before an inline worker takes it over."""
+    is_drawn: bool
 
     @classmethod
     def of(cls, loaded: LoadedJob[SweepJob], store: Store | None, is_kept: bool = True) -> "Sweep":
@@ -65,7 +73,14 @@ class Sweep:
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
             log.info("The weights are those that %s returns.", job.model.call)
-        recipe = space_recipe(loaded)
+        if job.widens and any(wide(p.dtype) != p.dtype for p in loaded.model.parameters()):
+            log.info(
+                "The model is in half precision, and is evaluated in float32. To run it as it is, "
+                'set numerics.precision = "native".'
+            )
+        require_holdable(named_tensors(loaded.model).values())
+        is_drawn = is_drawn_by_workers(loaded, store, is_kept)
+        recipe = space_recipe(loaded, is_drawn)
         data = fixed_data(loaded.given.loaders, store, is_kept)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
@@ -76,6 +91,8 @@ class Sweep:
             data,
             recipe,
             sweep_identity(loaded, objective, data, recipe.fingerprint),
+            {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
+            is_drawn,
         )
 
     @property
@@ -83,18 +100,16 @@ class Sweep:
         return self.loaded.job.grid.tolerance
 
     @property
-    def subspace_bytes(self) -> int:
-        """About."""
-        return weight_bytes(self.loaded.origin().values()) * (len(self.loaded.job.grid.axes) + 1)
+    def direction_bytes(self) -> int:
+        return direction_bytes(self.loaded)
 
     def client(self, launcher: Launcher) -> Client:
         points = math.prod(axis.points for axis in self.loaded.job.grid.axes)
         parts = points * batch_count(self.objective.splits)
-        return launcher.client(self.objective, parts, self.subspace_bytes)
+        return launcher.client(self.objective, parts)
 
-    def task(self, client: Client) -> Task:
-        subspace = self.recipe.build(client)
-        return Task(subspace, grid_over(self.loaded.job.grid, subspace.space))
+    def task(self, subspace: Subspace) -> Task:
+        return Task(packed(subspace, self.tensors), grid_over(self.loaded.job.grid, subspace.space))
 
     def better(self, objective: Objective) -> dict[str, str]:
         """Which way is better, for each column of which that is known."""
@@ -119,6 +134,20 @@ class Sweep:
         return min(missing, math.ceil(least_passes(grid, costs))) if self.tolerance else missing
 
 
+def direction_bytes(loaded: LoadedJob[SweepJob]) -> int:
+    """About."""
+    return weight_bytes(loaded.origin().values()) * len(loaded.job.grid.axes)
+
+
+def is_drawn_by_workers(loaded: LoadedJob[SweepJob], store: Store | None, is_kept: bool) -> bool:
+    """Live objects leave no job from which a reader could make the directions again."""
+    if store:
+        return directions.DIGEST in store.header.space.facts
+    axes = len(loaded.job.grid.axes)
+    is_large = direction_bytes(loaded) * (axes + 1) / axes > LARGE_BYTES
+    return is_large and loaded.job.space.kind == "random" and not (loaded.is_live and is_kept)
+
+
 def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: bool) -> None:
     with sweep.client(launcher) as client:
         started = None
@@ -134,8 +163,8 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
                 store = WritableStore(existing, guard)
                 evaluation = _resumed(sweep, client, store)
             elif started:
-                evaluation, cell, tally = started
-                attachments = {directions.NAME: _attachment(evaluation.task.subspace)}
+                subspace, evaluation, cell, tally = started
+                attachments = {} if sweep.is_drawn else {directions.NAME: _attachment(subspace)}
                 attachments |= sweep.data.attachments()
                 header = _header(sweep, evaluation)
                 store = WritableStore.create(
@@ -148,8 +177,8 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
             _finish(sweep, evaluation, store, is_new=not existing)
 
 
-def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
-    task = sweep.task(client)
+def _started(sweep: Sweep, client: Client) -> tuple[Subspace, Evaluation, int, Tally]:
+    task = sweep.task(subspace := sweep.recipe.build(client))
     sweep.better(client.objective)
     evaluation = Evaluation(
         client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), {}
@@ -161,7 +190,7 @@ def _started(sweep: Sweep, client: Client) -> tuple[Evaluation, int, Tally]:
         log.warning(
             "The loss is not finite at the origin: %s. That is stored like any result.", losses
         )
-    return evaluation, *evaluation.check()
+    return subspace, evaluation, *evaluation.check()
 
 
 def _store_check_point(store: WritableStore, cell: int, tally: Tally) -> None:
@@ -169,8 +198,15 @@ def _store_check_point(store: WritableStore, cell: int, tally: Tally) -> None:
 
 
 def _attachment(subspace: Subspace) -> Attachment:
-    stacks = {name: stack.numpy() for name, stack in subspace.stacks.items()}
-    return directions.as_attachment(stacks, subspace.logarithmic)
+    def pieces(name: str, row: int) -> Iterator[NDArray[Any]]:
+        term = subspace.stacks[name][row]
+        return (widened(term[rows]).numpy() for rows in row_blocks(term))
+
+    layout = [
+        directions.entry(name, stack[-1].numpy(), name in subspace.logarithmic)
+        for name, stack in subspace.stacks.items()
+    ]
+    return directions.as_attachment(layout, subspace.directions + 1, pieces)
 
 
 def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
@@ -202,10 +238,14 @@ def _state(sweep: Sweep, state: State) -> State:
 
 
 def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subspace:
+    if sweep.is_drawn:
+        subspace = sweep.recipe.build(client)
+        require_same_noise(subspace.space, store)
+        return subspace
     if stacks := directions.read_stacks(store):
         logarithmic = frozenset(e["name"] for e in directions.layout_of(store) if e["logarithmic"])
         tensors = {name: torch.from_numpy(stack) for name, stack in stacks.items()}
-        return Subspace(tensors, store.header.space, logarithmic)
+        return Subspace(compact(tensors), store.header.space, logarithmic)
     log.warning("The stored directions are damaged. They will be computed again.")
     attachment = _attachment(subspace := sweep.recipe.build(client))
     if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
@@ -217,7 +257,8 @@ def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subs
 
 
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
-    task, header = Task(_stored_subspace(sweep, client, store), store.grid), store.header
+    subspace, header = _stored_subspace(sweep, client, store), store.header
+    task = Task(packed(subspace, sweep.tensors), store.grid)
     if (columns := client.objective.columns) != header.metrics:
         raise another_job(
             store.location, f"it holds {header.metrics}, and this job gives {columns}"

@@ -18,6 +18,7 @@ from landscape_service.evaluate.device import hardware, is_device_fault
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.verify import probe_points, reproduces
+from landscape_service.job.drawing import unpacked
 from landscape_service.objective.subsets import Dealt, Subsets
 from landscape_service.workers.worker import Worker
 
@@ -89,7 +90,7 @@ def prepare(
     name, held = hardware(worker.replica.device), worker.held
     if not (isinstance(held, _Held) and held.task.key == task.key):
         worker.held = None  # Its memory is about to be needed.
-        held = _Held(task, Evaluator(worker.replica, task.subspace, task.probes))
+        held = _Held(task, Evaluator(worker.replica, unpacked(task.subspace, worker), task.probes))
         if wrong := _compare(worker, held, standard):
             return wrong
         worker.held = held

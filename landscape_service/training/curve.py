@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
-from landscape_service.core.subspace import named_tensors, statistics_names
+from landscape_service.core.tensors import named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.spaces.curve_file import FILE, Curve
 from landscape_service.spaces.span import differing_integers

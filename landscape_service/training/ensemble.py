@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.core.subspace import widened
+from landscape_service.core.tensors import widened
 from landscape_service.evaluate.reference import reference
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.spaces import curve_subspace, load_curve, short_names
 from landscape_service.job.training_schema import EnsembleJob
-from landscape_service.objective.batches import draw
 from landscape_service.objective.scores import Classes
 from landscape_service.training.layout import takes_channels_last
 from landscape_service.workers.launch import Launcher
@@ -31,7 +30,7 @@ def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dic
     names, state = _members(loaded)
     wanted = [name for name in loaders if name in (job.split, job.numerics.batchnorm_split)]
     wanted.sort(key=job.split.__ne__)
-    objective = loaded.objective({name: draw(loaders[name].call, name) for name in wanted})
+    objective = loaded.objective({name: loaders[name].draw(name) for name in wanted})
     # Checkpoints have statistics of their own.
     recompute = bool(job.ensemble.curve or job.numerics.batchnorm)
     mean: dict[str, Tensor] = {}
@@ -75,7 +74,9 @@ def _members(loaded: LoadedJob[EnsembleJob]) -> tuple[list[str], Callable[[int],
     if table.curve:  # The very points that a sweep along it has.
         subspace = curve_subspace(loaded, load_curve(loaded, table.curve))
         rows = subspace.rows((places := np.linspace(0, 1, table.points))[:, None])
-        return [f"t = {t:.4g}" for t in places], lambda index: dict(subspace.weights(rows[index]))
+        return [f"t = {t:.4g}" for t in places], lambda index: {
+            name: subspace.weight(name, rows[index]) for name in subspace.stacks
+        }
     paths = loaded.inputs.paths(table.paths or [])
     if len(paths) < 2:
         raise JobError("ensemble.paths gives one checkpoint, and an ensemble needs at least two.")

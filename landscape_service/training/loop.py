@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
-from landscape_service.core.subspace import batchnorm_layers
+from landscape_service.core.tensors import batchnorm_layers
 from landscape_service.evaluate.reference import measure
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree

@@ -12,7 +12,6 @@ from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import CurveTable, TrainJob
-from landscape_service.objective.batches import draw
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.seeding import seeded
 from landscape_service.store.location import Location
@@ -43,7 +42,7 @@ def run_training(
     batches = data.splits.pop("train")
     epochs = loop.Epochs(job.train.epochs, len(batches), job.train.seed)
     if job.is_evaluated:
-        others = {name: draw(each.call, name) for name, each in loaders.items() if name != "train"}
+        others = {name: each.draw(name) for name, each in loaders.items() if name != "train"}
         objective = loaded.objective({"train": batches, **others})
     else:
         objective = loaded.objective({"train": batches[:1]}, "stored")

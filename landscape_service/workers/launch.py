@@ -31,8 +31,7 @@ class Launcher:
     folder: Path | None
     held: ExitStack
 
-    def client(self, objective: "Objective", most_workers: int, shared: int = 0) -> "Client":
-        """`shared` is the size of what else the workers will be sent, such as directions."""
+    def client(self, objective: "Objective", most_workers: int) -> "Client":
         from landscape_service.workers.client import Client
 
         def start(objective: "Objective") -> "Pool":
@@ -40,11 +39,11 @@ class Launcher:
 
             if self.inline:
                 return InlinePool(objective, self.execution)
-            return self._ray_pool(objective, shared)
+            return self._ray_pool(objective)
 
         return Client(objective, start, self.execution.retries, most_workers)
 
-    def _ray_pool(self, objective: "Objective", shared: int) -> "Pool":
+    def _ray_pool(self, objective: "Objective") -> "Pool":
         from landscape_service.objective.user_code import CodeBundle
         from landscape_service.workers import resources, sizing
         from landscape_service.workers.actor import Settings
@@ -56,8 +55,7 @@ class Launcher:
         # Before connecting: a second node on this machine then unpacks a submitted folder afresh.
         code = CodeBundle.of(self.folder)
         if self.embedded:
-            shared += sizing.model_bytes(objective)
-            workers, cpus, gpus = sizing.local_workers(self.execution, objective, shared)
+            workers, cpus, gpus = sizing.local_workers(self.execution, objective)
             environment = {**self.embedded.environment, "RAY_ADDRESS": None}
             self.held.enter_context(connected(self.embedded.address(), environment))
             shape, share, home = resources.Shape(cpus, gpus), 1 / workers, str(Path.home())

@@ -21,7 +21,7 @@ from landscape_service.workers import resources
 from landscape_service.workers.actor import Actor, Failure, Settings
 from landscape_service.workers.liveness import is_running
 from landscape_service.workers.pool import Done, Event, Lost, Ready
-from landscape_service.workers.transfer import SentObjective, pack
+from landscape_service.workers.transfer import SentObjective, pack, put
 
 PATIENCE_SECONDS = 30.0
 _SURVEY_SECONDS = 1.0
@@ -84,7 +84,7 @@ class RayPool:
 
     def submit(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         if function not in self._sent:
-            self._sent[function] = ray.put(pack(function))
+            self._sent[function] = put(pack(function))
         self._members[worker].call("run", self._sent[function], *args)
 
     def expect(self, most_workers: int, seconds_of_work: float) -> None:

@@ -4,33 +4,29 @@ import torch
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution, usable_cores
-from landscape_service.core.subspace import named_tensors
+from landscape_service.core.tensors import named_tensors
 from landscape_service.objective import tree
-from landscape_service.objective.memory import free_memory, require_memory, weight_bytes
+from landscape_service.objective.memory import ADVICE, free_memory, require_memory, weight_bytes
 from landscape_service.objective.objective import Objective
 
-_INTERPRETER_BYTES = 500_000_000
+_INTERPRETER_BYTES = 450_000_000
 _ACTIVATIONS_PER_INPUT = 30
 
 
-def model_bytes(objective: Objective) -> int:
-    return weight_bytes(named_tensors(objective.model).values())
+def published_bytes(objective: Objective) -> int:
+    return weight_bytes(named_tensors(objective.model).values(), widened=False)
 
 
-def process_bytes(objective: Objective) -> int:
+def process_bytes(objective: Objective, activations: int | None = None) -> int:
     """What one more CPU worker adds. The origin, directions and data are shared."""
-    largest_batch = max(tree.byte_count(batches[0]) for batches in objective.splits.values())
-    activations = _ACTIVATIONS_PER_INPUT * min(largest_batch, 1 << 26)
-    return _INTERPRETER_BYTES + 2 * model_bytes(objective) + activations
+    if activations is None:
+        largest_batch = max(tree.byte_count(batches[0]) for batches in objective.splits.values())
+        activations = _ACTIVATIONS_PER_INPUT * min(largest_batch, 1 << 26)
+    return _INTERPRETER_BYTES + objective.working_bytes + activations
 
 
-def local_workers(
-    execution: Execution, objective: Objective, shared: int
-) -> tuple[int, float, float]:
-    """How many workers this machine runs, and the CPUs and GPUs of each.
-
-    `shared` is the memory that they hold together.
-    """
+def local_workers(execution: Execution, objective: Objective) -> tuple[int, float, float]:
+    """How many workers this machine runs, and the CPUs and GPUs of each."""
     cores, present = usable_cores(), torch.cuda.device_count()
     gpus = float(present > 0) if execution.gpus_per_worker is None else execution.gpus_per_worker
     cpus = execution.cpus_per_worker or 1
@@ -48,7 +44,9 @@ def local_workers(
             f"execution.cpus_per_worker is {cpus:g}, and this machine has {cores} CPU. Lower it."
         )
     host, each, least = torch.device("cpu"), process_bytes(objective), execution.workers or 1
-    require_memory(shared + each * least, host, f"Running {least} worker(s)")
+    shared = published_bytes(objective)
+    advice = f"Lower execution.workers. {ADVICE}" if least > 1 else ADVICE
+    require_memory(shared + each * least, host, f"Running {least} worker(s)", advice)
     fitting = max(1, min(int(cores / cpus), (free_memory(host) - shared) // each))
     workers = execution.workers or fitting
     # Cores that memory leaves without a worker of their own become threads of the others.

@@ -14,11 +14,12 @@ from typing import Any, cast
 import ray
 import torch
 from ray import cloudpickle
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrize import is_parametrized
 from torch.storage import TypedStorage
 
-from landscape_service.core.errors import blame
+from landscape_service.core.errors import RunError, blame
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import CodeBundle
@@ -84,6 +85,17 @@ def pack(value: Any, on_gpu: list[torch.Tensor] | None = None) -> Parcel:
     return file.getvalue(), packer.arrays
 
 
+def put(value: Any) -> Any:
+    try:
+        return ray.put(value)
+    except (ObjectStoreFullError, OutOfDiskError) as error:
+        raise RunError(
+            "Ray has no room for the job's weights, directions and data, in shared memory or on "
+            "disk. Enlarge /dev/shm or the object store, or free some disk, and run the job again. "
+            f"Ray said: {str(error).strip().splitlines()[0]}"
+        ) from error
+
+
 def unpack(parcel: Parcel) -> Any:
     return _Unpacker(parcel).load()
 
@@ -119,14 +131,14 @@ class SentObjective:
     @classmethod
     def of(cls, objective: Objective, code: CodeBundle) -> "SentObjective":
         splits = {
-            name: [(ray.put(pack(group)), len(group)) for group in _groups(batches)]
+            name: [(put(pack(group)), len(group)) for group in _groups(batches)]
             for name, batches in objective.splits.items()
         }
         bare, on_gpu = replace(objective, splits={}), list[torch.Tensor]()
         shared = module_globals.to_send(code.sources, objective.model)
         parcel = pack((bare, shared), on_gpu)
         return cls(
-            ray.put(pack((replace(bare, on_gpu=on_gpu), shared)) if on_gpu else parcel),
+            put(pack((replace(bare, on_gpu=on_gpu), shared)) if on_gpu else parcel),
             splits,
             code,
         )

@@ -16,10 +16,12 @@ class Worker:
     """Owns the model on its device. Any function that takes a worker can run on it."""
 
     def __init__(self, objective: Objective, device: torch.device, memory_share: float) -> None:
-        self._resources = ExitStack()
-        self.replica = self._resources.enter_context(replica_of(objective, device, memory_share))
+        self.resources = ExitStack()
+        self.replica = self.resources.enter_context(replica_of(objective, device, memory_share))
         self.held: Any = None
         """What one function leaves for the next, such as an evaluator."""
+        self.kept: dict[str, Any] = {}
+        """What outlasts that, such as directions."""
 
     def run(self, function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
         """The function's result, and the seconds that it took."""
@@ -27,8 +29,8 @@ class Worker:
         return function(self, *args), time.perf_counter() - started
 
     def close(self) -> None:
-        self.held = None
-        self._resources.close()
+        self.held, self.kept = None, {}
+        self.resources.close()
 
 
 def usable_gpu(index: int | None = None) -> torch.device:

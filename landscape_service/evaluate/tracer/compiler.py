@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from landscape_service.core.subspace import Subspace, statistics_names
+from landscape_service.core.subspace import Stack, Subspace
+from landscape_service.core.tensors import statistics_names
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.standing import StandingWeights
@@ -47,7 +48,11 @@ class Compiler:
         is_recomputed = replica.objective.batchnorm_split
         self._statistics = statistics_names(replica.model) if is_recomputed else []
         self.moving = {k: replica.tensors[k] for k in (*subspace.stacks, *self._statistics)}
-        self._linear = {k: s for k, s in subspace.stacks.items() if k not in subspace.logarithmic}
+        self._linear = {
+            name: stack
+            for name, stack in subspace.stacks.items()
+            if name not in subspace.logarithmic and _is_at_hand(stack, replica.tensors[name])
+        }
         self._traces: dict[Hashable, list[Trace]] = defaultdict(list)
         self._plan = Plan()
         self._programs: dict[Hashable, _Built] = {}
@@ -91,3 +96,7 @@ class Compiler:
         shapes.take_sizes_as_data(graph, traced.sizes.keys() - sizes.keys())
         assemble = measure_statistics(graph, self._statistics) if for_statistics else None
         return _Built(Program(graph, self._plan, self._linear), assemble, sizes)
+
+
+def _is_at_hand(stack: Stack, tensor: Tensor) -> bool:
+    return all((term.device, term.dtype) == (tensor.device, tensor.dtype) for term in stack)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from landscape_service.core.subspace import Stack
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, rewrite
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
@@ -29,7 +30,7 @@ class _Stage:
 class Program:
     """Runs `per_data` for each slice, `per_point` for each point, and `body` for each pair."""
 
-    def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Tensor]) -> None:
+    def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Stack]) -> None:
         prune(graph)
         push_selections_up(graph)
         if plan.linear:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from landscape_service.core.subspace import affine
+from landscape_service.core.subspace import Stack, affine
 from landscape_service.evaluate.tracer.graphs import (
     ROW,
     arguments,
@@ -38,10 +38,11 @@ _RISING = {aten.relu, aten.relu6, aten.leaky_relu, aten.elu, aten.tanh, aten.sig
 _LEAST_FAN_IN = 64  # Below this, a convolution costs less than reading its cached products.
 
 
-def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Tensor]) -> None:
+def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack]) -> None:
     """x W(c) = c @ [x W0, x D1, ...] where x does not move, so K + 1 products serve all points."""
-    depends = dependencies(graph)
-    count = len(next(iter(stacks.values())))
+    if not stacks:
+        return
+    depends, count = dependencies(graph), len(next(iter(stacks.values())))
     row = placeholder(graph, weight=ROW)
 
     @cache

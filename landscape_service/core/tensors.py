@@ -1,0 +1,106 @@
+"""A model's tensors: finding them, and going through large ones a little at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.torch_internals import BatchNorm
+
+Blocks = Iterator[tuple[Any, Tensor]]
+"""Some rows of a tensor, and their values."""
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers. A tied tensor appears once, under its first name."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Half precision as float32, in which a small step is not rounded away."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor if wide(tensor.dtype) == tensor.dtype else tensor.float()
+
+
+def kind_of(module: nn.Module) -> str:
+    """The name of its class, or of the one that it was scripted from."""
+    return (
+        module.original_name
+        if isinstance(module, torch.jit.ScriptModule)
+        else type(module).__name__
+    )
+
+
+def batchnorm_layers(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if (
+            isinstance(module, BatchNorm)
+            or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in kind_of(module))
+        )
+        and getattr(module, "running_mean", None) is not None
+        and getattr(module, "track_running_stats", True)
+    }
+
+
+def statistics_names(model: nn.Module) -> list[str]:
+    return [
+        f"{layer}.{statistic}".removeprefix(".")
+        for layer in batchnorm_layers(model)
+        for statistic in ("running_mean", "running_var")
+    ]
+
+
+def as_vector(tensor: Tensor) -> Tensor:
+    """Flat and real."""
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of joining `as_vector` of each tensor."""
+    parts = vector.split([as_vector(tensor).numel() for tensor in like.values()])
+    return {
+        name: (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part)
+        .reshape(tensor.shape)
+        .to(wide(tensor.dtype))
+        for (name, tensor), part in zip(like.items(), parts, strict=True)
+    }
+
+
+def row_blocks(tensor: Tensor, entries: int = 1 << 22) -> list[Any]:
+    """Indices that cut it into pieces of about this size."""
+    if tensor.numel() <= entries:
+        return [...]
+    step = max(1, entries * len(tensor) // tensor.numel())
+    return [slice(start, start + step) for start in range(0, len(tensor), step)]
+
+
+def is_zero(tensor: Tensor) -> bool:
+    return not any(tensor[rows].any() for rows in row_blocks(tensor))
+
+
+def write(tensor: Tensor, value: Tensor | Blocks) -> None:
+    for rows, block in [(..., value)] if isinstance(value, Tensor) else value:
+        tensor.data[rows].copy_(block)
+
+
+def overlapped(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Copies to a GPU while the kernels that are queued there run."""
+    if device.type != "cuda":
+        return tensors
+    computing, copying = torch.cuda.current_stream(), torch.cuda.Stream()
+    with torch.cuda.stream(copying):
+        moved = [
+            t if t.is_cuda else t.contiguous().pin_memory().to(device, non_blocking=True)
+            for t in tensors
+        ]
+    for tensor in moved:
+        tensor.record_stream(computing)
+    computing.synchronize()  # The host would otherwise queue copies without end.
+    computing.wait_stream(copying)
+    return moved

@@ -1,0 +1,96 @@
+"""How much memory and storage a sweep takes, part by part."""
+
+import copy
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from landscape_service.core.scratch import LARGE_BYTES
+from landscape_service.evaluate.activations import peak_bytes
+from landscape_service.evaluate.reference import add_up
+from landscape_service.evaluate.replica import private_copy
+from landscape_service.job.loading import LoadedJob, is_on_meta
+from landscape_service.job.schema import SweepJob
+from landscape_service.objective import tree
+from landscape_service.objective.memory import private_memory
+from landscape_service.objective.objective import Objective
+from landscape_service.sweeps.sweep import direction_bytes
+from landscape_service.workers.sizing import process_bytes, published_bytes
+from landscape_service.workers.worker import Worker
+
+_RAY_CLIENT_BYTES = 50_000_000
+
+
+@dataclass(frozen=True)
+class Footprint:
+    driver: int
+    worker: int
+    """On a CPU. With a GPU, the weights and activations lie there."""
+    weights: int
+    activations: int | None
+    """Of the largest batch. None if the model could not be run."""
+    node: int
+    """What its workers share: the origin, the directions and the data."""
+    store: int
+
+
+def driver_bytes(objective: Objective) -> int:
+    """Measured, so call it before a worker starts in this process."""
+    missing = published_bytes(objective) if is_on_meta(objective.model) else 0
+    return private_memory() + missing + _RAY_CLIENT_BYTES
+
+
+def footprint(
+    loaded: LoadedJob[SweepJob],
+    objective: Objective,
+    driver: int,
+    activations: int | None,
+    is_drawn: bool,
+) -> Footprint:
+    axes, directions = loaded.job.grid.axes, direction_bytes(loaded)
+    stacks = directions * (len(axes) + 1) // len(axes)
+    columns = len(objective.columns if objective.tried else objective.splits)
+    values = 8 * columns * math.prod(axis.points for axis in axes)
+    return Footprint(
+        driver + stacks * (stacks <= LARGE_BYTES),
+        process_bytes(objective, activations or 0),
+        objective.working_bytes,
+        activations,
+        published_bytes(objective) + directions + tree.byte_count(objective.splits),
+        values + stacks * (not is_drawn),
+    )
+
+
+def _largest(objective: Objective) -> tuple[str, int]:
+    places = ((name, n) for name, batches in objective.splits.items() for n in range(len(batches)))
+    return max(places, key=lambda place: tree.byte_count(objective.splits[place[0]][place[1]]))
+
+
+def activations_on(worker: Worker) -> int | None:
+    replica = worker.replica
+    split, number = _largest(replica.objective)
+    inputs, targets = replica.splits[split][number]
+    replica.load()
+
+    def evaluate() -> None:
+        outputs = replica.forward(private_copy(inputs))
+        add_up(replica.objective, [(split, outputs, targets)], replica.device)
+
+    with suppress(torch.OutOfMemoryError):
+        return peak_bytes(evaluate)
+    return None
+
+
+def activations_on_meta(objective: Objective) -> int | None:
+    """Nothing can be inferred without values, so only the two usual kinds of batch are tried."""
+    split, number = _largest(objective)
+    batch = tree.mapped(lambda tensor: tensor.to("meta"), objective.splits[split][number])
+    model = objective.model.to("meta").eval()
+    if objective.widens and any(p.element_size() < 4 for p in model.parameters()):
+        model = copy.deepcopy(model).float()
+    with suppress(Exception), torch.no_grad():
+        return peak_bytes(lambda: model(**batch) if isinstance(batch, Mapping) else model(batch[0]))
+    return None

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench gpu chaos fashion-pca study
+.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes study
 
 install: $(INSTALLED)
 
@@ -46,6 +46,17 @@ runs/fashion_trajectory/epoch_12.pt: | install
 fashion-pca: runs/fashion_trajectory/epoch_12.pt
 	$(LANDSCAPE) run jobs/fashion/pca.toml
 	$(LANDSCAPE) plot runs/fashion_pca.zarr -o runs/fashion_pca.png
+
+film: runs/fashion_trajectory/epoch_12.pt
+	$(LANDSCAPE) run jobs/fashion/film.toml
+	$(LANDSCAPE) plot runs/film.zarr -o runs/film.gif
+
+runs/batch_sizes: | install
+	$(BIN)/python jobs/fashion/batch_sizes.py $@
+
+batch-sizes: runs/batch_sizes
+	$(LANDSCAPE) run jobs/fashion/batch_sizes.toml
+	$(LANDSCAPE) plot runs/batch_sizes.zarr -o runs/batch_sizes.png
 
 study: install
 	$(BIN)/python jobs/fashion/study.py

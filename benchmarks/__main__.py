@@ -15,7 +15,7 @@ from landscape_service.evaluate.device import hardware
 _OTHERS = {
     **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
     **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
-    **{name: f"{name}:main" for name in ("refinement", "resources")},
+    **{name: f"{name}:main" for name in ("refinement", "resources", "matrix")},
     "memory": "large:memory",
     "llama-line": "large:line",
 }

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from landscape_service.core.errors import RunError as RunError
     from landscape_service.report.exports import export as export
     from landscape_service.report.figures import plot as plot
+    from landscape_service.report.pictures import save_plot as save_plot
     from landscape_service.store.reading import open_landscape as open_landscape
 
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "open_landscape": "store.reading",
     "plot": "report.figures",
     "run": "api.running",
+    "save_plot": "report.pictures",
     "sweep": "api.notebook",
     "train": "api.training",
 }

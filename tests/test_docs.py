@@ -6,11 +6,13 @@ import subprocess
 import sys
 import zipfile
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
 from support import ROOT, cli, seeded
 
-from docs.reference import job_reference
+from docs.reference import api_reference, job_reference
 from landscape_service.job.file import read_document, read_job
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
@@ -24,6 +26,18 @@ def test_the_job_reference_is_the_schema():
     assert job_reference() in (ROOT / "docs" / "job.md").read_text(), (
         "Run: python docs/reference.py"
     )
+
+
+def test_the_api_reference_is_the_docstrings():
+    assert api_reference() == (ROOT / "docs" / "api.md").read_text()
+
+
+def test_the_notebook_shows_its_figures_in_a_fresh_kernel_with_no_warning(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "example.ipynb", 4)
+    NotebookClient(notebook, timeout=120).execute(cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert not [output.text for output in outputs if output.get("name") == "stderr"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -68,8 +82,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("job", sorted((ROOT / "jobs").rglob("*.toml")), ids=lambda job: job.stem)
 def test_the_example_jobs_are_valid(job):
     kinds = {"grid": SweepJob, "train": TrainJob, "ensemble": EnsembleJob}
-    (table,) = kinds.keys() & read_document(job).keys()
-    assert getattr(read_job(job, kinds[table]).job, table)
+    (table,) = kinds.keys() & read_document(job).keys() or {"grid"}
+    assert read_job(job, kinds[table]).job.data
 
 
 def test_the_wheel_holds_the_whole_package(tmp_path):

@@ -142,7 +142,8 @@ def test_an_estimate_says_so(folder):
     )
     figure = plot(result, show_measured=True)
     assert any(
-        f"passes over the data, with {result.evaluated.mean():.2%}" in text and "audited error" in text
+        f"passes over the data, with {result.evaluated.mean():.2%}" in text
+        and "audited error" in text
         for text in (text.replace("\n", " ") for text in texts(figure))
     )
     dots = next(line for line in figure.axes[0].lines if line.get_label() == "measured")

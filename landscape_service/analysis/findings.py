@@ -1,12 +1,15 @@
 """`analyze`: everything that can be said of one metric, as plain data."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.comparison import comparison_row
 from landscape_service.analysis.convexity import chord_test
+from landscape_service.analysis.members import SEED, Results, grouped, members_of
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import basin, path_statistics
 from landscape_service.analysis.surface import Source, metrics_of, source_of, space_of, surface_of
@@ -17,13 +20,34 @@ _MOST_POINTS = {1: (1 << 22) + 1, 2: 2049}
 _BAND_ROWS = 512
 
 
-def analyze(dataset: xr.Dataset, metric: str | None = None, rise: float = 0.1) -> dict[str, Any]:
+def analyze(
+    dataset: Results,
+    metric: str | None = None,
+    rise: float = 0.1,
+    *,
+    select: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Minima, convexity, the basin around the centre and, for a line, the path's statistics.
 
-    The basin reaches as far as the metric stays within `rise` of its value at the centre.
+    The basin reaches as far as the metric stays within `rise` of its value at the centre. For a
+    matrix there are `rows`, one for each model with the mean and spread over its seeds, and each
+    member's own findings under `members`. `select` picks one label of some dimensions.
     """
     if not 0 < rise < math.inf:
         raise JobError(f"rise must be a positive number, not {rise}.")
+    members = members_of(dataset, select)
+    if not members[0].labels:
+        return _findings(members[0].dataset, metric, rise)
+    groups = {
+        name: [{"labels": m.labels} | _findings(m.dataset, metric, rise) for m in group]
+        for name, group in grouped(members, SEED).items()
+    }
+    every = [found for group in groups.values() for found in group]
+    rows = [comparison_row(name, group) for name, group in groups.items()]
+    return {"metric": every[0]["metric"], "rows": _with_nulls(rows), "members": every}
+
+
+def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str, Any]:
     source = source_of(dataset, metric)
     most = _MOST_POINTS[len(source.nodes)]
     surface = surface_of(source, most)
@@ -49,7 +73,10 @@ def analyze(dataset: xr.Dataset, metric: str | None = None, rise: float = 0.1) -
         "centre": _centre(source, rise),
     }
     if len(source.nodes) == 1:
-        paths = {name: _path(source_of(dataset, name), most) for name in metrics_of(dataset)}
+        paths = {
+            name: _path(source_of(source.dataset, name), most)
+            for name in metrics_of(source.dataset)
+        }
         findings |= {"barrier": paths[source.metric]["barrier"], "path": paths}
     return dict(_with_nulls(findings))
 
@@ -79,7 +106,7 @@ def optima_of(source: Source, most: int) -> list[dict[str, Any]]:
                 "on_border": any(
                     i in (0, len(a) - 1) for i, a in zip(index, axes, strict=True) if len(a) > 1
                 ),
-                "measured": bool(evaluated[index]),
+                "measured": bool(evaluated[index]) and source.basis != "derived",
             }
         )
     return found
@@ -129,7 +156,7 @@ def _centre(source: Source, rise: float) -> dict[str, Any] | None:
 
 def _path(source: Source, most: int) -> dict[str, Any]:
     line = surface_of(source, most)
-    known = ~line.missing
+    known = ~line.missing | line.missing.all()
     return path_statistics(
         line.axes[0][known], line.values[known], space_of(source.dataset), source.better
     )

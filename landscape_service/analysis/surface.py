@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import Floats, Integers, Mask, levels
 from landscape_service.core.space import Space
 
+DERIVED = "derived"
+"""The attribute that has a remark for each variable that is not as it was stored."""
 _NEARLY_ALL = 0.99  # A few points that killed their workers should not cost a whole level.
 
 
@@ -25,7 +27,7 @@ class Source:
     metric: str
     variable: str
     nodes: tuple[Integers, ...]
-    basis: Literal["measured", "estimated"]
+    basis: Literal["measured", "estimated", "derived"]
     remark: str
     """What a reader must know about it. Empty if every point is measured."""
     error: float = 0.0
@@ -73,8 +75,6 @@ class Surface:
 
 
 def metrics_of(dataset: xr.Dataset) -> list[str]:
-    if "evaluated" not in dataset or "metrics" not in dataset.attrs:
-        raise JobError("This Dataset is not a landscape. Open one with open_landscape().")
     return [name for name in json.loads(dataset.attrs["metrics"]) if name in dataset]
 
 
@@ -86,7 +86,7 @@ def space_of(dataset: xr.Dataset) -> Space:
     return Space(**json.loads(dataset.attrs["space"]))
 
 
-def name_of(dataset: xr.Dataset) -> str:
+def name_of(dataset: xr.Dataset | xr.DataArray) -> str:
     return PurePath(dataset.encoding.get("source", "landscape")).name.removesuffix(".zarr")
 
 
@@ -96,15 +96,24 @@ def source_of(
     """By default the first split's loss. With `measured_only`, the whole grid, holes and all."""
     valid = metrics_of(dataset)
     metric = metric or (losses_of(dataset) or valid)[0]
+    if metric not in valid and (parts := _averaged(dataset, metric)):
+        dataset = _with_mean(dataset, metric, parts)
+        valid = metrics_of(dataset)
     if metric not in valid:
         nearest = suggest(metric, valid)
         listing = f" Its metrics are: {', '.join(valid)}." if nearest.startswith("Did") else ""
         raise JobError(f"{name_of(dataset)} has no metric '{metric}'. {nearest}{listing}")
     mask = dataset["evaluated"].transpose("x", "y", missing_dims="ignore").values
     share = np.count_nonzero(mask) / mask.size
-    if not share:
-        raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
     every = tuple(map(np.arange, mask.shape))
+    if remark := json.loads(dataset.attrs.get(DERIVED, "{}")).get(metric):
+        if f"{metric}_estimate" in dataset and not measured_only:
+            return Source(
+                dataset, metric, f"{metric}_estimate", every, "derived", f"{remark}, from estimates"
+            )
+        return Source(dataset, metric, metric, every, "derived", remark)
+    if not share and not (f"{metric}_estimate" in dataset or "member" in dataset.coords):
+        raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
     remark = "" if share == 1 else f"{share:.2%} of the points measured"
     if share == 1 or measured_only:
         return Source(dataset, metric, metric, every, "measured", remark)
@@ -127,9 +136,57 @@ def source_of(
     return Source(dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}")
 
 
+def _averaged(dataset: xr.Dataset, metric: str) -> list[str]:
+    """For a name such as `mean_accuracy`, that metric of each split other than `train`."""
+    ending, losses = metric.removeprefix("mean"), json.loads(dataset.attrs["losses"])
+    names = [
+        name for name in metrics_of(dataset) if metric.startswith("mean_") and name.endswith(ending)
+    ]
+    splits = {name: name.removesuffix(ending) for name in names}
+    return [
+        name
+        for name, split in splits.items()
+        if split != "train" and (not losses or any(loss.startswith(f"{split}_") for loss in losses))
+    ]
+
+
+def _with_mean(dataset: xr.Dataset, metric: str, parts: list[str]) -> xr.Dataset:
+    means = {
+        metric + ending: sum(dataset[name + ending] for name in parts) / len(parts)
+        for ending in ("", "_estimate")
+        if all(name + ending in dataset for name in parts)
+    }
+    described: dict[str, Any] = {"metrics": [*metrics_of(dataset), metric]}
+    for key in ("better", DERIVED):
+        known = json.loads(dataset.attrs.get(key, "{}"))
+        described[key] = known | next(
+            ({metric: known[name]} for name in parts if name in known), {}
+        )
+    return dataset.assign(means).assign_attrs({k: json.dumps(v) for k, v in described.items()})
+
+
+def above_centre(surface: Surface) -> Surface:
+    """Less its value at the model's own weights, which is interpolated if that is no grid point."""
+    source = surface.source
+    axes, centre = source.coordinates(source.nodes), space_of(source.dataset).centre
+    if not all(axis[0] <= at <= axis[-1] for axis, at in zip(axes, centre, strict=True)):
+        raise JobError("The model's own weights lie outside the grid, so there is no centre.")
+    places = [
+        np.interp(at, axis, np.arange(len(axis))).round(6)
+        for axis, at in zip(axes, centre, strict=True)
+    ]
+    around = [n[int(at) : math.ceil(at) + 1] for n, at in zip(source.nodes, places, strict=True)]
+    value = source.read(tuple(around))
+    for place in places:
+        value = value[0] + place % 1 * (value[-1] - value[0])
+    return replace(surface, values=surface.values - value)
+
+
 def surface_of(source: Source, most: int) -> Surface:
     nodes = source.thinned(most)
-    missing = ~source.read(nodes, "evaluated") & (source.basis == "measured")
+    missing = ~source.read(nodes, "evaluated") & (source.basis != "estimated")
+    if source.basis == "derived":
+        missing &= np.isnan(source.read(nodes))
     remarks = [source.remark]
     if _shape(nodes) != _shape(source.nodes):
         remarks.append(f"Downsampled from {_shape(source.nodes)} to {_shape(nodes)}")

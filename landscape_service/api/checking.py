@@ -18,12 +18,14 @@ from landscape_service.job.data import fixed_data
 from landscape_service.job.drawing import DrawnSubspace
 from landscape_service.job.file import JobFile
 from landscape_service.job.loading import is_on_meta
+from landscape_service.job.matrix import matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.reduction import describe
 from landscape_service.objective.samples import find_samples
 from landscape_service.objective.scores import Classes
 from landscape_service.store.location import Location
+from landscape_service.store.matrix import described, require_matrix_place
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.evaluation import Evaluation
@@ -41,6 +43,7 @@ from landscape_service.workers.sizing import local_workers
 
 _RAY_START_SECONDS = 7.0
 _WRITE_SECONDS_PER_VALUE = 2e-8
+_MEMBER_SECONDS = 0.5
 _TIMING_SECONDS = 1.5
 
 
@@ -63,6 +66,34 @@ class Forecast:
     seconds: float
     footprint: Footprint
     warnings: list[str]
+
+    def total_seconds(self, members: int) -> float:
+        """For this many like it, which start their workers only once."""
+        each = self.points_left * self.seconds_per_point / self.workers + _MEMBER_SECONDS
+        return self.seconds + max(members - 1, 0) * each
+
+
+@dataclass(frozen=True)
+class Members:
+    size: int
+    left: int
+    first: str
+
+
+def first_member(file: JobFile[SweepJob]) -> tuple[JobFile[SweepJob], Members | None]:
+    """Of a matrix, the first that is not complete stands for the others."""
+    if not file.matrix:
+        return file, None
+    require_matrix_place(Location(file.output()))
+    (matrix := matrix_of(file)).require_inputs()
+
+    def is_left(member: JobFile[SweepJob]) -> bool:
+        store = Store.find(Location(member.output()))
+        return not (store and store.satisfies(member.job.grid.tolerance, store.sound_count()))
+
+    left = [member for member in matrix.members() if is_left(member[1])]
+    labels, first = left[0] if left else next(matrix.members())
+    return first, Members(matrix.size, len(left), described(labels))
 
 
 def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footprint:

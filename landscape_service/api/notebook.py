@@ -2,43 +2,44 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 from torch import nn
 
-from landscape_service.api.running import run_file
+from landscape_service.api import live
+from landscape_service.api.live import Checkpoint, Data, Function, Keys, Scratch, plain
+from landscape_service.api.running import run_file, run_matrix
 from landscape_service.core.errors import JobError
-from landscape_service.job.data import Loader
-from landscape_service.job.file import JobFile, validated
-from landscape_service.job.loading import UserObjects, metric_of
+from landscape_service.job.file import job_file
+from landscape_service.job.loading import UserObjects
+from landscape_service.job.matrix import Dimension, matrix_of
 from landscape_service.job.schema import SweepJob
-from landscape_service.objective.lightning import loader_of, splits_of
-from landscape_service.objective.objective import Better, Combine, Key, Scoring, State
-from landscape_service.objective.scores import own_loss
+from landscape_service.objective.objective import Better, Combine, State
+from landscape_service.store.matrix import Label
 from landscape_service.store.reading import open_landscape
-from landscape_service.torch_internals import uncompiled
 
-Function = Callable[[Any, Any], Any]
 AxisRange = tuple[float, float, int] | int
 
 
 def sweep(
-    model: nn.Module,
-    loader: Iterable[Any] | Mapping[str, Iterable[Any]],
+    model: nn.Module | Mapping[str, nn.Module],
+    loader: Data,
     loss: Function | None = None,
     *,
     x: AxisRange = (-1.0, 1.0, 25),
     y: AxisRange | None = (-1.0, 1.0, 25),
     space: Mapping[str, Any] | None = None,
     directions: Sequence[Any] | None = None,
+    matrix: Mapping[str, Any] | None = None,
+    checkpoint: Checkpoint | None = None,
+    checkpoint_key: str | None = None,
     vary: Sequence[str] | None = None,
     state: State | None = None,
-    inputs: Key | Sequence[Key] | None = None,
-    targets: Key | Sequence[Key] | None = None,
+    inputs: Keys = None,
+    targets: Keys = None,
     better: Mapping[str, Better] | None = None,
     metrics: Mapping[str, Function] | None = None,
     measure: Function | None = None,
@@ -54,62 +55,86 @@ def sweep(
 ) -> xr.Dataset:
     """Sweep a model that is in memory, and leave it as it was.
 
-    `loader` is the split `data`, or a dict of splits. `x` and `y` are (min, max, points), or only
-    the points where the space has landmarks; `y=None` gives a line. `space` and `numerics` are the
-    job file's tables, and `directions` gives your own in place of `space`. `combine` is for the
-    measure if there is one, else for the loss, or a dict by name. `vary`, `state`, `inputs`,
-    `targets` and `better` are the job file's keys.
-    With `output` the sweep is stored and resumes; with `workers` or
-    `address` it runs on Ray.
+    - `model`: a module, or a dict of them, which gives the dimension `model`.
+    - `loader`: the batches of the split `data`, or a dict of splits.
+    - `loss`, `metrics`: functions of outputs and targets. `measure` takes the model and a batch,
+      and may use autograd if `gradients` is set.
+    - `x`, `y`: (min, max, points), or only the points where the space has landmarks. `y=None` gives
+      a line.
+    - `space`, `numerics`, `better`: the job file's tables. `directions` gives your own in place of
+      `space`.
+    - `matrix`: lists of values by key, as in `{"space.seed": range(5)}`. A dict in place of a list
+      labels the values.
+    - `checkpoint`, and each of a space's `paths`: a path, a module or a state dict. A dict of
+      `paths` names them.
+    - `combine`: for the measure if there is one, else for the loss, or a dict by name.
+    - `checkpoint_key`, `vary`, `state`, `inputs`, `targets`, `tolerance`: the job file's keys.
+    - `output`, `overwrite`: with a place to store it, the sweep resumes.
+    - `workers`, `gpus_per_worker`, `address`: with `workers` or `address`, it runs on Ray.
     """
     if directions is not None and space is not None:
         raise JobError("Give `space` or `directions`, not both.")
-    loaders = (
-        dict(loader)
-        if isinstance(loader, Mapping)
-        else dict.fromkeys(splits_of(loader) or ["data"], loader)
-    )
-    live = {"call": "builtins:object"}  # The objects themselves take the place of each call.
-    document: dict[str, Any] = {
-        "model": live
-        | {"vary": vary if isinstance(vary, str | None) else list(vary), "state": state},
-        "data": dict.fromkeys(loaders, live | _plain({"inputs": inputs, "targets": targets})),
-        "space": _plain(space or {}) if directions is None else {"kind": "file", "paths": []},
-        "better": dict(better or {}),
-        "grid": {"x": _axis(x), "y": None if y is None else _axis(y), "tolerance": tolerance},
-        "numerics": dict(numerics or {}),
-        "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
+    loaders = live.loaders_of(loader)
+    scoring = live.scoring_of(loss, metrics, measure, gradients, combine)
+    models = model if isinstance(model, Mapping) else {"": model}
+    objects: dict[Any, UserObjects] = {
+        k: live.objects_of(m, loaders, scoring, directions) for k, m in models.items()
     }
-    rules = (
-        dict(combine)
-        if isinstance(combine, Mapping)
-        else {"measure" if measure else "loss": combine}
-    )
-    if unknown := rules.keys() - {"loss", "measure", *(metrics or ())}:
-        raise JobError(
-            f"`combine` names '{unknown.pop()}', which is not loss, measure or one of `metrics`."
-        )
-    if loss is None and rules.get("loss") and not measure:
-        loss = own_loss
-    functions = ({} if loss is None else {"loss": loss}) | dict(metrics or {})
-    scoring = Scoring(
-        {name: metric_of(function, rules.get(name)) for name, function in functions.items()},
-        None
-        if measure is None
-        else metric_of(measure, rules.get("measure", None if loss else rules.get("loss"))),
-        gradients,
-    )
-    splits = {name: Loader(partial(loader_of, each, name)) for name, each in loaders.items()}
-    objects = UserObjects(uncompiled(model), splits, scoring, directions)
-    with tempfile.TemporaryDirectory() as scratch:
-        document["output"] = os.fspath(output or scratch)
-        file = JobFile(validated(document, SweepJob, "sweep()"), Path.cwd(), "sweep")
-        inline = workers is None and address is None
-        location = run_file(file, address, inline, overwrite, objects, is_kept=bool(output))
+    if not objects:
+        raise JobError("The dict of models is empty.")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Scratch(Path(folder))
+        lists, labels = _lists(matrix or {}, scratch)
+        given = scratch.file(checkpoint, "checkpoint"), checkpoint_key, vary, state, inputs, targets
+        document = live.document_of(loaders, *given) | {
+            "space": scratch.table(space or {})
+            if directions is None
+            else {"kind": "file", "paths": []},
+            "better": dict(better or {}),
+            "grid": {"x": _axis(x), "y": None if y is None else _axis(y), "tolerance": tolerance},
+            "numerics": dict(numerics or {}),
+            "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
+            "output": os.fspath(output or scratch.folder / "result"),
+            "matrix": lists,
+        }
+        file = job_file(document, SweepJob, "sweep()", Path.cwd(), "sweep")
+        how = address, workers is None and address is None, overwrite
+        if lists or isinstance(model, Mapping):
+            by_model = [Dimension("model", None, objects)] if isinstance(model, Mapping) else []
+            members = matrix_of(file, by_model, labels)
+            location = run_matrix(
+                members, *how, lambda at: objects[at["model"] if by_model else ""], bool(output)
+            )
+        else:
+            location = run_file(file, *how, objects[""], bool(output))
         dataset = open_landscape(location.address)
         if not output:
             del dataset.load().encoding["source"]
         return dataset
+
+
+def _lists(
+    matrix: Mapping[str, Any], scratch: Scratch
+) -> tuple[dict[str, Any], dict[str, list[Label]]]:
+    """Each key's values as a job file would have them, and the labels of those that have any."""
+    lists, labels = {}, {}
+    for key, given in matrix.items():
+        if key.endswith(".call") or ".args" in key:
+            raise JobError(f"matrix.{key}: live objects have no calls. Pass a dict of models.")
+        is_labelled = isinstance(given, Mapping) and "." in key
+        values = list(given.values()) if is_labelled else given
+        if key in ("model.checkpoint", "space.paths") and isinstance(values, list | tuple):
+            save = (
+                scratch.files if key == "space.paths" else lambda v: scratch.file(v, "checkpoint")
+            )
+            lists[key] = list(map(save, values))
+            if str(scratch.folder) in str(lists[key]):  # These names would differ in each run.
+                labels[key] = list[Label](range(len(values)))
+        else:
+            lists[key] = plain(values)
+        if is_labelled:
+            labels[key] = list(given)
+    return lists, labels
 
 
 def _axis(given: Any) -> dict[str, Any]:
@@ -118,12 +143,3 @@ def _axis(given: Any) -> dict[str, Any]:
     if not isinstance(given, Sequence) or len(given) != 3:
         raise JobError(f"An axis is (min, max, points), not {given!r}.")
     return {"min": float(given[0]), "max": float(given[1]), "points": given[2]}
-
-
-def _plain(value: Any) -> Any:
-    """As it would be read from a job file."""
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

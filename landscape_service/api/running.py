@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 from landscape_service.console.signals import interruptible
 from landscape_service.core.errors import JobError
 from landscape_service.job.fetching import inputs_of
-from landscape_service.job.file import JobFile, Kind, read_job, validated, with_changes
+from landscape_service.job.file import JobFile, Kind, job_file, read_job, with_changes
+from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
+from landscape_service.store.matrix import find_matrix, require_matrix_place
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
 from landscape_service.workers.launch import Launcher, launcher
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
     from landscape_service.job.loading import LoadedJob, UserObjects
+    from landscape_service.sweeps.matrix import Live
 
 Place = str | os.PathLike[str]
 
@@ -54,6 +57,19 @@ def changes(
 
 
 @contextmanager
+def _workers(
+    file: JobFile[Any], address: str | None, inline: bool, is_live: bool
+) -> Iterator[Launcher]:
+    folder = None if is_live else file.folder
+    with launcher(file.job.execution.plain(), address, inline, folder) as workers:
+        # Imported here, so that torch loads while the cluster starts.
+        from landscape_service.job.loading import workspace
+
+        with workspace(folder):
+            yield workers
+
+
+@contextmanager
 def loaded_with_workers(
     file: JobFile[Kind],
     address: str | None,
@@ -62,17 +78,33 @@ def loaded_with_workers(
     needs_values: bool = True,
 ) -> Iterator[tuple["LoadedJob[Kind]", Launcher]]:
     """What is wrong with the job's files is found before Ray starts."""
-    folder = None if live else file.folder
     with (
         interruptible(),
         inputs_of(file) as inputs,
-        launcher(file.job.execution.plain(), address, inline, folder) as workers,
+        _workers(file, address, inline, bool(live)) as workers,
     ):
-        # Imported here, so that torch loads while the cluster starts.
         from landscape_service.job.loading import load
 
         with load(file, inputs, live, needs_values) as loaded:
             yield loaded, workers
+
+
+def run_matrix(
+    matrix: Matrix,
+    address: str | None,
+    inline: bool,
+    overwrite: bool,
+    live: "Live | None" = None,
+    is_kept: bool = True,
+) -> Location:
+    require_matrix_place(location := Location(matrix.file.output()))
+    location.require_writable()
+    matrix.require_inputs()
+    with interruptible(), _workers(matrix.file, address, inline, bool(live)) as workers:
+        from landscape_service.sweeps.matrix import MatrixRun
+
+        MatrixRun(matrix, workers, overwrite, live, is_kept).run()
+    return location
 
 
 def run_file(
@@ -83,6 +115,8 @@ def run_file(
     live: "UserObjects | None" = None,
     is_kept: bool = True,
 ) -> Location:
+    if file.matrix:
+        return run_matrix(matrix_of(file), address, inline, overwrite)
     location = Location(file.output())
     require_ours(location)
     location.require_writable()
@@ -96,7 +130,8 @@ def run_file(
 
         if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
             workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))
-        run_sweep(Sweep.of(loaded, store, is_kept), location, workers, overwrite)
+        sweep = Sweep.of(loaded, store, is_kept)
+        run_sweep(sweep, location, sweep.client(workers), overwrite, {})
     return location
 
 
@@ -104,20 +139,21 @@ def recorded_job(
     path: Place, folder: Place | None, settings: Mapping[str, Any]
 ) -> JobFile[SweepJob]:
     """The job that last ran on a store, with that store as its output."""
-    store = Store.open(path)
-    document = store.state.job or store.header.job
+    location = Location(path)
+    if matrix := find_matrix(path):
+        document, recorded = matrix.job, matrix.job_folder
+    else:
+        store = Store.open(path)
+        document, recorded = store.state.job or store.header.job, store.state.job_folder
     if document is None:
         raise JobError(
-            f"{store.location} was made by sweep(), from live objects. Call sweep() again to "
-            "resume it."
+            f"{location} was made by sweep(), from live objects. Call sweep() again to resume it."
         )
-    home = Path(folder or store.state.job_folder or "").expanduser()
+    home = Path(folder or recorded or "").expanduser()
     if not (folder or home.is_absolute()) or not home.is_dir():
         raise JobError(
             f"The job's folder {home} is not there. Name it with --job-dir, or, for a submitted "
             "job, submit it again."
         )
-    document = with_changes(document, {**settings, "output": store.location.address})
-    return JobFile(
-        validated(document, SweepJob, f"the job in {store.location}"), home.resolve(), "job"
-    )
+    document = with_changes(document, {**settings, "output": location.address})
+    return job_file(document, SweepJob, f"the job in {location}", home.resolve(), "job")

@@ -10,7 +10,13 @@ from typing import Any
 
 from landscape_service.core.errors import JobError, blame
 from landscape_service.job.fetching import Inputs
-from landscape_service.job.file import PATH_KEYS, JobFile, parse_settings, read_any_job
+from landscape_service.job.file import (
+    JobFile,
+    is_path_key,
+    matrix_lists,
+    parse_settings,
+    read_any_job,
+)
 from landscape_service.store.urls import is_url
 from landscape_service.workers.jobs_api import Jobs, entry_point
 from landscape_service.workers.staging import files_to_upload, staged
@@ -37,7 +43,7 @@ def submit(
     arguments = [command, f"./{Path(job).name}", "--address", "auto", *["--overwrite"] * overwrite]
     for setting in settings:
         key, value = parse_settings([setting]).popitem()
-        is_input = key in PATH_KEYS and key != "output" and value is not None
+        is_input = is_path_key(key) and key != "output" and value is not None
         arguments += [
             "--set",
             f"{key}={json.dumps(_uploaded(value, file.folder))}" if is_input else setting,
@@ -64,7 +70,9 @@ def _uploaded(path: Any, folder: Path) -> Any:
 def _require_files(file: JobFile[Any], uploads: set[Path]) -> None:
     """Absolute paths, URLs and installed modules are the cluster's to find."""
     present = uploads.union(*(path.parents for path in uploads))
-    for given in file.job.input_files:
+    lists = (values for key, values in matrix_lists(file.matrix).items() if is_path_key(key))
+    varied = [p for values in lists for v in values for p in (v if isinstance(v, list) else [v])]
+    for given in [*file.job.input_files, *varied]:
         if not (
             is_url(given) or os.path.isabs(given) or Inputs(file, file.folder).is_hub_id(given)
         ):

@@ -1,12 +1,21 @@
-"""`train` and `ensemble`, from their job files."""
+"""`train` and `ensemble`, from job files or from live objects."""
 
 import json
-from collections.abc import Mapping
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from landscape_service.api import live
+from landscape_service.api.live import Data, Function, Scratch
 from landscape_service.api.running import Place, loaded_with_workers
 from landscape_service.core.errors import JobError
-from landscape_service.job.file import read_job
+from landscape_service.job.file import JobFile, Kind, job_file, read_job, with_changes
+from landscape_service.job.loading import UserObjects
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
@@ -14,43 +23,100 @@ from landscape_service.training.ensemble import evaluate_ensemble
 from landscape_service.training.folder import require_training_folder
 from landscape_service.training.train import run_training
 
+_OF_THE_MODEL = ("checkpoint", "checkpoint_key", "vary", "state", "inputs", "targets")
+_OF_THE_SCORING = ("metrics", "measure", "gradients", "combine")
+
 
 def train(
-    job: Place,
+    job: Place | nn.Module,
+    loader: Data | None = None,
+    loss: Function | None = None,
     *,
     address: str | None = None,
     settings: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    **keys: Any,
 ) -> str:
     """Train a curve or collect a fast geometric ensemble, or go on doing so. Returns the output.
 
+    `job` is a job file, or a model with its `loader` and `loss`. A model takes `output` and the
+    keys of `[train]` as keywords, and those of `sweep` that apply, as in
+    `train(a, loader, loss, kind="bezier", endpoints=[a, b], epochs=5, lr=0.01, output="curve")`.
     It runs in this process, unless there is an `address` or the job asks for a worker.
     """
-    file = read_job(job, TrainJob, settings)
-    location = Location(file.output(""))
-    require_training_folder(location)
-    location.require_writable()
-    inline = not (address or file.job.execution.workers)
-    with loaded_with_workers(file, address, inline) as (loaded, launcher):
-        run_training(loaded, location, launcher, overwrite)
+    if isinstance(job, nn.Module):
+        if not keys.get("output"):
+            raise JobError("Training needs an `output`: the folder for what it trains.")
+        keys = {"checkpoint": job if keys.get("kind") == "fge" else None} | keys
+    with _job(TrainJob, "train", job, loader, loss, settings, keys) as (file, objects):
+        location = Location(file.output(""))
+        require_training_folder(location)
+        location.require_writable()
+        inline = not (address or file.job.execution.workers)
+        with loaded_with_workers(file, address, inline, objects) as (loaded, launcher):
+            run_training(loaded, location, launcher, overwrite)
     return location.address
 
 
 def ensemble(
-    job: Place, *, address: str | None = None, settings: Mapping[str, Any] | None = None
+    job: Place | nn.Module,
+    loader: Data | None = None,
+    *,
+    address: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **keys: Any,
 ) -> dict[str, Any]:
     """Evaluate an ensemble of checkpoints, or of points on a curve.
 
-    It runs in this process, unless there is an `address` or the job asks for workers.
+    `job` is a job file, or a model with its `loader`. A model takes the keys of `[ensemble]` as
+    keywords, as in `ensemble(a, loader, paths=[a, b])`. It runs in this process, unless there is an
+    `address` or the job asks for workers.
     """
-    file = read_job(job, EnsembleJob, settings)
-    if location := Location(file.output()) if file.job.output else None:
-        if Store.find(location):
-            raise JobError(f"{location} is a sweep's store. Choose another output, or none.")
-        location.require_writable()
-    inline = not (address or file.job.execution.workers)
-    with loaded_with_workers(file, address, inline) as (loaded, launcher):
-        found = evaluate_ensemble(loaded, launcher)
+    loss = keys.pop("loss", nn.CrossEntropyLoss()) if isinstance(job, nn.Module) else None
+    with _job(EnsembleJob, "ensemble", job, loader, loss, settings, keys) as (file, objects):
+        if location := Location(file.output()) if file.job.output else None:
+            if Store.find(location):
+                raise JobError(f"{location} is a sweep's store. Choose another output, or none.")
+            location.require_writable()
+        inline = not (address or file.job.execution.workers)
+        with loaded_with_workers(file, address, inline, objects) as (loaded, launcher):
+            found = evaluate_ensemble(loaded, launcher)
     if location:
         location.write("ensemble.json", json.dumps(found, indent=2).encode())
     return found
+
+
+@contextmanager
+def _job(
+    kind: type[Kind],
+    table: str,
+    job: Place | nn.Module,
+    loader: Data | None,
+    loss: Function | None,
+    settings: Mapping[str, Any] | None,
+    keys: dict[str, Any],
+) -> Iterator[tuple[JobFile[Kind], UserObjects | None]]:
+    if not isinstance(job, nn.Module):
+        if keys or loader is not None:
+            raise JobError("A job file has its own data and keys. Change them with `settings`.")
+        yield read_job(job, kind, settings), None
+        return
+    if loader is None:
+        raise JobError("A model needs a `loader`: its batches, or a dict of splits.")
+    loaders = live.loaders_of(loader, "train")
+    scoring = live.scoring_of(loss, **{k: keys.pop(k) for k in _OF_THE_SCORING if k in keys})
+    own = {key: keys.pop(key) for key in _OF_THE_MODEL if key in keys}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, output = Scratch(Path(folder)), keys.pop("output", None)
+        own["checkpoint"] = scratch.file(own.get("checkpoint"), "checkpoint")
+        document = live.document_of(loaders, **own) | {
+            "output": output and os.fspath(output),
+            "numerics": dict(keys.pop("numerics", {})),
+            "execution": {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")},
+            "metrics": dict.fromkeys(scoring.metrics.keys() - {"loss"}, live.CALL),
+            table: scratch.table(keys),
+        }
+        file = job_file(
+            with_changes(document, settings or {}), kind, f"{table}()", Path.cwd(), table
+        )
+        yield file, live.objects_of(job, loaders, scoring)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from landscape_service.cli import options
-from landscape_service.report.files import require_ending
-from landscape_service.report.tables import describe_estimate, describe_findings
+from landscape_service.report.files import PICTURE_ENDINGS, require_ending
+from landscape_service.report.tables import describe_estimate, describe_findings, describe_matrix
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -20,9 +20,13 @@ if TYPE_CHECKING:
 @options.as_json
 def status(store: str, as_json: bool) -> None:
     """Say how far a sweep has come."""
-    from landscape_service.store.store import Store
+    from landscape_service.api.status import MatrixStatus, status_of
 
-    found = Store.open(store).status()
+    if isinstance(found := status_of(store), MatrixStatus):
+        click.echo(
+            json.dumps(found.as_json(), indent=2) if as_json else describe_matrix(found.as_json())
+        )
+        return
     if as_json:
         click.echo(json.dumps(asdict(found), indent=2))
         return
@@ -51,6 +55,13 @@ def _open(store: str) -> "xr.Dataset":
 
 
 _metric = click.option("--metric", help="Such as test_accuracy. By default the first split's loss.")
+_select = click.option(
+    "--select",
+    multiple=True,
+    metavar="DIMENSION=LABEL",
+    callback=lambda _, __, given: dict(each.partition("=")[::2] for each in given),
+    help="Of a matrix, only this.",
+)
 _file = click.option(
     "-o", "--output", required=True, metavar="FILE", help="Its ending chooses the format."
 )
@@ -62,12 +73,15 @@ _file = click.option(
 @click.option(
     "--rise", default=0.1, show_default=True, help="How far above the centre its basin reaches."
 )
+@_select
 @options.as_json
-def analyze(store: str, metric: str | None, rise: float, as_json: bool) -> None:
+def analyze(
+    store: str, metric: str | None, rise: float, select: dict[str, str], as_json: bool
+) -> None:
     """Find minima, test convexity, and measure barriers."""
     from landscape_service.analysis.findings import analyze
 
-    findings = analyze(_open(store), metric, rise)
+    findings = analyze(_open(store), metric, rise, select=select)
     click.echo(json.dumps(findings, indent=2) if as_json else describe_findings(findings))
 
 
@@ -85,27 +99,26 @@ def analyze(store: str, metric: str | None, rise: float, as_json: bool) -> None:
 @click.option("--vmin", type=float, help="The lowest value shown.")
 @click.option("--vmax", type=float, help="The highest value shown.")
 @click.option("--levels", default=20, show_default=True, help="About how many contour levels.")
+@click.option("--cmap", default="viridis", show_default=True, help="A colour map of matplotlib.")
+@click.option("--columns", type=int, help="Of panels.")
+@click.option("--relative", is_flag=True, help="Subtract the value at the centre.")
+@_select
+@click.option("--mean", multiple=True, metavar="DIMENSION", help="Of a matrix, average this.")
+@click.option("--along", metavar="DIMENSION", help="What a .gif runs through.")
+@click.option("--label", "labels", multiple=True, help="Once for each panel or colour, in order.")
+@click.option("--xlabel")
+@click.option("--ylabel")
 @click.option("--title")
 @click.option("--size", type=(float, float), metavar="WIDTH HEIGHT", help="In inches.")
 @click.option("--marks/--no-marks", default=True, help="Checkpoints, paths and minima.")
 @click.option("--show-measured", is_flag=True, help="Dot the measured points.")
 @click.option("--measured-only", is_flag=True, help="Leave points that are not measured blank.")
 def plot(stores: list[str], output: str, **choices: Any) -> None:
-    """Draw stores as .png, .pdf, .svg or an interactive .html page."""
-    ending = require_ending(output, (".png", ".pdf", ".svg", ".html"))
-    datasets = list(map(_open, stores))
-    if ending == ".html":
-        from landscape_service.report.page import write_page
+    """Draw stores as .png, .pdf or .svg, as an interactive .html page, or as a .gif film."""
+    require_ending(output, PICTURE_ENDINGS)
+    from landscape_service.report.pictures import save_plot
 
-        write_page(
-            datasets,
-            output,
-            **{k: choices[k] for k in ("metric", "scale", "vmin", "vmax", "title")},
-        )
-    else:
-        from landscape_service.report.figures import plot, save
-
-        save(plot(datasets, **choices), output)
+    save_plot(list(map(_open, stores)) if stores[1:] else _open(stores[0]), output, **choices)
     click.echo(f"Wrote {output}")
 
 
@@ -113,11 +126,14 @@ def plot(stores: list[str], output: str, **choices: Any) -> None:
 @options.store
 @_file
 @_metric
-def export(store: str, output: str, metric: str | None) -> None:
+@_select
+def export(store: str, output: str, metric: str | None, select: dict[str, str]) -> None:
     """Write a store as .csv, .npz, .vts (ParaView) or .stl (printing)."""
     from landscape_service.report.exports import export
 
-    click.echo(f"Wrote {output}. {export(_open(store), output, metric)}".rstrip(". "))
+    click.echo(
+        f"Wrote {output}. {export(_open(store), output, metric, select=select)}".rstrip(". ")
+    )
 
 
 COMMANDS = [status, analyze, plot, export]

@@ -61,9 +61,9 @@ def _run(
     file: "JobFile[SweepJob]", address: str | None, inline: bool, overwrite: bool = False
 ) -> None:
     from landscape_service.api.running import run_file
+    from landscape_service.api.status import MatrixStatus, status_of
     from landscape_service.store.location import Location
-    from landscape_service.store.metadata import Metadata
-    from landscape_service.store.store import Store
+    from landscape_service.store.metadata import ROOT
 
     location = Location(file.output())
     quoted = shlex.quote(location.address)
@@ -74,14 +74,19 @@ def _run(
         flags = f" --address {shlex.quote(address)}" if address else " --inline" * inline
         advice = f"Finished points are stored. Continue with:\n  landscape resume {quoted}{flags}"
         click.echo(
-            f"Interrupted. {advice if Metadata.read(location) else 'Nothing was stored yet.'}",
+            f"Interrupted. {advice if location.read(ROOT) else 'Nothing was stored yet.'}",
             err=True,
         )
         raise
-    status = Store.open(location.address).status()
-    click.echo(f"Measured {status.evaluated:,} of {status.points:,} points. Stored in {location}")
-    if status.estimate:
-        click.echo(describe_estimate(status.estimate))
+    status = status_of(location.address)
+    if isinstance(status, MatrixStatus):
+        click.echo(f"Completed {status.complete:,} members. Stored in {location}")
+    else:
+        click.echo(
+            f"Measured {status.evaluated:,} of {status.points:,} points. Stored in {location}"
+        )
+        if status.estimate:
+            click.echo(describe_estimate(status.estimate))
     click.echo(f"Plot it with:\n  landscape plot {quoted} -o landscape.png")
 
 
@@ -96,10 +101,20 @@ def check(
 ) -> None:
     """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
     file = read_sweep(job, settings, output, workers)
-    from landscape_service.api.checking import Forecast, forecast
+    from landscape_service.api.checking import Forecast, first_member, forecast
 
+    file, members = first_member(file)
     with options.results_only():
         found = forecast(file, address)
+    if members:
+        _echo(
+            [
+                (
+                    "Matrix",
+                    f"{members.size:,} members, {members.left:,} to do. Below: {members.first}",
+                )
+            ]
+        )
     if not isinstance(found, Forecast):
         _echo([*_sizes(found), ("Note", "On the meta device, only memory can be forecast.")])
         return
@@ -128,6 +143,11 @@ def check(
             "Forecast",
             f"{duration(found.seconds)} for {found.points_left:,} {unit} on {found.workers} "
             f"worker(s) {'there' if address else 'here'}",
+        ),
+        *(
+            [("In all", f"{duration(found.total_seconds(members.left))} for the matrix")]
+            if members
+            else []
         ),
         *_sizes(found.footprint),
         *(("Note", warning) for warning in found.warnings),

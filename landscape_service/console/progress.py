@@ -1,6 +1,7 @@
 """A live bar on a terminal, and a plain line now and then anywhere else."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ _LINE_SECONDS = 10.0
 _RATE_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
+_outer = threading.Lock()
 
 
 class Progress:
@@ -44,9 +46,13 @@ class Progress:
             self._bar.update(
                 self._task, total=self._total, completed=self._done, description=self._text(workers)
             )
-        elif now - self._last_line > _LINE_SECONDS:
+        else:
+            self._print(self._text(workers), now)
+
+    def _print(self, text: str, now: float) -> None:
+        if now - self._last_line > _LINE_SECONDS:
             self._last_line = now
-            log.info("%s", self._text(workers))
+            log.info("%s", text)
 
     def _text(self, workers: int | None) -> str:
         parts = [self._stage, f"{self._done:,} of {self._total:,} {self._unit}"]
@@ -61,12 +67,37 @@ class Progress:
         return ", ".join(filter(None, parts))
 
 
+class _NotebookProgress(Progress):
+    """A line that rewrites itself, which needs no widgets."""
+
+    _width = 0
+
+    def _print(self, text: str, now: float) -> None:
+        if now - self._last_line > 1:
+            self._last_line, self._width = now, max(self._width, len(text))
+            print(f"\r{text:<{self._width}}", end="", flush=True)
+
+    def clear(self) -> None:
+        if self._width:
+            print(f"\r{'':<{self._width}}\r", end="", flush=True)
+
+
 @contextmanager
 def progress_display(unit: str = "points") -> Iterator[Progress]:
     console = Console(stderr=True)
-    if not (console.is_terminal or console.is_jupyter):
+    if _outer.locked() or not (console.is_terminal or console.is_jupyter):
         yield Progress(unit)
-        return
-    columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
-    with Bar(*columns, console=console, transient=True, refresh_per_second=4) as bar:
-        yield Progress(unit, bar)
+    elif console.is_jupyter:
+        yield (line := _NotebookProgress(unit))
+        line.clear()
+    else:
+        columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
+        with Bar(*columns, console=console, transient=True, refresh_per_second=4) as bar:
+            yield Progress(unit, bar)
+
+
+@contextmanager
+def outer_progress(unit: str) -> Iterator[Progress]:
+    """While it shows, any other is plain lines."""
+    with progress_display(unit) as progress, _outer:
+        yield progress

@@ -3,6 +3,7 @@
 import io
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,8 @@ from landscape_service.objective.digests import digest
 from landscape_service.store.metadata import SUBGROUP
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
+
+_DRAWS_KEPT = 4  # Of each split.
 
 log = logging.getLogger(__name__)
 
@@ -46,29 +49,52 @@ class Data:
         return found
 
 
-def fixed_data(loaders: Mapping[str, Loader], store: Store | None, is_kept: bool = True) -> Data:
-    """Data for a result that is not kept need not be recognised again."""
-    data = Data()
+@dataclass(frozen=True)
+class Drawn:
+    batches: list[Any]
+    fingerprint: str | None
+    is_repeatable: bool = True
+
+
+def fixed_data(
+    loaders: Mapping[str, Loader],
+    store: Store | None,
+    is_kept: bool = True,
+    earlier: dict[str, Drawn] | None = None,
+) -> Data:
+    """Data for a result that is not kept need not be recognised again.
+
+    `earlier` holds the latest draws of other jobs in the same run.
+    """
+    data, draws = Data(), {} if earlier is None else earlier
     for split, loader in loaders.items():
-        batches = data.splits[split] = loader.draw(split)
-        if not is_kept:
-            continue
-        fingerprint = digest(batches)
-        try:
-            again = loader.draw(split)
-        except JobError:  # A spent iterator. If it was random too, a resume is refused.
-            again = batches
-        if again is not batches and digest(again) != fingerprint:
-            fingerprint = digest(["random", loader.recipe])
+        key = digest([split, loader.recipe, loader.widens])
+        drawn = draws[key] = draws.pop(key) if key in draws else _drawn(loader, split, is_kept)
+        data.splits[split] = drawn.batches
+        if drawn.fingerprint:
+            data.fingerprints[f"data.{split}"] = drawn.fingerprint
+        if not drawn.is_repeatable:
             data.unrepeatable.append(split)
+            if store and store.metadata.array(f"{SUBGROUP}/{_name(split)}"):
+                log.info("Using that draw. After changing the data, use --overwrite.")
+                data.splits[split] = _stored(store, split, drawn.batches)
+    for key in list(draws)[: -_DRAWS_KEPT * len(loaders)]:
+        del draws[key]
+    return data
+
+
+def _drawn(loader: Loader, split: str, is_kept: bool) -> Drawn:
+    batches = loader.draw(split)
+    if not is_kept:
+        return Drawn(batches, None)
+    fingerprint = digest(batches)
+    with suppress(JobError):  # A spent iterator. If it was random too, a resume is refused.
+        if digest(loader.draw(split)) != fingerprint:
             log.info(
                 "data.%s differs between seeded draws, so one draw is kept in the store.", split
             )
-            if store and store.metadata.array(f"{SUBGROUP}/{_name(split)}"):
-                log.info("Using that draw. After changing the data, use --overwrite.")
-                batches = _stored(store, split, batches)
-        data.splits[split], data.fingerprints[f"data.{split}"] = batches, fingerprint
-    return data
+            return Drawn(batches, digest(["random", loader.recipe]), is_repeatable=False)
+    return Drawn(batches, fingerprint)
 
 
 def _name(split: str) -> str:

@@ -89,7 +89,7 @@ class Inputs:
     def require_kept(self, is_erased: Callable[[Path], bool]) -> None:
         """Refuse a job that would erase one of the files that it reads."""
         job = self._file.job
-        given = [match for entry in job.input_files for match in self._matches(entry)]
+        given = [match for entry in job.input_files for match in self.matches(entry)]
         given += [text for table in job.calls.values() for text in _texts(table.args)]
         for path in (Path(self._file.locate(each)) for each in given if not is_url(each)):
             if os.path.exists(path) and is_erased(path.resolve()):
@@ -100,14 +100,14 @@ class Inputs:
 
     def paths(self, given: Sequence[str]) -> list[Path]:
         """In the order given, with each glob's matches in natural order."""
-        return [self.path(match) for entry in given for match in self._matches(entry)]
+        return [self.path(match) for entry in given for match in self.matches(entry)]
 
     def require_present(self) -> None:
         """All that can be found missing without running anything, or downloading it."""
         job = self._file.job
         for key, table in job.calls.items():
             require_module(table.call, f"{key}.call", self._file.folder)
-        for match in (match for entry in job.input_files for match in self._matches(entry)):
+        for match in (match for entry in job.input_files for match in self.matches(entry)):
             if self.is_hub_id(match):
                 self._from_hub(match)
             elif not is_url(match):
@@ -116,7 +116,7 @@ class Inputs:
                 with _explained(match):
                     filesystem(match).info(match)
 
-    def _matches(self, entry: str) -> list[str]:
+    def matches(self, entry: str) -> list[str]:
         if not glob.has_magic(entry) or Path(self._file.locate(entry)).exists():
             return [entry]
         if is_url(entry):

@@ -5,7 +5,7 @@ import os
 import tomllib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +26,7 @@ PATH_KEYS = (
     "ensemble.paths",
     "ensemble.curve",
 )
+_FIXED = ("grid", "output", "execution")
 _COMMANDS = {"grid": "run", "train": "train", "ensemble": "ensemble"}
 _KINDS: dict[str, type[Job]] = {"grid": SweepJob, "train": TrainJob, "ensemble": EnsembleJob}
 
@@ -37,6 +38,8 @@ class JobFile(Generic[Kind]):
     job: Kind
     folder: Path
     name: str
+    matrix: Mapping[str, Any] = field(default_factory=dict)
+    """As it was written. With one, `job` has the first of each list of values."""
 
     def locate(self, path: str) -> str:
         return path if is_url(path) else str(self.folder / os.path.expanduser(path))
@@ -45,7 +48,9 @@ class JobFile(Generic[Kind]):
         return self.locate(self.job.output or f"runs/{self.name}{ending}")
 
     def as_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(self.job.model_dump(exclude_unset=True), default=str)))
+        document = self.job.model_dump(exclude_unset=True)
+        document |= {"matrix": self.matrix} if self.matrix else {}
+        return dict(json.loads(json.dumps(document, default=str)))
 
 
 def read_job(
@@ -53,9 +58,36 @@ def read_job(
 ) -> JobFile[Kind]:
     path = Path(path).expanduser()
     document = with_changes(read_document(path), changes or {})
-    return JobFile(
-        validated(document, kind, str(path)), path.absolute().parent.resolve(), path.stem
-    )
+    return job_file(document, kind, str(path), path.absolute().parent.resolve(), path.stem)
+
+
+def job_file(
+    document: dict[str, Any], kind: type[Kind], source: str, folder: Path, name: str
+) -> JobFile[Kind]:
+    matrix = document.pop("matrix", {}) if kind is SweepJob else {}
+    for key, values in matrix_lists(matrix).items():
+        assign(document, key, values[0])
+    return JobFile(validated(document, kind, source), folder, name, matrix)
+
+
+def matrix_lists(table: Any, prefix: str = "") -> dict[str, list[Any]]:
+    """By dotted key, however the table nests them."""
+    if not isinstance(table, Mapping):
+        raise JobError("matrix is a table of lists, such as space.seed = [0, 1].")
+    lists: dict[str, list[Any]] = {}
+    for part, values in table.items():
+        key = f"{prefix}{part}"
+        if key.partition(".")[0] in _FIXED:
+            raise JobError(f"matrix.{key}: a matrix's members share {', '.join(_FIXED)}.")
+        if isinstance(values, Mapping):
+            lists |= matrix_lists(values, f"{key}.")
+        elif isinstance(values, list) and values:
+            lists[key] = values
+        elif isinstance(values, str) and key in ("model.checkpoint", "space.path"):
+            lists[key] = [values]
+        else:
+            raise JobError(f"matrix.{key} needs a list of one or more values, not {values!r:.60}.")
+    return lists
 
 
 def read_any_job(path: str, changes: Mapping[str, Any]) -> tuple[str, JobFile[Any]]:
@@ -83,10 +115,20 @@ def read_document(path: Path) -> dict[str, Any]:
         ) from error
 
 
+def is_path_key(key: str) -> bool:
+    return key.removeprefix("matrix.") in PATH_KEYS
+
+
 def with_changes(document: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Paths among `changes` are relative to the working directory. None removes a key."""
     for key, value in changes.items():
-        _assign(document, key, _absolute(value) if key in PATH_KEYS else value)
+        if key in matrix_lists(document.get("matrix", {})):
+            raise JobError(
+                f"{key} is a key of the matrix. Set matrix.{key} to a list in its place."
+            )
+        if key.startswith("matrix.") and isinstance(document.get("matrix"), dict):
+            document["matrix"].pop(key.removeprefix("matrix."), None)  # If it was written quoted.
+        assign(document, key, _absolute(value) if is_path_key(key) else value)
     return document
 
 
@@ -112,7 +154,7 @@ def _absolute(value: Any) -> Any:
     return value
 
 
-def _assign(document: dict[str, Any], key: str, value: Any) -> None:
+def assign(document: dict[str, Any], key: str, value: Any) -> None:
     *tables, last = key.split(".")
     for table in tables:
         document = document.setdefault(table, {})

@@ -74,7 +74,7 @@ def sweep_identity(
         "axes (grid)": digest([axis.model_dump() for axis in job.grid.axes]),
         "numerics": digest([job.numerics.precision, batchnorm]),
     }
-    return Identity(parts, None) if loaded.is_live else _of_file(loaded, parts)
+    return _with_code(loaded, parts)
 
 
 def training_identity(
@@ -85,10 +85,12 @@ def training_identity(
         "weights": digest([named_tensors(loaded.model), ends]),
         "train": digest([loaded.job.train.model_dump(exclude={"endpoints"}), moving]),
     }
-    return _of_file(loaded, parts)
+    return _with_code(loaded, parts)
 
 
-def _of_file(loaded: "LoadedJob[Any]", parts: dict[str, str]) -> Identity:
+def _with_code(loaded: "LoadedJob[Any]", parts: dict[str, str]) -> Identity:
+    if loaded.is_live:
+        return Identity(parts, None)
     job, folder = loaded.job, loaded.file.folder
     measure = {"loss": job.loss, "measure": job.measure, "metrics": job.metrics}
     files = (file for file in sources_from(folder).values() if file.is_file())

@@ -1,7 +1,7 @@
 """The one loader: from a job file, or from live objects, to plain objects. It runs no model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -73,7 +73,9 @@ class LoadedJob(Generic[Kind]):
     def load_state(self, state: Mapping[str, Any]) -> None:
         """The caller's own model gets its weights back at the end."""
         if self.is_live:
-            self.dtypes.update({n: t.dtype for n, t in named_tensors(self.model).items()})
+            self.dtypes.update(
+                {n: t.dtype for n, t in named_tensors(self.model).items()} | self.dtypes
+            )
             device = next(self.model.parameters()).device
             self.resources.enter_context(working_copy([self.model], device, self.job.widens))
         load_state(self.model, state, self.job.widens)
@@ -117,13 +119,21 @@ class LoadedJob(Generic[Kind]):
 
 
 @contextmanager
+def workspace(folder: Path | None) -> Iterator[None]:
+    """Around all loading. Live objects have no folder."""
+    dtype = torch.get_default_dtype()
+    try:
+        with inside(folder) if folder else nullcontext():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@contextmanager
 def load(
     file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None, needs_values: bool = True
 ) -> Iterator[LoadedJob[Kind]]:
     with ExitStack() as resources:
-        resources.callback(torch.set_default_dtype, torch.get_default_dtype())
-        if live is None:
-            resources.enter_context(inside(file.folder))
         given = live or _called(file.job, inputs)
         if needs_values and is_on_meta(given.model):
             raise JobError(
@@ -134,7 +144,12 @@ def load(
             name: replace(each, widens=file.job.widens) for name, each in given.loaders.items()
         }
         given = replace(given, loaders=loaders)
-        yield LoadedJob(file, inputs, given, live is not None, resources)
+        loaded, table = LoadedJob(file, inputs, given, live is not None, resources), file.job.model
+        if live and table.checkpoint:
+            loaded.load_state(
+                read_state(inputs.path(table.checkpoint), live.model, table.checkpoint_key)
+            )
+        yield loaded
 
 
 def is_on_meta(model: nn.Module) -> bool:

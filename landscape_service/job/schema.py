@@ -347,5 +347,10 @@ class SweepJob(Job):
         return self.space.kind in ("checkpoints", "pca", "curve")
 
     @property
+    def has_distances(self) -> bool:
+        """Whether the landmarks' coordinates depend on the weights."""
+        return self.space.kind == "pca" or (self.has_landmarks and self.grid.y is not None)
+
+    @property
     def batchnorm(self) -> str:
         return self.numerics.batchnorm or ("recompute" if self.has_landmarks else "stored")

@@ -1,12 +1,15 @@
 """The global random generators of Python, NumPy and torch."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+_generators = threading.RLock()  # The members of a matrix run in threads.
 
 
 def seed_all(seed: int) -> None:
@@ -38,13 +41,14 @@ def _gpus_in_use() -> list[int]:
 @contextmanager
 def seeded(seed: int = 0) -> Iterator[None]:
     """Afterwards the caller's generators are where they were."""
-    python_state, numpy_state, gpus = random.getstate(), np.random.get_state(), _gpus_in_use()
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            seed_all(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if not gpus:
-            _seed_cuda_once_it_starts(torch.initial_seed())
+    with _generators:
+        python_state, numpy_state, gpus = random.getstate(), np.random.get_state(), _gpus_in_use()
+        try:
+            with torch.random.fork_rng(devices=gpus):
+                seed_all(seed)
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            if not gpus:
+                _seed_cuda_once_it_starts(torch.initial_seed())

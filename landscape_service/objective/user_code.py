@@ -178,7 +178,7 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return cls(folder, sources, [os.path.abspath(entry) for entry in sys.path])
 
     def install(self) -> None:
-        sys.meta_path.insert(0, self)
+        sys.meta_path[:] = [self, *(f for f in sys.meta_path if not isinstance(f, CodeBundle))]
         sys.argv = sys.argv[:1]
         for name in self.sources.keys() & sys.modules.keys():  # Ray's, by chance of the same name.
             del sys.modules[name]

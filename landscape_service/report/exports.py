@@ -1,16 +1,22 @@
 """`export`: a result in formats that other programs read."""
 
+import csv
+import json
+import math
 import os
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from landscape_service.analysis.surface import metrics_of, source_of, surface_of
-from landscape_service.core.errors import JobError
+from landscape_service.analysis.members import Member, Results, members_of
+from landscape_service.analysis.surface import DERIVED, metrics_of, source_of, surface_of
+from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Floats
 from landscape_service.report.files import replacing, require_ending
 from landscape_service.report.style import choose_range
@@ -20,47 +26,102 @@ _VTS_SIDE, _STL_SIDE = 2049, 513
 _STL_WIDTH, _STL_RELIEF, _STL_BASE = 100.0, 40.0, 3.0  # Millimetres.
 
 
-def export(dataset: xr.Dataset, path: str | os.PathLike[str], metric: str | None = None) -> str:
+def export(
+    dataset: Results,
+    path: str | os.PathLike[str],
+    metric: str | None = None,
+    *,
+    select: Mapping[str, Any] | None = None,
+) -> str:
     """Write .csv, .npz, .vts or .stl, by the ending, and return what a reader should know.
 
-    `metric` gives the heights of the last two.
+    `metric` gives the heights of the last two, which hold one plane. `select` picks one label of
+    some dimensions.
     """
-    ending = require_ending(path, _WRITERS)
-    metric = source_of(dataset, metric).metric
+    ending, members = require_ending(path, [*_TABLES, *_MESHES]), members_of(dataset, select)
+    members = [
+        replace(
+            m,
+            dataset=source_of(m.dataset, metric).dataset.transpose(
+                "x", "y", ..., missing_dims="ignore"
+            ),
+        )
+        for m in members
+    ]
+    if ending in _MESHES and len(members) > 1:
+        raise JobError(
+            f"A {ending} file holds one plane. Use `select` on: {', '.join(members[0].labels)}."
+        )
+    first = members[0].dataset
     try:
         with replacing(path) as draft:
-            return _WRITERS[ending](
-                dataset.transpose("x", "y", missing_dims="ignore"), draft, metric
-            )
+            if ending in _MESHES:
+                return _MESHES[ending](first, draft, source_of(first, metric).metric)
+            _TABLES[ending](members, draft)
     except ImportError as error:
         raise JobError(f"A {ending} file needs {error.name}: install the `mesh` extra.") from error
+    derived = json.loads(first.attrs[DERIVED])
+    return f"Derived, and not measured: {listed(derived)}." if derived else ""
 
 
 def _columns(dataset: xr.Dataset) -> list[str]:
     metrics = metrics_of(dataset)
     estimates = [name for metric in metrics if (name := f"{metric}_estimate") in dataset]
-    return [*metrics, *estimates, "evaluated"]
+    has_measurements = not json.loads(dataset.attrs[DERIVED]).keys() >= set(metrics)
+    return [*metrics, *estimates, *["evaluated"] * has_measurements]
 
 
-def _write_csv(dataset: xr.Dataset, path: Path, _: str) -> str:
-    rows = max(1, _CSV_BAND_POINTS // dataset.sizes.get("y", 1))
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def _write_csv(members: Sequence[Member], path: Path) -> None:
+    names = list(
+        dict.fromkeys(n for m in members for n in (*m.labels, *m.dataset["evaluated"].dims))
+    )
+    names += dict.fromkeys(name for member in members for name in _columns(member.dataset))
     with path.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, dataset.sizes["x"], rows):
-            band = dataset[_columns(dataset)].isel(x=slice(start, start + rows))
-            table = band.to_dataframe(dim_order=list(dataset["evaluated"].dims)).reset_index()
-            # A spreadsheet would run a name that starts like a formula.
-            names = [f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in table]
-            table.to_csv(file, header=names if not start else False, index=False, na_rep="nan")
-    return ""
+        csv.writer(file, lineterminator="\n").writerow(map(_as_text, names))
+        for member in members:
+            dataset, labels = member.dataset, {k: _as_text(v) for k, v in member.labels.items()}
+            rows = max(1, _CSV_BAND_POINTS // dataset.sizes.get("y", 1))
+            for start in range(0, dataset.sizes.get("x", 1), rows):
+                band = dataset.isel(x=slice(start, start + rows), missing_dims="ignore")
+                axes = band["evaluated"].dims
+                columns = xr.broadcast(*(band[name] for name in (*axes, *_columns(dataset))))
+                table = pd.DataFrame(
+                    {c.name: c.transpose(*axes).values.ravel() for c in columns} | labels
+                )
+                table.reindex(columns=names).to_csv(file, header=False, index=False, na_rep="nan")
 
 
-def _write_npz(dataset: xr.Dataset, path: Path, _: str) -> str:
+def _write_npz(members: Sequence[Member], path: Path) -> None:
+    first = members[0].dataset
+    labels = {d: list(dict.fromkeys(m.labels.get(d) for m in members)) for d in members[0].labels}
+    shape, axes = tuple(map(len, labels.values())), first["evaluated"].dims
+    if math.prod(shape) != len(members) or not all(
+        np.array_equal(m.dataset[a], first[a]) for m in members for a in axes
+    ):
+        raise JobError("A .npz file needs results with the same axes. Export them one by one.")
+
+    def arrays() -> Iterator[tuple[Any, Any]]:
+        yield from labels.items()
+        yield from ((name, first[name].values) for name in axes)
+        for name in dict.fromkeys(name for member in members for name in _columns(member.dataset)):
+            parts = [
+                m.dataset[name].copy(deep=False).values
+                if name in m.dataset
+                else np.full(first["evaluated"].shape, np.nan)
+                for m in members
+            ]
+            yield name, np.reshape(parts, shape + parts[0].shape) if labels else parts[0]
+
     # What np.savez does, but with one array in memory at a time.
     with zipfile.ZipFile(path, "w") as archive:
-        for name in (*dataset["evaluated"].dims, *_columns(dataset)):
+        for name, array in arrays():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, dataset[name].copy(deep=False).values)
-    return ""
+                np.save(member, array)
 
 
 def _relief(dataset: xr.Dataset, metric: str, side: int) -> tuple[Any, Floats, str]:
@@ -122,9 +183,5 @@ def _write_stl(dataset: xr.Dataset, path: Path, metric: str) -> str:
     return remark
 
 
-_WRITERS: dict[str, Callable[[xr.Dataset, Path, str], str]] = {
-    ".csv": _write_csv,
-    ".npz": _write_npz,
-    ".vts": _write_vts,
-    ".stl": _write_stl,
-}
+_TABLES = {".csv": _write_csv, ".npz": _write_npz}
+_MESHES = {".vts": _write_vts, ".stl": _write_stl}

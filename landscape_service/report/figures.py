@@ -1,112 +1,160 @@
 """`plot`: one figure from one or more results."""
 
+import io
 import os
 import textwrap
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
-import xarray as xr
+import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from landscape_service.analysis.surface import Surface, name_of, source_of, space_of, surface_of
+from landscape_service.analysis.members import SEED, Member, Results
+from landscape_service.analysis.surface import Surface, source_of, space_of
 from landscape_service.core.errors import JobError
 from landscape_service.report import planes
 from landscape_service.report.files import replacing
-from landscape_service.report.lines import draw_lines
-from landscape_service.report.style import Scale, choose_range
-
-Kind = Literal["contour", "heatmap", "surface"]
+from landscape_service.report.lines import curves_of, draw_lines
+from landscape_service.report.look import Look
+from landscape_service.report.style import Range
 
 _DRAW = {
     "contour": planes.draw_contour,
     "heatmap": planes.draw_heatmap,
     "surface": planes.draw_surface,
 }
+_ON_A_SURFACE = {"fontsize": 8, "labelpad": 12}
 _MOST_SIDE = 1100
-_MOST_COLUMNS = 3
-_MOST_LEVELS = 500
-_MOST_INCHES = 50
+_MOST_PANELS = 100
+_LETTERS_PER_INCH = 11
 
 
-def plot(
-    datasets: xr.Dataset | Sequence[xr.Dataset],
-    ax: Axes | None = None,
-    *,
-    kind: Kind = "contour",
-    metric: str | None = None,
-    scale: Scale = "auto",
-    vmin: float | None = None,
-    vmax: float | None = None,
-    levels: int = 20,
-    title: str | None = None,
-    size: tuple[float, float] | None = None,
-    marks: bool = True,
-    show_measured: bool = False,
-    measured_only: bool = False,
-) -> Figure:
+class Picture(Figure):
+    """It shows in a notebook that has not set matplotlib up."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
+        return png.getvalue()
+
+
+def plot(datasets: Results, ax: Axes | None = None, **options: Any) -> Figure:
     """Draw planes side by side on one colour scale, or lines over each other.
 
-    `marks` are checkpoints, paths and minima. `show_measured` dots the measured points, and
-    `measured_only` leaves the others blank instead of using an estimate or a coarser level.
+    It takes a Dataset or a DataArray, a list of them, or a dict that names them. Lines get a mean
+    and a band over the dimension `seed`. The options are those of `Look`.
     """
-    results = [datasets] if isinstance(datasets, xr.Dataset) else list(datasets)
-    is_plane = {"y" in result.dims for result in results}
-    if len(is_plane) != 1:
+    look = Look(**options)
+    return figure_of(look.members(datasets), look, ax)
+
+
+def figure_of(
+    members: Sequence[Member], look: Look, ax: Axes | None = None, shown: Range | None = None
+) -> Figure:
+    if is_plane(members):
+        return _planes(members, look, ax, shown)
+    figure, (panel,) = _panels(1, 1, ax, look.size or (6.4, 4.4), False)
+    curves = curves_of(look.groups(members, SEED), look)
+    entries, remark = draw_lines(panel, curves, look, shown)
+    labels = {space_of(member.dataset).labels[0] for member in members}
+    label = labels.pop() if len(labels) == 1 else "position along each path"
+    panel.set_xlabel(look.xlabel or textwrap.fill(label, 70), parse_math=False)
+    _caption(panel, look.title, remark, 6.4)
+    _legend(panel if ax else figure, entries)
+    return figure
+
+
+def is_plane(members: Sequence[Member]) -> bool:
+    if len(kinds := {"y" in member.dataset.dims for member in members}) != 1:
         raise JobError("Give one or more planes, or one or more lines, but not both.")
-    if kind not in _DRAW:
-        raise JobError(f"There is no kind '{kind}'. Choose from: {', '.join(_DRAW)}.")
-    if not 2 <= levels <= _MOST_LEVELS or not all(1 <= side <= _MOST_INCHES for side in size or ()):
+    return kinds.pop()
+
+
+def surfaces_of(members: Sequence[Member], look: Look) -> list[Surface]:
+    metric = source_of(members[0].dataset, look.metric).metric
+    most = max(_MOST_SIDE // round(len(members) ** 0.5), 257)
+    return [look.surface(member, metric, most) for member in members]
+
+
+def _planes(members: Sequence[Member], look: Look, ax: Axes | None, shown: Range | None) -> Figure:
+    if len(members) > _MOST_PANELS:
         raise JobError(
-            f"levels runs from 2 to {_MOST_LEVELS}, and size from 1 to {_MOST_INCHES} inches."
+            f"That would be {len(members):,} panels, and the limit is {_MOST_PANELS}. Use `select` "
+            f"or `mean` on one of: {', '.join(members[0].labels)}. Or make a .gif or .html file."
         )
-    if is_plane == {False}:
-        figure, (panel,) = _panels(1, ax, size or (6.4, 4.2), False)
-        entries, lines = draw_lines(
-            panel, results, metric, scale, (vmin, vmax), measured_only, show_measured
+    names, surfaces = list(look.groups(members)), surfaces_of(members, look)
+    shown, is_solid = shown or look.range(surfaces), look.kind == "surface"
+    columns = min(look.columns or _columns(members), len(members))
+    rows, inches = -(-len(members) // columns), 5.0 if len(members) <= 2 else 3.4
+    shape = 0.9 if is_solid else _shape(surfaces[0])
+    size = look.size or (inches * columns + 1.2, (inches * shape + 0.4) * rows + 0.7)
+    figure, panels = _panels(len(members), columns, ax, size, is_solid)
+    remarks = {surface.remark for surface in surfaces}
+    common = remarks.pop() if len(remarks) == 1 and len(members) > 1 else ""
+    labels = [space_of(member.dataset).labels for member in members]
+    width, entries = (size[0] - 1.2) / columns, dict[str, Any]()
+    for number, (panel, surface) in enumerate(zip(panels, surfaces, strict=True)):
+        colours = _DRAW[look.kind](panel, surface, shown, look.levels, look.cmap)
+        is_outer = number + columns >= len(members), number % columns == 0
+        for axis, (name, given) in enumerate((("x", look.xlabel), ("y", look.ylabel))):
+            if (
+                is_outer[axis]
+                or is_solid
+                or (not given and len({each[axis] for each in labels}) > 1)
+            ):
+                room = 2.2 if is_solid else max(width * (shape if axis else 1), 1.8)
+                text = textwrap.fill(
+                    labels[number][axis], int(room * _LETTERS_PER_INCH), break_on_hyphens=False
+                )
+                getattr(panel, f"set_{name}label")(
+                    given or text, parse_math=False, **(_ON_A_SURFACE if is_solid else {})
+                )
+            panel.locator_params(axis=name, nbins=3 if is_solid else 5)
+        planes.keep_distances(panel, surface)
+        entries |= (
+            {} if is_solid else planes.draw_overlays(panel, surface, look.marks, look.show_measured)
         )
-        labels = {space_of(result).labels[0] for result in results}
-        panel.set_xlabel(
-            labels.pop() if len(labels) == 1 else "position along each path", parse_math=False
+        title = names[number] if len(members) > 1 or look.labels else look.title
+        _caption(panel, title, "" if common else surface.remark, width)
+    heading = [look.title] if len(members) > 1 or look.labels else []
+    if any(lines := [*heading, textwrap.fill(common, int(size[0] * _LETTERS_PER_INCH))]):
+        figure.suptitle(
+            "\n".join(filter(None, lines)), parse_math=False, fontsize=12 if look.title else 9
         )
-        remarks = [
-            f"{name_of(s.source.dataset)}: {s.remark}" if len(results) > 1 else s.remark
-            for s in lines
-            if s.remark
-        ]
-        _caption(panel, title, "\n".join(dict.fromkeys(remarks)))
-        _legend(panel, entries, below=True)
-        return figure
-    metric = source_of(results[0], metric).metric
-    surfaces = [
-        surface_of(source_of(result, metric, measured_only), _MOST_SIDE) for result in results
-    ]
-    shown = choose_range([surface.finite for surface in surfaces], scale, vmin, vmax)
-    figure, panels = _panels(len(results), ax, size, kind == "surface")
-    for panel, surface in zip(panels, surfaces, strict=True):
-        colours = _DRAW[kind](panel, surface, shown, levels)
-        _decorate(panel, surface, kind != "surface", marks, show_measured)
-        _caption(
-            panel, name_of(surface.source.dataset) if len(results) > 1 else title, surface.remark
-        )
-    if len(results) > 1 and title:
-        figure.suptitle(title, parse_math=False)
+    _colour_bar(figure, panels, colours, shown, look.quantity(surfaces[0].metric), is_solid)
+    _legend(panels[0] if ax else figure, entries)
+    return figure
+
+
+def _columns(members: Sequence[Member]) -> int:
+    """With several dimensions, the last runs across."""
+    labels = members[0].labels
+    counts = [len({member.labels.get(name) for member in members}) for name in labels]
+    varied = [count for count in counts if count > 1]
+    if len(varied) > 1 and varied[-1] <= 8:
+        return varied[-1]
+    return len(members) if len(members) <= 3 else int(np.ceil(len(members) ** 0.5))
+
+
+def _shape(surface: Surface) -> float:
+    """A panel's height over its width."""
+    width, height = map(np.ptp, surface.axes)
+    is_equal = space_of(surface.source.dataset).isometric and width and height
+    return float(np.clip(height / width, 0.5, 1.3)) if is_equal else 0.9
+
+
+def _colour_bar(
+    figure: Figure, panels: list[Any], colours: Any, shown: Range, label: str, is_solid: bool
+) -> None:
     options: dict[str, Any] = (
         {} if hasattr(colours, "levels") else {"extend": planes.extension(shown)}
     )
-    bar = figure.colorbar(
-        colours,
-        ax=panels,
-        shrink=0.85,
-        pad=0.08 if kind == "surface" else 0.03,
-        format=ticker.FormatStrFormatter("%.4g"),
-        **options,
-    )
-    bar.set_label(f"{metric} (log scale)" if shown.log else metric, parse_math=False)
+    pad, digits = 0.08 if is_solid else 0.03, ticker.FormatStrFormatter("%.4g")
+    bar = figure.colorbar(colours, ax=panels, shrink=0.85, pad=pad, format=digits, **options)
+    bar.set_label(f"{label} (log scale)" if shown.log else label, parse_math=False)
     bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
-    return figure
 
 
 def save(figure: Figure, path: str | os.PathLike[str]) -> None:
@@ -116,7 +164,7 @@ def save(figure: Figure, path: str | os.PathLike[str]) -> None:
 
 
 def _panels(
-    count: int, given: Axes | None, size: tuple[float, float] | None, solid: bool
+    count: int, columns: int, given: Axes | None, size: tuple[float, float], solid: bool
 ) -> tuple[Figure, list[Any]]:
     if given is not None:
         if count > 1 or (given.name == "3d") != solid:
@@ -126,44 +174,44 @@ def _panels(
         figure = given.get_figure(root=True)
         assert figure
         return figure, [given]
-    columns = min(count, _MOST_COLUMNS)
-    rows = -(-count // columns)
-    figure = Figure(size or (5 * columns + 1.2, 5 * rows), layout="compressed")
+    figure, rows = (
+        Picture(size, layout="compressed" if count == 1 else "constrained"),
+        -(-count // columns),
+    )
     projection = "3d" if solid else None
     return figure, [
         figure.add_subplot(rows, columns, n + 1, projection=projection) for n in range(count)
     ]
 
 
-def _decorate(panel: Any, surface: Surface, flat: bool, marks: bool, show_measured: bool) -> None:
-    labels = space_of(surface.source.dataset).labels
-    panel.set_xlabel(labels[0], parse_math=False)
-    panel.set_ylabel(labels[1], parse_math=False)
-    panel.locator_params(axis="x", nbins=6)
-    panel.locator_params(axis="y", nbins=6)
-    if flat:
-        planes.keep_distances(panel, surface)
-        entries = planes.draw_gaps(panel, surface)
-        entries += planes.draw_measured_points(panel, surface) if show_measured else []
-        entries += planes.draw_marks(panel, surface) if marks else []
-        _legend(panel, [(entry, entry.get_label()) for entry in entries], below=False)
-
-
-def _legend(panel: Any, entries: Sequence[tuple[Any, str]], below: bool) -> None:
+def _legend(holder: Figure | Axes, entries: Mapping[str, Any]) -> None:
+    """Below the data."""
     if not entries:
         return
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 2, "frameon": False}
-    options = place if below else {"loc": "upper right", "framealpha": 0.85}
-    legend = panel.legend([e for e, _ in entries], ["label"] * len(entries), fontsize=8, **options)
+    options: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
+    letters = 60.0
+    if isinstance(holder, Figure):
+        options, letters = {"loc": "outside lower center"}, 15 * holder.get_figwidth()
+    columns = max(1, min(len(entries), int(letters / (max(map(len, entries)) + 9))))
+    legend = holder.legend(
+        list(entries.values()),
+        ["label"] * len(entries),
+        fontsize=8,
+        ncols=columns,
+        frameon=False,
+        **options,
+    )
     # Set afterwards, since matplotlib drops a label that starts with an underscore.
-    for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
+    for text, label in zip(legend.get_texts(), entries, strict=True):
         text.set(text=label, parse_math=False)
 
 
-def _caption(panel: Any, title: str | None, remark: str) -> None:
-    lines = [part for line in remark.splitlines() for part in textwrap.wrap(line, 80)]
+def _caption(panel: Any, title: str | None, remark: str, inches: float) -> None:
+    letters = int(max(inches, 2) * _LETTERS_PER_INCH)
+    lines = [part for line in remark.splitlines() for part in textwrap.wrap(line, letters * 3 // 2)]
     if title:
-        panel.set_title(title, pad=6 + 10 * len(lines), parse_math=False)
+        wrapped = title if len(title) <= letters else textwrap.fill(title, letters * 9 // 10)
+        panel.set_title(wrapped, pad=6 + 10 * len(lines), parse_math=False, fontsize=11)
     if lines:
         place = {
             "xycoords": "axes fraction",

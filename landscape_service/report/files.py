@@ -8,6 +8,8 @@ from pathlib import Path
 
 from landscape_service.core.errors import JobError, RunError
 
+PICTURE_ENDINGS = (".png", ".pdf", ".svg", ".html", ".gif")
+
 
 def require_ending(path: str | os.PathLike[str], valid: Collection[str]) -> str:
     if (ending := Path(path).suffix.lower()) not in valid:

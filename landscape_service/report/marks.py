@@ -19,6 +19,8 @@ class Marks:
     names: list[str]
     """Of each point. Along a trajectory, only the ends have one."""
     minima: Floats
+    optimum: str
+    """What those are. Where higher is better, there is only the best point."""
     centre: Floats
     """The model's own weights, where the axes are steps away from them."""
 
@@ -30,14 +32,15 @@ def marks_of(surface: Surface) -> Marks:
     if len(names) > _MOST_NAMES:
         names[1:-1] = [""] * (len(names) - 2)
     is_flat = len(np.unique(surface.finite)) < 2
-    minima = [] if is_flat or surface.source.better != "lower" else optima_of(surface.source, 513)
+    better = surface.source.better
+    optima = optima_of(surface.source, 513) if better and not is_flat else []
+    minima = optima[:1] if better == "higher" else [m for m in optima if not m["on_border"]]
     return Marks(
         {name: np.array(path) for name, path in space.paths.items()},
         np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),
         names,
-        np.array([[m["x"], m["y"]] for m in minima if not m["on_border"]][:_MOST_MINIMA]).reshape(
-            -1, 2
-        ),
+        np.array([[m["x"], m["y"]] for m in minima][:_MOST_MINIMA]).reshape(-1, 2),
+        "best" if better == "higher" else "minimum",
         np.array([] if space.landmarks or space.kind == "parameters" else space.centre).reshape(
             -1, 2
         ),

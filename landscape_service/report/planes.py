@@ -16,7 +16,7 @@ from landscape_service.report.marks import marks_of
 from landscape_service.report.style import Range
 
 _LEAST_CONTOUR_SIDE = 200
-COLOURS = "viridis"
+_CLEARANCE = 0.1  # Of the picture, around a label.
 _NOT_FINITE, _UNMEASURED = "#d6336c", "#d9d9d9"
 _OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="#222222")]
 
@@ -48,18 +48,18 @@ def extension(shown: Range) -> str:
     return [["neither", "max"], ["min", "both"]][int(shown.clipped[0])][int(shown.clipped[1])]
 
 
-def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int, cmap: str) -> Any:
     steps = _levels(shown, levels)
     values = _drawable(surface, replace(shown, low=steps[0], high=steps[-1]))
     if min(values.shape) < 2 or not values.count():
-        return draw_heatmap(axes, surface, shown, levels)
+        return draw_heatmap(axes, surface, shown, levels, cmap)
     *mesh, values = _smoothed(surface, values) if shown.log else (*surface.axes, values)
     filled = axes.contourf(
         *mesh,
         values,
         steps,
         norm=_norm(shown),
-        cmap=COLOURS,
+        cmap=cmap,
         extend=extension(shown),
         corner_mask=False,
     )
@@ -74,7 +74,7 @@ def draw_contour(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
             corner_mask=False,
             negative_linestyles="solid",
         )
-        axes.clabel(lines, lines.levels[1::2], fmt="%.4g", fontsize=7)
+        axes.clabel(lines, lines.levels[1::2], fmt="%.4g", fontsize=7, inline=False)
     return filled
 
 
@@ -89,9 +89,9 @@ def _smoothed(surface: Surface, values: Any) -> tuple[Any, ...]:
     return x, y, np.ma.masked_invalid(finer).clip(values.min(), values.max())
 
 
-def draw_heatmap(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+def draw_heatmap(axes: Any, surface: Surface, shown: Range, levels: int, cmap: str) -> Any:
     values = _drawable(surface, shown)
-    return _cells(axes, surface, values, norm=_norm(shown), cmap=COLOURS)
+    return _cells(axes, surface, values, norm=_norm(shown), cmap=cmap)
 
 
 def _cells(axes: Any, surface: Surface, values: Any, **options: Any) -> Any:
@@ -104,7 +104,7 @@ def _edges(centres: Floats) -> Floats:
     return np.concatenate([centres[:1], (centres[1:] + centres[:-1]) / 2, centres[-1:]])
 
 
-def draw_surface(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
+def draw_surface(axes: Any, surface: Surface, shown: Range, levels: int, cmap: str) -> Any:
     values = _drawable(surface, shown).filled(np.nan)
     # A 3D axis cannot be logarithmic, so the heights are, and the ticks say the values.
     height = np.log10 if shown.log else np.asarray
@@ -117,15 +117,45 @@ def draw_surface(axes: Any, surface: Surface, shown: Range, levels: int) -> Any:
         "antialiased": False,
         "rasterized": True,
     }
-    axes.plot_surface(*mesh, height(values), norm=Normalize(*limits), cmap=COLOURS, **options)
+    axes.plot_surface(*mesh, height(values), norm=Normalize(*limits), cmap=cmap, **options)
     axes.set_zlim(*limits)
-    axes.set_box_aspect(None, zoom=0.92)
+    axes.set_box_aspect(None, zoom=0.82)
     if shown.log:
         axes.zaxis.set_major_formatter(lambda power, _: f"{10**power:.3g}")
-    return ScalarMappable(_norm(shown), COLOURS)
+    return ScalarMappable(_norm(shown), cmap)
 
 
-def draw_gaps(axes: Any, surface: Surface) -> list[Any]:
+def draw_overlays(axes: Any, surface: Surface, marks: bool, show_measured: bool) -> dict[str, Any]:
+    """Returns the legend's entries."""
+    values = list(axes.texts)
+    entries = _draw_gaps(axes, surface)
+    entries += _draw_measured_points(axes, surface) if show_measured else []
+    entries += _draw_marks(axes, surface) if marks else []
+    _thin_out(axes, surface, values)
+    return {entry.get_label(): entry for entry in entries}
+
+
+def _scaled(surface: Surface, points: Any) -> Floats:
+    """From 0 to 1 across the picture."""
+    low, high = np.array([(axis[0], axis[-1]) for axis in surface.axes]).T
+    return np.asarray((np.reshape(points, (-1, 2)) - low) / np.where(high > low, high - low, 1))
+
+
+def _thin_out(axes: Any, surface: Surface, values: list[Any]) -> None:
+    """Removes the contours' values that would touch the border, a mark or each other."""
+    marked = [line.get_xydata() for line in axes.lines if line.get_label() != "measured"]
+    taken = list(_scaled(surface, np.concatenate([np.empty((0, 2)), *marked])))
+    for text in values:
+        (at,) = _scaled(surface, text.get_position())
+        is_inside = min(*at, *(1 - at)) > _CLEARANCE / 2
+        if is_inside and all(np.abs(at - other).max() > _CLEARANCE for other in taken):
+            text.set_path_effects(_OUTLINE)
+            taken.append(at)
+        else:
+            text.remove()
+
+
+def _draw_gaps(axes: Any, surface: Surface) -> list[Any]:
     """Colours the cells that hold no number, and returns their legend entries."""
     gaps = {
         "not measured": (surface.missing, _UNMEASURED),
@@ -144,7 +174,7 @@ def draw_gaps(axes: Any, surface: Surface) -> list[Any]:
     return entries
 
 
-def draw_marks(axes: Any, surface: Surface) -> list[Any]:
+def _draw_marks(axes: Any, surface: Surface) -> list[Any]:
     marks, entries = marks_of(surface), []
     light = {"color": "white", "path_effects": _OUTLINE, "scalex": False, "scaley": False}
     for name, path in marks.paths.items():
@@ -152,22 +182,37 @@ def draw_marks(axes: Any, surface: Surface) -> list[Any]:
             *path.T, "--" if name == "segment" else "-", linewidth=1.2, label=name, **light
         )
     axes.plot(*marks.points.T, "o", markersize=4, **light)
-    for name, point in zip(marks.names, marks.points, strict=True):
-        options = {"color": "white", "fontsize": 8, "path_effects": _OUTLINE, "parse_math": False}
-        axes.annotate(name, point, (0, 6), textcoords="offset points", ha="center", **options)
+    places = _scaled(surface, marks.points)
+    for index, (name, point) in enumerate(zip(marks.names, marks.points, strict=True)):
+        (across, up), named = places[index], places[:index][list(map(bool, marks.names[:index]))]
+        is_crowded = (np.abs(named - places[index]) < (3 * _CLEARANCE, _CLEARANCE / 2)).all(
+            1
+        ).sum() % 2
+        is_below = up > 1 - _CLEARANCE or is_crowded
+        axes.annotate(
+            name,
+            point,
+            (0, -7 if is_below else 7),
+            textcoords="offset points",
+            ha=("left", "center", "right")[int(across > 0.25) + int(across > 0.75)],
+            va="top" if is_below else "bottom",
+            color="white",
+            fontsize=8,
+            path_effects=_OUTLINE,
+            parse_math=False,
+        )
     if len(marks.centre):
         entries += axes.plot(*marks.centre.T, "+", markersize=7, label="model's weights", **light)
     if len(marks.minima):
-        entries += axes.plot(
-            *marks.minima.T, "*", markersize=7, label="minimum", **light | {"color": "#ffa94d"}
-        )
+        ring = {"color": "#ff8c1a", "markerfacecolor": "none", "path_effects": [], "markersize": 12}
+        entries += axes.plot(*marks.minima.T, "o", label=marks.optimum, **light | ring)
     return entries
 
 
-def draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
+def _draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
     dataset = surface.source.dataset
     mask = dataset["evaluated"].transpose("x", "y").values
-    if mask.all():
+    if mask.all() or surface.source.basis == "derived":
         return []
     # At most one dot for each pixel or so.
     starts = [np.arange(0, n, -(-n // 1100)) for n in mask.shape]
@@ -181,5 +226,8 @@ def draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
 
 def keep_distances(axes: Any, surface: Surface) -> None:
     width, height = (float(np.ptp(axis)) for axis in surface.axes)
-    if space_of(surface.source.dataset).isometric and width / 5 <= height <= width * 5:
-        axes.set_aspect("equal")
+    if space_of(surface.source.dataset).isometric and width and height:
+        if axes.name == "3d":
+            axes.set_box_aspect((width, height, 0.7 * max(width, height)), zoom=0.82)
+        else:
+            axes.set_aspect("equal")

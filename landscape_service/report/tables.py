@@ -28,6 +28,17 @@ def describe_estimate(estimate: Mapping[str, Any]) -> str:
     ) + table(["metric", "largest", "99th percentile"], rows)
 
 
+def describe_matrix(status: Mapping[str, Any]) -> str:
+    members = status["members"]
+    rows = [
+        [*member["labels"].values(), member["state"], member.get("evaluated"), member.get("passes")]
+        for member in members
+    ]
+    complete = sum(member["state"] == "complete" for member in members)
+    heading = f"{status['state']}: {complete:,} of {len(members):,} members are complete"
+    return f"{heading}\n{table([*members[0]['labels'], 'state', 'points', 'passes'], rows)}"
+
+
 def describe_ensemble(found: Mapping[str, Any]) -> str:
     def scores(entry: Mapping[str, Any]) -> list[str]:
         return [f"{entry['error']:.2%}", f"{entry['nll']:.4f}"]
@@ -50,7 +61,28 @@ def describe_ensemble(found: Mapping[str, Any]) -> str:
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
-    return "\n\n".join(_sections(findings))
+    return _comparison(findings) if "rows" in findings else "\n\n".join(_sections(findings))
+
+
+def _comparison(findings: Mapping[str, Any]) -> str:
+    def cell(figure: Mapping[str, Any] | None) -> str:
+        if figure is None or figure["mean"] is None:
+            return "-"
+        spread = "" if figure["spread"] is None else f" ± {figure['spread']:.2g}"
+        return f"{figure['mean']:.5g}{spread}"
+
+    keys = list(dict.fromkeys(key for row in findings["rows"] for key in row["figures"]))
+    rows = [
+        [
+            row["name"],
+            row["seeds"],
+            *(cell(row["figures"].get(key)) for key in keys),
+            row["basis"] + ", unfinished" * row["is_unfinished"],
+        ]
+        for row in findings["rows"]
+    ]
+    heading = f"{findings['metric']}: the mean ± the standard deviation over seeds"
+    return f"{heading}\n{table(['', 'seeds', *keys, 'values'], rows)}"
 
 
 def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
@@ -62,7 +94,11 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
             "Whether higher or lower is better is not known, so there is no best point and no "
             "barrier. Say which under [better] in the job, and run it again."
         )
-    yield _optima(findings.get("maxima", findings["minima"]), "maxima" in findings)
+    yield _optima(
+        findings.get("maxima", findings["minima"]),
+        "maxima" in findings,
+        findings["basis"] == "derived",
+    )
     yield _convexity(findings["convex"], findings["chords"])
     if centre := findings["centre"]:
         rows = [(name, *centre[name].values()) for name in "xy" if name in centre]
@@ -76,7 +112,7 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _optima(minima: Sequence[Mapping[str, Any]], are_maxima: bool) -> str:
+def _optima(minima: Sequence[Mapping[str, Any]], are_maxima: bool, is_derived: bool) -> str:
     one, several, beyond = (
         ("maximum", "maxima", "above the pass to a higher")
         if are_maxima
@@ -90,7 +126,7 @@ def _optima(minima: Sequence[Mapping[str, Any]], are_maxima: bool) -> str:
         facts = {
             "global" if minimum["global"] else "local": True,
             "on the border": minimum["on_border"],
-            "estimated": not minimum["measured"],
+            "estimated": not (minimum["measured"] or is_derived),
         }
         return ", ".join(fact for fact, holds in facts.items() if holds)
 

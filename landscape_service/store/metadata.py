@@ -74,6 +74,14 @@ class State:
         return cls(**{key: json.loads(attributes[key]) for key in known})
 
 
+def require_known_format(location: Location, version: int) -> None:
+    if version > FORMAT:
+        raise JobError(
+            f"{location} has store format {version}, and this release reads up to format "
+            f"{FORMAT}. Upgrade landscape-service."
+        )
+
+
 def estimate_of(metric: str) -> str:
     return f"{metric}_estimate"
 
@@ -99,11 +107,7 @@ class Metadata:
             version = root.get("attributes", {}).get("landscape_format")
             if version is None:
                 return None
-            if version > FORMAT:
-                raise JobError(
-                    f"{location} has store format {version}, and this release reads up to format "
-                    f"{FORMAT}. Upgrade landscape-service."
-                )
+            require_known_format(location, version)
             Header.of(root["attributes"])
             return cls(location, root)
         except JobError:

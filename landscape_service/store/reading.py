@@ -12,21 +12,86 @@ from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from landscape_service.core.errors import RunError
+from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats
-from landscape_service.store.metadata import MASK, estimate_of
+from landscape_service.core.provenance import mark_as_stored
+from landscape_service.store.location import Location
+from landscape_service.store.matrix import (
+    MatrixRecord,
+    described,
+    find_matrix,
+    member_location,
+    member_name,
+)
+from landscape_service.store.metadata import MASK, Header, estimate_of
 from landscape_service.store.store import Store
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
+_VARIABLES_ATTRIBUTES = ("space", "better", "estimate")
+_OWN_ATTRIBUTES = ("space", "estimate", "job", "metrics", "losses", "better")
 
 
 def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Open a store, finished or not. A large one's values are read when they are used.
+    """Open a store or a matrix, finished or not. A large store's values are read when used.
 
-    Every checksum is verified. The points of a damaged chunk count as not evaluated, with a
-    warning, until the job is run again.
+    A matrix has a leading dimension for each of its keys. Every checksum is verified. The points of
+    a damaged chunk count as not evaluated, with a warning, until the job is run again.
     """
-    store = Store.open(path)
+    matrix, location = find_matrix(path), Location(path)
+    dataset = _joined(matrix, location) if matrix else _dataset(Store.open(path))
+    for array in dataset.data_vars.values():  # For a DataArray that is taken out of it.
+        array.attrs = {
+            key: dataset.attrs[key] for key in _VARIABLES_ATTRIBUTES if key in dataset.attrs
+        }
+    dataset.encoding["source"] = location.address
+    return mark_as_stored(dataset)
+
+
+def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
+    """A member that has not begun, or that lacks a metric, is NaN there."""
+    shape, names = (
+        tuple(map(len, matrix.dimensions.values())),
+        list(map(member_name, matrix.members())),
+    )
+    arrays: dict[Any, tuple[Any, Any]] = {}
+    first, own, metrics = None, {}, dict[str, None]()
+    for place, labels in zip(np.ndindex(shape), matrix.members(), strict=True):
+        if not (store := Store.find(member_location(location, labels))):
+            continue
+        member = _dataset(store).reset_coords(MASK)
+        first = member if first is None else first
+        if store.grid != Header.of(first.attrs).grid:
+            raise JobError(
+                f"The members of {location} have different axes: {described(labels)} is from "
+                "another job. Run the matrix with --overwrite."
+            )
+        metrics |= dict.fromkeys(store.header.metrics)
+        own[member_name(labels)] = {k: v for k, v in member.attrs.items() if k in _OWN_ATTRIBUTES}
+        for name, array in member.data_vars.items():
+            if name not in arrays:
+                blank = np.full(shape + array.shape, False if name == MASK else np.nan)
+                arrays[name] = (*matrix.dimensions, *array.dims), blank
+            arrays[name][1][place] = array.values
+    if first is None:
+        raise JobError(f"No member of {location} has been started. Run or resume its job.")
+    coordinates: dict[Any, Any] = {
+        **matrix.dimensions,
+        **{n: first[n] for n in first.dims},
+        MASK: arrays.pop(MASK),
+    }
+    coordinates["member"] = tuple(matrix.dimensions), np.reshape(names, shape)
+    common = {
+        key: value
+        for key, value in first.attrs.items()
+        if key not in ("estimate", "fingerprints", "known_point")
+    }
+    attributes = {"metrics": list(metrics), "members": own, "job": matrix.job}
+    return xr.Dataset(
+        arrays, coordinates, common | {k: json.dumps(v) for k, v in attributes.items()}
+    )
+
+
+def _dataset(store: Store) -> xr.Dataset:
     grid, metrics, state = store.grid, store.header.metrics, store.state
     evaluated, sound, damaged = np.zeros(grid.shape, dtype=bool), set(), 0
     for chunk in grid.chunks:
@@ -54,22 +119,22 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
         warnings.warn(
             f"{store.location} has damaged or missing chunks, whose values are left out. "
             "Run `landscape resume` on it to redo them.",
-            stacklevel=2,
+            stacklevel=3,
         )
     shape = grid.shape[: len(grid.axes)]
     variables: dict[str, Any] = {
         name: xr.Variable(grid.dimensions, indexing.LazilyIndexedArray(array))
         for name, array in arrays.items()
     }
-    variables[MASK] = xr.Variable(grid.dimensions, evaluated.reshape(shape))
-    coordinates = {
+    coordinates: dict[str, Any] = {
         name: (name, axis.at(np.arange(axis.points)), {"long_name": label})
         for name, axis, label in zip(
             grid.dimensions, grid.axes, store.header.space.labels, strict=True
         )
     }
+    # As a coordinate it stays with each variable, and out of sums and means.
+    coordinates[MASK] = grid.dimensions, evaluated.reshape(shape)
     dataset = xr.Dataset(variables, coordinates, attributes)
-    dataset.encoding["source"] = store.location.address
     return dataset.load() if dataset.nbytes <= _LOAD_AT_ONCE_BYTES else dataset
 
 

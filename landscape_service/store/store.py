@@ -14,6 +14,7 @@ from landscape_service.core.scratch import scratch_array
 from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
+from landscape_service.store.matrix import find_matrix, member_location
 from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata, State
 from landscape_service.store.tallies import passes_on_subsets
 
@@ -50,6 +51,9 @@ class Store:
         is_file = not location.remote and os.path.isfile(location.address)
         if not is_file and (store := cls.find(location)):
             return store
+        if matrix := find_matrix(address):
+            first = member_location(location, next(matrix.members()))
+            raise JobError(f"{location} is a matrix. Name one of its members, such as {first}")
         if not is_file and SUBGROUP in location.names():
             raise JobError(
                 f"{location} is not a store yet: it is being created, or that was "

@@ -21,7 +21,7 @@ from landscape_service.core.subspace import Subspace, compact
 from landscape_service.core.tally import Tally
 from landscape_service.core.tensors import named_tensors, row_blocks, wide, widened
 from landscape_service.evaluate.feed import batch_count
-from landscape_service.job.data import Data, fixed_data
+from landscape_service.job.data import Data, Drawn, fixed_data
 from landscape_service.job.drawing import packed, require_same_noise
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
@@ -68,7 +68,13 @@ class Sweep:
     is_drawn: bool
 
     @classmethod
-    def of(cls, loaded: LoadedJob[SweepJob], store: Store | None, is_kept: bool = True) -> "Sweep":
+    def of(
+        cls,
+        loaded: LoadedJob[SweepJob],
+        store: Store | None,
+        is_kept: bool = True,
+        draws: dict[str, Drawn] | None = None,
+    ) -> "Sweep":
         """`store` is the one to resume, which may hold data that cannot be drawn again."""
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
@@ -81,7 +87,7 @@ class Sweep:
         require_holdable(named_tensors(loaded.model).values())
         is_drawn = is_drawn_by_workers(loaded, store, is_kept)
         recipe = space_recipe(loaded, is_drawn)
-        data = fixed_data(loaded.given.loaders, store, is_kept)
+        data = fixed_data(loaded.given.loaders, store, is_kept, draws)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
             objective = replace(objective, wants_own_loss=False)
@@ -148,14 +154,17 @@ def is_drawn_by_workers(loaded: LoadedJob[SweepJob], store: Store | None, is_kep
     return is_large and loaded.job.space.kind == "random" and not (loaded.is_live and is_kept)
 
 
-def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: bool) -> None:
-    with sweep.client(launcher) as client:
+def run_sweep(
+    sweep: Sweep, location: Location, client: Client, overwrite: bool, plans: dict[str, Any]
+) -> None:
+    """`plans` are those of like jobs, which are tried first. This one's are added."""
+    with client:
         started = None
         if existing := None if overwrite else Store.find(location):
             sweep.identity.require_same(existing.header.fingerprints, location)
         else:  # Nothing is written or erased before a point has been measured.
             sweep.loaded.inputs.require_kept(partial(is_in_an_array, location))
-            started = _started(sweep, client)
+            started = _started(sweep, client, plans)
         with leased(location) as guard:
             # Another driver may have come and gone in the meantime.
             if existing := None if overwrite else Store.find(location):
@@ -175,13 +184,16 @@ def run_sweep(sweep: Sweep, location: Location, launcher: Launcher, overwrite: b
             else:
                 raise RunError(f"{location} was removed while this run started. Run the job again.")
             _finish(sweep, evaluation, store, is_new=not existing)
+            plans.update(evaluation.records())
 
 
-def _started(sweep: Sweep, client: Client) -> tuple[Subspace, Evaluation, int, Tally]:
+def _started(
+    sweep: Sweep, client: Client, plans: dict[str, Any]
+) -> tuple[Subspace, Evaluation, int, Tally]:
     task = sweep.task(subspace := sweep.recipe.build(client))
     sweep.better(client.objective)
     evaluation = Evaluation(
-        client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), {}
+        client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), dict(plans)
     )
     origin = evaluation.first.at_origin or {}
     if losses := [

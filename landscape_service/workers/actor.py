@@ -1,5 +1,6 @@
 """The Ray actor: a worker whose failures come back as data, since not all exceptions unpickle."""
 
+import gc
 import os
 import traceback
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Failure:
 
 
 class Actor:
+    _worker: Worker
+
     def call(self, method: str, *args: Any) -> Any:
         try:
             return getattr(self, method)(*args)
@@ -45,6 +48,10 @@ class Actor:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def load(self, sent: SentObjective, settings: Settings) -> None:
+        if hasattr(self, "_worker"):  # It has served another member of a matrix.
+            self._worker.close()
+            del self._worker
+            gc.collect()
         if settings.home:
             os.environ["HOME"] = settings.home
         torch.set_num_threads(settings.threads)

@@ -47,10 +47,13 @@ class Client:
         if self._pool:
             self._pool.close()
 
+    def start(self) -> Pool:
+        self._pool = self._pool or self._start(self._given)
+        return self._pool
+
     @cached_property
     def scheduler(self) -> Scheduler:
-        self._pool = self._start(self._given)
-        return Scheduler(self._pool, self.retries, self._most_workers)
+        return Scheduler(self.start(), self.retries, self._most_workers)
 
     @cached_property
     def objective(self) -> Objective:

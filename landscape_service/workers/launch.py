@@ -7,12 +7,13 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution
+from landscape_service.workers.crew import Crew
 from landscape_service.workers.embedded import EmbeddedCluster
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Launcher:
     embedded: EmbeddedCluster | None
     folder: Path | None
     held: ExitStack
+    crew: Crew = field(default_factory=Crew)
 
     def client(self, objective: "Objective", most_workers: int) -> "Client":
         from landscape_service.workers.client import Client
@@ -55,9 +57,12 @@ class Launcher:
         # Before connecting: a second node on this machine then unpacks a submitted folder afresh.
         code = CodeBundle.of(self.folder)
         if self.embedded:
-            workers, cpus, gpus = sizing.local_workers(self.execution, objective)
-            environment = {**self.embedded.environment, "RAY_ADDRESS": None}
-            self.held.enter_context(connected(self.embedded.address(), environment))
+            # The first job's workers already take memory when the next is sized.
+            self.crew.local = self.crew.local or sizing.local_workers(self.execution, objective)
+            workers, cpus, gpus = self.crew.local
+            if not _is_connected():
+                environment = {**self.embedded.environment, "RAY_ADDRESS": None}
+                self.held.enter_context(connected(self.embedded.address(), environment))
             shape, share, home = resources.Shape(cpus, gpus), 1 / workers, str(Path.home())
         else:
             if not _is_connected():
@@ -65,8 +70,8 @@ class Launcher:
             shape = self._shape_on_cluster(sizing.process_bytes(objective))
             share = 1 / max(1, *map(shape.fitting, resources.present_nodes()))
         settings = Settings(math.ceil(shape.cpus), shape.gpus > 0, shape.gpus or share, home)
-        sent = SentObjective.of(objective, code)
-        return RayPool(sent, shape, settings, workers, self.execution.node_timeout)
+        sent = SentObjective.of(objective, code, self.crew)
+        return RayPool(sent, shape, settings, workers, self.execution.node_timeout, self.crew)
 
     def _shape_on_cluster(self, memory: int) -> "Shape":
         from landscape_service.workers.resources import Shape, largest
@@ -98,4 +103,8 @@ def launcher(
         if not (inline or address or _is_connected()):
             embedded = EmbeddedCluster(execution.logical_cpus())
             held.callback(embedded.stop)
-        yield Launcher(execution, inline, address, embedded, folder, held)
+        workers = Launcher(execution, inline, address, embedded, folder, held)
+        try:
+            yield workers
+        finally:
+            workers.crew.spare.clear()  # Ray ends an actor that nothing refers to.

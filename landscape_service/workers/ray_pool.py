@@ -19,6 +19,7 @@ from landscape_service.console.units import duration
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.workers import resources
 from landscape_service.workers.actor import Actor, Failure, Settings
+from landscape_service.workers.crew import Crew
 from landscape_service.workers.liveness import is_running
 from landscape_service.workers.pool import Done, Event, Lost, Ready
 from landscape_service.workers.transfer import SentObjective, pack, put
@@ -63,16 +64,17 @@ class RayPool:
         settings: Settings,
         workers: int | None,
         node_timeout: float,
+        crew: Crew,
     ) -> None:
         """With no number of `workers`, there are as many as there is room and work for."""
         self._objective, self._shape, self._settings = objective, shape, settings
-        self._asked, self._node_timeout = workers, node_timeout
+        self._asked, self._node_timeout, self._crew = workers, node_timeout, crew
         self._members: dict[int, _Member] = {}
         self._numbers = itertools.count()
         self._sent: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._useful, self._work, self._room = 1, 0.0, 0
         self._surveyed = self._reported = -math.inf
-        self._last_had_room, self._has_worked = time.monotonic(), False
+        self._has_worked = False
         self._node_start = _USUAL_NODE_START_SECONDS
         self._failed_starts = 0
 
@@ -93,14 +95,20 @@ class RayPool:
     def dismiss(self, worker: int, keep_place: bool = False) -> None:
         if keep_place:
             self._members[worker].stage = "barred"
+            return
+        member, crew = self._members.pop(worker), self._crew
+        if member.stage == "run" and not member.calls and (crew.waiting or crew.running > 1):
+            crew.spare.append((member.handle, member.place))
         else:
-            ray.kill(self._members.pop(worker).handle)
+            ray.kill(member.handle)
 
     def close(self) -> None:
         for worker in list(self._members):
             self.dismiss(worker)
 
     def poll(self, timeout: float) -> list[Event]:
+        if self._crew.stop.is_set():
+            raise KeyboardInterrupt
         lost = self._survey() if time.monotonic() - self._surveyed > _SURVEY_SECONDS else []
         self._staff()
         owners = {m.calls[0]: number for number, m in self._members.items() if m.calls}
@@ -113,31 +121,42 @@ class RayPool:
 
     def _survey(self) -> list[Lost | None]:
         self._surveyed, self._room = time.monotonic(), resources.room(self._shape)
+        self._crew.places = max(1, min(self._asked or self._room, self._room))
         self._wait_for_nodes()
         frozen = [number for number, member in self._members.items() if _is_frozen(member)]
         return [self._lose(number, "it stopped answering") for number in frozen]
 
     def _staff(self) -> None:
         # A node is worth asking for if it would work for twice as long as it takes to start.
-        worth_having = min(int(self._work / (2 * self._node_start)), self._room + _MOST_WAITING)
-        wanted = min(self._asked or max(self._room, worth_having, 1), self._useful)
+        crew = self._crew
+        work = self._work * (crew.running + crew.waiting)
+        worth_having = min(int(work / (2 * self._node_start)), self._room + _MOST_WAITING)
+        wanted = min((self._asked or max(self._room, worth_having)) // crew.running, self._useful)
         barred = sum(member.stage == "barred" for member in self._members.values())
         wanted = max(wanted, barred + 1)
         waiting = [number for number, member in self._members.items() if member.stage == "greet"]
-        for number in waiting[::-1][: max(0, len(self._members) - wanted)]:
+        for number in waiting[::-1][: max(0, len(self._members) - wanted) + len(crew.spare)]:
             self.dismiss(number)
         for _ in range(wanted - len(self._members)):
+            self._members[next(self._numbers)] = self._recruit()
+
+    def _recruit(self) -> _Member:
+        try:
+            handle, place = self._crew.spare.pop()
+        except IndexError:
             options = _RemoteActor.options(num_cpus=self._shape.cpus, num_gpus=self._shape.gpus)
             member = _Member(options.remote(), len(self._members) >= self._room)
             member.call("greet")
-            self._members[next(self._numbers)] = member
+        else:
+            member = _Member(handle, False, place=place)
+            member.call("load", self._objective, self._settings)
+        return member
 
     def _wait_for_nodes(self) -> None:
         """Ray does not tell whether an autoscaler will ever add one."""
         now, stages = time.monotonic(), Counter(m.stage for m in self._members.values())
-        if stages["run"] or self._room > stages["barred"]:
-            self._last_had_room = now
-        left = self._last_had_room + self._node_timeout - now
+        has_room = bool(stages["run"]) or self._room > stages["barred"]
+        left = self._node_timeout - self._crew.seconds_without_room(has_room)
         if left <= 0:
             raise (RunError if self._has_worked else JobError)(
                 f"Each worker needs {self._shape}, and no such node came within "
@@ -148,7 +167,7 @@ class RayPool:
             )
         if stages["run"] or now - self._reported < _REPORT_SECONDS:
             return
-        if self._last_had_room < now:
+        if not has_room:
             log.info("Waiting up to %s for a node with %s.", duration(math.ceil(left)), self._shape)
         elif stages["load"] and self._reported > 0:
             log.info("Waiting for %d worker(s) to load the model.", stages["load"])
@@ -179,9 +198,9 @@ class RayPool:
         return Done(number, *result)
 
     def _lose(self, number: int, cause: str) -> Lost | None:
-        stage = self._members[number].stage
-        self.dismiss(number)
-        if stage == "run":
+        member = self._members.pop(number)
+        ray.kill(member.handle)
+        if member.stage == "run":
             return Lost(number, cause)
         log.warning("A worker died while it started (%s). Starting another.", cause)
         self._failed_starts += 1

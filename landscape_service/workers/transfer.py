@@ -25,8 +25,10 @@ from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import CodeBundle
 from landscape_service.torch_internals import typed, untyped
 from landscape_service.workers import module_globals
+from landscape_service.workers.crew import Crew
 
 _GROUP_BYTES = 1 << 26
+_VERSIONS_KEPT = 4  # Of each split, in a matrix that varies the data.
 
 Parcel = tuple[bytes, list[Any]]
 """A pickle, and its tensors' memory as NumPy arrays: Ray shares those, and would copy tensors."""
@@ -129,11 +131,10 @@ class SentObjective:
     code: CodeBundle
 
     @classmethod
-    def of(cls, objective: Objective, code: CodeBundle) -> "SentObjective":
-        splits = {
-            name: [(put(pack(group)), len(group)) for group in _groups(batches)]
-            for name, batches in objective.splits.items()
-        }
+    def of(cls, objective: Objective, code: CodeBundle, crew: Crew) -> "SentObjective":
+        splits = {name: _sent(batches, crew) for name, batches in objective.splits.items()}
+        for key in list(crew.sent)[: -_VERSIONS_KEPT * len(splits)]:
+            del crew.sent[key]
         bare, on_gpu = replace(objective, splits={}), list[torch.Tensor]()
         shared = module_globals.to_send(code.sources, objective.model)
         parcel = pack((bare, shared), on_gpu)
@@ -154,6 +155,15 @@ class SentObjective:
             self.code.after_import[-1](sys.modules[name])
         splits = {name: RemoteBatches(groups) for name, groups in self.splits.items()}
         return cast(Objective, replace(objective, splits=splits))
+
+
+def _sent(batches: Sequence[Any], crew: Crew) -> list[tuple[Any, int]]:
+    _, groups = crew.sent.pop(id(batches), None) or (
+        None,
+        [(put(pack(group)), len(group)) for group in _groups(batches)],
+    )
+    crew.sent[id(batches)] = batches, groups
+    return list(groups)
 
 
 def _groups(batches: Sequence[Any]) -> Iterator[list[Any]]:

@@ -1,0 +1,40 @@
+"""How far a store or a matrix has come."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from landscape_service.store.location import Location
+from landscape_service.store.matrix import Labels, find_matrix, member_location
+from landscape_service.store.store import Status, Store
+
+
+@dataclass(frozen=True)
+class MatrixStatus:
+    members: list[tuple[Labels, Status | None]]
+    """One that has not begun has no status."""
+
+    @property
+    def complete(self) -> int:
+        return sum(bool(status and status.state == "complete") for _, status in self.members)
+
+    def as_json(self) -> dict[str, Any]:
+        begun = [status for _, status in self.members if status]
+        unfinished = "running" if any(status.writer for status in begun) else "interrupted"
+        return {
+            "state": "complete" if self.complete == len(self.members) else unfinished,
+            "points": len(self.members) * (begun[0].points if begun else 0),
+            "evaluated": sum(status.evaluated for status in begun),
+            "passes": sum(status.passes for status in begun),
+            "members": [
+                {"labels": labels, **(asdict(status) if status else {"state": "waiting"})}
+                for labels, status in self.members
+            ],
+        }
+
+
+def status_of(path: str | os.PathLike[str]) -> Status | MatrixStatus:
+    if not (matrix := find_matrix(path)):
+        return Store.open(path).status()
+    stores = ((k, Store.find(member_location(Location(path), k))) for k in matrix.members())
+    return MatrixStatus([(labels, store.status() if store else None) for labels, store in stores])

@@ -1,0 +1,143 @@
+"""A job's [matrix]: its dimensions, and a job for each combination of their values."""
+
+import copy
+import itertools
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from landscape_service.core.errors import JobError
+from landscape_service.job.fetching import Inputs, inputs_of
+from landscape_service.job.file import JobFile, assign, matrix_lists, validated
+from landscape_service.job.schema import SweepJob
+from landscape_service.store.location import Location
+from landscape_service.store.matrix import Label, Labels, MatrixRecord, described, member_location
+from landscape_service.store.urls import is_url
+
+MAX_MEMBERS = 10_000
+_GLOBBED = ("model.checkpoint", "space.path")
+_RESERVED = ("x", "y", "evaluated", "member", "eigenvalue")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    name: str
+    key: str | None
+    """The job's. Live models have none."""
+    values: Mapping[Label, Any]
+    """By label."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    file: JobFile[SweepJob]
+    dimensions: Sequence[Dimension]
+
+    @property
+    def size(self) -> int:
+        return math.prod(len(dimension.values) for dimension in self.dimensions)
+
+    def record(self, is_live: bool) -> MatrixRecord:
+        labels = {dimension.name: list(dimension.values) for dimension in self.dimensions}
+        job, folder = (None, None) if is_live else (self.file.as_json(), str(self.file.folder))
+        return MatrixRecord(labels, job, folder)
+
+    def require_inputs(self) -> None:
+        """Each value once, with the first of the others."""
+        for index, dimension in enumerate(self.dimensions):
+            firsts = [
+                Dimension(d.name, d.key, dict(list(d.values.items())[:1])) for d in self.dimensions
+            ]
+            firsts[index] = dimension
+            for _, file in Matrix(self.file, firsts).members():
+                with inputs_of(file):
+                    pass
+
+    def members(self) -> Iterator[tuple[Labels, JobFile[SweepJob]]]:
+        root, base = Location(self.file.output()), self.file.job.model_dump(exclude_unset=True)
+        for choice in itertools.product(*(d.values for d in self.dimensions)):
+            labels = {d.name: label for d, label in zip(self.dimensions, choice, strict=True)}
+            document = copy.deepcopy(base) | {"output": member_location(root, labels).address}
+            for dimension in (d for d in self.dimensions if d.key):
+                assign(document, str(dimension.key), dimension.values[labels[dimension.name]])
+            job = validated(document, SweepJob, f"the member {described(labels)}")
+            yield labels, JobFile(job, self.file.folder, self.file.name)
+
+
+def matrix_of(
+    file: JobFile[SweepJob],
+    live: Sequence[Dimension] = (),
+    labels: Mapping[str, Sequence[Label]] | None = None,
+) -> Matrix:
+    """With its globs expanded. `labels` replace those that some keys' values would give."""
+    lists, dimensions = matrix_lists(file.matrix), list(live)
+    for key, name in _names(list(lists), [each.name for each in live]).items():
+        values = _expanded(file, key, lists[key])
+        own = (labels or {}).get(key) or _labels(values)
+        if repeated := [label for label, count in Counter(own).items() if count > 1]:
+            raise JobError(f"matrix.{key} has {repeated[0]!r} twice. Give each value once.")
+        dimensions.append(Dimension(name, key, dict(zip(own, values, strict=True))))
+    matrix = Matrix(file, dimensions)
+    if matrix.size > MAX_MEMBERS:
+        raise JobError(
+            f"The matrix has {matrix.size:,} members, and the limit is {MAX_MEMBERS:,}. Split it."
+        )
+    moves_landmarks = bool(live) or any(key.startswith(("model.", "space.")) for key in lists)
+    for _, member in matrix.members():
+        if moves_landmarks:
+            _require_own_axes(member.job)
+    return matrix
+
+
+def _expanded(file: JobFile[SweepJob], key: str, values: list[Any]) -> list[Any]:
+    if key not in _GLOBBED or not all(isinstance(value, str) for value in values):
+        return values
+    matches = [match for value in values for match in Inputs(file, file.folder).matches(value)]
+    places = Counter(os.path.normpath(file.locate(match)) for match in matches)
+    if repeated := [place for place, count in places.items() if count > 1]:
+        raise JobError(f"matrix.{key} has {repeated[0]} twice. Give each value once.")
+    inside = f"{file.folder}/"  # So that a path names one member, however it was given.
+    return [m if is_url(m) else os.path.normpath(m).removeprefix(inside) for m in matches]
+
+
+def _names(keys: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
+    """Each key's last part, or as many as tell it from the others."""
+
+    def ending(key: str, count: int) -> str:
+        return "_".join(key.split(".")[-count:])
+
+    def name(key: str) -> str:
+        for count in range(1, key.count(".") + 1):
+            others = [ending(other, count) for other in keys if other != key]
+            if ending(key, count) not in (*others, *taken, *_RESERVED):
+                return ending(key, count)
+        return ending(key, 0)
+
+    return {key: name(key) for key in keys}
+
+
+def _labels(values: Sequence[Any]) -> list[Label]:
+    """One array holds them, so they are all numbers, all booleans, or all text."""
+    kinds = set(map(type, values))
+    if kinds <= {int, float} or kinds == {bool}:
+        return list(values)
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(text, value))
+        return value if isinstance(value, str) else json.dumps(value, default=str)
+
+    return list(map(text, values))
+
+
+def _require_own_axes(job: SweepJob) -> None:
+    is_open = any(None in (axis.min, axis.max) for axis in job.grid.axes)
+    if is_open and job.has_distances:
+        raise JobError(
+            "The members of a matrix share their axes, but here each would fit them to its own "
+            "checkpoints. Give min and max for each axis. `check` on one member shows its own."
+        )

@@ -1,0 +1,160 @@
+"""Runs the members of a matrix on one set of workers, side by side where there are several."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from landscape_service.console.progress import outer_progress
+from landscape_service.core.errors import JobError, LandscapeError, RunError
+from landscape_service.job.data import Drawn
+from landscape_service.job.fetching import inputs_of
+from landscape_service.job.file import JobFile
+from landscape_service.job.loading import LoadedJob, UserObjects, load
+from landscape_service.job.matrix import Matrix
+from landscape_service.job.schema import SweepJob
+from landscape_service.objective.memory import free_memory
+from landscape_service.store.location import Location
+from landscape_service.store.matrix import Labels, described, find_matrix
+from landscape_service.store.metadata import ROOT
+from landscape_service.store.store import Store
+from landscape_service.store.writable import require_ours
+from landscape_service.sweeps.sweep import Sweep, run_sweep
+from landscape_service.workers.launch import Launcher
+
+_MOST_AT_ONCE = 64
+_COPIES_IN_THE_DRIVER = 5
+_MOST_SHOWN = 5
+
+log = logging.getLogger(__name__)
+
+Live = Callable[[Labels], UserObjects]
+
+
+class MatrixRun:
+    """Members are loaded in the main thread, one at a time, since that runs the user's code."""
+
+    def __init__(
+        self, matrix: Matrix, launcher: Launcher, overwrite: bool, live: Live | None, is_kept: bool
+    ) -> None:
+        self._matrix, self._launcher, self._overwrite = matrix, launcher, overwrite
+        self._live, self._is_kept = live, is_kept
+        self._root, self._record = Location(matrix.file.output()), matrix.record(bool(live))
+        self._draws: dict[str, Drawn] = {}
+        self._plans: dict[str, Any] = {}
+        self._running: dict[Future[None], Labels] = {}
+        self._failures: list[tuple[Labels, LandscapeError]] = []
+        self._complete, self._fitting = 0, 1
+        self._tensors: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._shares_a_model = False
+
+    def run(self) -> None:
+        crew = self._launcher.crew
+        if not find_matrix(self._root.address):
+            self._record.write(self._root)
+        with outer_progress("members") as progress, ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
+            progress.begin(0, self._matrix.size)
+            self._progress = progress
+            try:
+                for index, (labels, file) in enumerate(self._matrix.members()):
+                    # The first runs alone, so that the others can start from its plan.
+                    while len(self._running) >= (self._lanes() if index > 1 else 1):
+                        self._collect()
+                    crew.waiting = self._matrix.size - index - 1
+                    crew.running = min(
+                        self._lanes() if index else 1, len(self._running) + 1 + crew.waiting
+                    )
+                    log.info(
+                        "Member %d of %d: %s.", index + 1, self._matrix.size, described(labels)
+                    )
+                    self._start(threads, labels, file)
+                while self._running:
+                    crew.running = len(self._running)
+                    self._collect()
+            finally:
+                crew.stop.set()
+        if self._complete:
+            self._record.write(self._root, with_members=True)
+        self._require_success()
+
+    def _lanes(self) -> int:
+        if self._launcher.inline or self._shares_a_model:
+            return 1
+        return min(self._launcher.crew.places, self._fitting, _MOST_AT_ONCE)
+
+    def _start(self, threads: ThreadPoolExecutor, labels: Labels, file: JobFile[SweepJob]) -> None:
+        try:
+            with ExitStack() as held:
+                require_ours(location := Location(file.output()))
+                inputs = held.enter_context(inputs_of(file))
+                loaded = held.enter_context(load(file, inputs, self._live and self._live(labels)))
+                store = None if self._overwrite else Store.find(location)
+                sweep = Sweep.of(loaded, store, self._is_kept, self._draws)
+                self._take_note(loaded, sweep)
+                client = sweep.client(self._launcher)
+                if not self._launcher.inline:
+                    client.start()
+                own = held.pop_all()
+
+            def finish() -> None:
+                with own:
+                    run_sweep(sweep, location, client, self._overwrite, self._plans)
+
+            if self._launcher.inline:
+                finish()
+                self._ended(labels, None)
+            else:
+                self._running[threads.submit(finish)] = labels
+        except LandscapeError as error:
+            self._ended(labels, error)
+
+    def _take_note(self, loaded: LoadedJob[SweepJob], sweep: Sweep) -> None:
+        """A call may return the same model each time, whose weights a member then overwrites."""
+        tensors = {id(tensor): tensor for tensor in loaded.model.parameters()}
+        is_written = not loaded.is_live or loaded.job.model.checkpoint or loaded.job.has_landmarks
+        self._shares_a_model |= bool(is_written) and any(key in self._tensors for key in tensors)
+        self._tensors.update(tensors)
+        each = _COPIES_IN_THE_DRIVER * sweep.objective.working_bytes
+        self._fitting = max(1, len(self._running) + free_memory(torch.device("cpu")) // each)
+
+    def _collect(self) -> None:
+        for future in wait(self._running, 0.5, FIRST_COMPLETED).done:
+            labels = self._running.pop(future)
+            try:
+                future.result()
+            except LandscapeError as error:
+                self._ended(labels, error)
+            else:
+                self._ended(labels, None)
+        self._progress.show()
+
+    def _ended(self, labels: Labels, error: LandscapeError | None) -> None:
+        self._progress.advance(1)
+        self._progress.show()
+        if error:
+            log.warning("The member %s failed. The others go on.", described(labels))
+            self._failures.append((labels, type(error)(str(error))))  # Its frames hold the model.
+            return
+        if not self._complete:  # A job that no member can run does not replace the recorded one.
+            self._record.write(self._root)
+        self._complete += 1
+
+    def _require_success(self) -> None:
+        if not self._failures:
+            return
+        if self._root.names() == [ROOT]:
+            self._root.remove("")
+        causes: dict[str, list[str]] = {}
+        for labels, error in self._failures:
+            causes.setdefault(str(error), []).append(described(labels))
+        stories = [
+            f"{'; '.join(names)}:\n{cause if number < _MOST_SHOWN else cause.splitlines()[0]}"
+            for number, (cause, names) in enumerate(causes.items())
+        ]
+        kind = JobError if all(isinstance(e, JobError) for _, e in self._failures) else RunError
+        count = f"{len(self._failures):,} of {self._matrix.size:,} members failed."
+        raise kind("\n\n".join([count, *stories]))

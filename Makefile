@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes study
+.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes edge study
 
 install: $(INSTALLED)
 
@@ -30,6 +30,10 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
+	@# More peers. curvlinops would pull in torchvision, which it does not need here.
+	$(BIN)/pip install --quiet einops einconv linear_operator opt-einsum unfoldNd
+	$(BIN)/pip install --quiet --no-deps hessian-eigenthings==1.0.0a5 curvlinops-for-pytorch==3.0.1 \
+		backpack-for-pytorch
 	$(BIN)/python -m benchmarks $(ONLY)
 
 gpu: install
@@ -57,6 +61,13 @@ runs/batch_sizes: | install
 batch-sizes: runs/batch_sizes
 	$(LANDSCAPE) run jobs/fashion/batch_sizes.toml
 	$(LANDSCAPE) plot runs/batch_sizes.zarr -o runs/batch_sizes.png
+
+runs/edge: | install
+	$(BIN)/python jobs/fashion/edge.py $@
+
+edge: runs/edge
+	$(LANDSCAPE) run jobs/fashion/edge.toml
+	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide 10 --guide 20
 
 study: install
 	$(BIN)/python jobs/fashion/study.py

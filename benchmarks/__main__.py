@@ -15,7 +15,8 @@ from landscape_service.evaluate.device import hardware
 _OTHERS = {
     **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
     **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
-    **{name: f"{name}:main" for name in ("refinement", "resources", "matrix")},
+    **{name: f"{name}:main" for name in ("refinement", "resources", "matrix", "curvature")},
+    "curvature-workers": "curvature:sharing",
     "memory": "large:memory",
     "llama-line": "large:line",
 }

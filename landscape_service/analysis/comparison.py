@@ -27,6 +27,10 @@ def comparison_row(name: str, findings: Sequence[Mapping[str, Any]]) -> dict[str
 
 
 def _figures(findings: Mapping[str, Any]) -> dict[str, float | None]:
+    if "values" in findings:
+        return {
+            name: value for name, value in findings["values"].items() if "_residual_" not in name
+        }
     centre = findings["centre"] or {}
     figures = {"centre": centre.get("value"), "best": (findings["best"] or {}).get("value")}
     for axis in (name for name in "xy" if name in centre):

@@ -9,6 +9,7 @@ import xarray as xr
 
 from landscape_service.analysis.comparison import comparison_row
 from landscape_service.analysis.convexity import chord_test
+from landscape_service.analysis.curvature import convexity_in_full
 from landscape_service.analysis.members import SEED, Results, grouped, members_of
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import basin, path_statistics
@@ -49,6 +50,10 @@ def analyze(
 
 def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str, Any]:
     source = source_of(dataset, metric)
+    if not source.nodes:
+        values = {name: float(source.dataset[name]) for name in metrics_of(source.dataset)}
+        facts = {"metric": source.metric, "basis": source.basis, "remark": source.remark}
+        return dict(_with_nulls(facts | {"values": values}))
     most = _MOST_POINTS[len(source.nodes)]
     surface = surface_of(source, most)
     chords = chord_test(_as_plane(surface.values), surface.axes, source.error)
@@ -72,6 +77,10 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
         "chords": chords,
         "centre": _centre(source, rise),
     }
+    if eigenvalues := space_of(dataset).facts.get("eigenvalues"):
+        findings["eigenvalues"] = eigenvalues
+    if in_full := convexity_in_full(dataset):
+        findings["curvature"] = in_full
     if len(source.nodes) == 1:
         paths = {
             name: _path(source_of(source.dataset, name), most)

@@ -131,7 +131,11 @@ def _landscape(part: xr.Dataset, derived: dict[str, str], keeps_direction: bool)
         ):
             part = part.drop_vars(name)  # It is no longer that metric's estimate.
     stored = json.loads(attributes.get("metrics", "[]"))
-    names = [str(name) for name in part.data_vars if not str(name).endswith("_estimate")]
+    names = [
+        str(n)
+        for n, a in part.data_vars.items()
+        if not str(n).endswith("_estimate") and "eigenvalue" not in a.dims
+    ]
     names.sort(key=[*stored, *names].index)
     better = better_of({"metrics": json.dumps(names)} | attributes)
     described = {

@@ -115,7 +115,7 @@ def source_of(
     if not share and not (f"{metric}_estimate" in dataset or "member" in dataset.coords):
         raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
     remark = "" if share == 1 else f"{share:.2%} of the points measured"
-    if share == 1 or measured_only:
+    if share == 1 or measured_only or not every:
         return Source(dataset, metric, metric, every, "measured", remark)
     if f"{metric}_estimate" in dataset:
         record = json.loads(dataset.attrs.get("estimate", "{}"))

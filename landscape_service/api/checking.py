@@ -127,12 +127,22 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footpri
             evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
             sweep.better(objective)
             evaluation.check()
-            if subsets := usable_subsets(evaluation) if sweep.tolerance else None:
+            if (
+                subsets := usable_subsets(evaluation)
+                if sweep.tolerance and not sweep.curvature
+                else None
+            ):
                 left = sweep.points_left(task.grid, evaluated, subsets.costs)
             setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
             origin = client.once(evaluation.computation(evaluate_origin)).values[0]
             hardware, choice = next(iter(evaluation.verified.items()))
             cost = _cost(evaluation, choice)
+            if sweep.curvature:
+                sweep.curvature.prepare(client)
+                cost *= sweep.curvature.usual_passes
+                notes.append(
+                    "The time for curvature is a guess, from the usual number of products."
+                )
             activations = client.call(activations_on)
             parallel = workers = workers or client.scheduler.workers
         memory = footprint(loaded, objective, driver, activations, sweep.is_drawn)

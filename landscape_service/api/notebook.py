@@ -29,11 +29,12 @@ def sweep(
     loader: Data,
     loss: Function | None = None,
     *,
-    x: AxisRange = (-1.0, 1.0, 25),
+    x: AxisRange | None = (-1.0, 1.0, 25),
     y: AxisRange | None = (-1.0, 1.0, 25),
     space: Mapping[str, Any] | None = None,
     directions: Sequence[Any] | None = None,
     matrix: Mapping[str, Any] | None = None,
+    curvature: Mapping[str, Any] | None = None,
     checkpoint: Checkpoint | None = None,
     checkpoint_key: str | None = None,
     vary: Sequence[str] | None = None,
@@ -60,9 +61,9 @@ def sweep(
     - `loss`, `metrics`: functions of outputs and targets. `measure` takes the model and a batch,
       and may use autograd if `gradients` is set.
     - `x`, `y`: (min, max, points), or only the points where the space has landmarks. `y=None` gives
-      a line.
-    - `space`, `numerics`, `better`: the job file's tables. `directions` gives your own in place of
-      `space`.
+      a line, and `x=None` with it only the model itself, for `curvature`.
+    - `space`, `curvature`, `numerics`, `better`: the job file's tables. `directions` gives your
+      own in place of `space`.
     - `matrix`: lists of values by key, as in `{"space.seed": range(5)}`. A dict in place of a list
       labels the values.
     - `checkpoint`, and each of a space's `paths`: a path, a module or a state dict. A dict of
@@ -91,7 +92,8 @@ def sweep(
             if directions is None
             else {"kind": "file", "paths": []},
             "better": dict(better or {}),
-            "grid": {"x": _axis(x), "y": None if y is None else _axis(y), "tolerance": tolerance},
+            "grid": {"x": _axis(x), "y": _axis(y), "tolerance": tolerance},
+            "curvature": plain(curvature),
             "numerics": dict(numerics or {}),
             "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
             "output": os.fspath(output or scratch.folder / "result"),
@@ -137,7 +139,9 @@ def _lists(
     return lists, labels
 
 
-def _axis(given: Any) -> dict[str, Any]:
+def _axis(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
     if isinstance(given, int):
         return {"points": given}
     if not isinstance(given, Sequence) or len(given) != 3:

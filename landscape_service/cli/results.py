@@ -9,7 +9,7 @@ import click
 
 from landscape_service.cli import options
 from landscape_service.report.files import PICTURE_ENDINGS, require_ending
-from landscape_service.report.tables import describe_estimate, describe_findings, describe_matrix
+from landscape_service.report.tables import describe_findings, describe_matrix, describe_outcome
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -32,7 +32,7 @@ def status(store: str, as_json: bool) -> None:
         return
     click.echo(
         f"{found.state}: {found.evaluated:,} of {found.points:,} points measured "
-        f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape))})"
+        f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape)) or 1})"
     )
     click.echo(f"Cost: {found.passes:,.0f} passes over the data")
     click.echo(f"Metrics: {', '.join(found.metrics)}")
@@ -40,8 +40,8 @@ def status(store: str, as_json: bool) -> None:
         click.echo(f"Writer: {found.writer}")
     for hardware, choice in found.plans.items():
         click.echo(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
-    if found.estimate:
-        click.echo(describe_estimate(found.estimate))
+    for text in describe_outcome(found):
+        click.echo(text)
 
 
 def _open(store: str) -> "xr.Dataset":
@@ -104,8 +104,11 @@ def analyze(
 @click.option("--relative", is_flag=True, help="Subtract the value at the centre.")
 @_select
 @click.option("--mean", multiple=True, metavar="DIMENSION", help="Of a matrix, average this.")
-@click.option("--along", metavar="DIMENSION", help="What a .gif runs through.")
+@click.option(
+    "--along", metavar="DIMENSION", help="What a .gif, or a plot with no grid, runs through."
+)
 @click.option("--label", "labels", multiple=True, help="Once for each panel or colour, in order.")
+@click.option("--guide", "guides", type=float, multiple=True, help="A level line at this value.")
 @click.option("--xlabel")
 @click.option("--ylabel")
 @click.option("--title")

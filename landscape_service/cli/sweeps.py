@@ -9,7 +9,7 @@ import click
 
 from landscape_service.cli import options
 from landscape_service.console.units import duration, size
-from landscape_service.report.tables import describe_estimate
+from landscape_service.report.tables import describe_outcome
 
 if TYPE_CHECKING:
     from landscape_service.job.file import JobFile
@@ -85,8 +85,8 @@ def _run(
         click.echo(
             f"Measured {status.evaluated:,} of {status.points:,} points. Stored in {location}"
         )
-        if status.estimate:
-            click.echo(describe_estimate(status.estimate))
+        for text in describe_outcome(status):
+            click.echo(text)
     click.echo(f"Plot it with:\n  landscape plot {quoted} -o landscape.png")
 
 

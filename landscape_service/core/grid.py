@@ -2,7 +2,7 @@
 
 A *cell* is the number of a grid point. Cells count through one storage chunk after another, so a
 sorted array of them splits into chunks without a search. A *tile* is any array of cells. A line is
-a grid with one column.
+a grid with one column, and a grid with no axis has one point.
 """
 
 import itertools
@@ -61,7 +61,8 @@ class Grid:
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        return self.axes[0].points, self.axes[1].points if len(self.axes) == 2 else 1
+        rows, columns, *_ = *(axis.points for axis in self.axes), 1, 1
+        return rows, columns
 
     @property
     def size(self) -> int:
@@ -115,7 +116,7 @@ class Grid:
     def coordinates(self, cells: Integers) -> Floats:
         """One row per cell, one column per axis."""
         along = [axis.at(i) for axis, i in zip(self.axes, self.indices(cells), strict=False)]
-        return np.stack(along).T
+        return np.stack(along).T if along else np.empty((len(cells), 0))
 
     def runs(self, cells: Integers) -> Iterator[tuple[int, slice]]:
         """Each stretch of `cells` that lies in one chunk, with that chunk."""
@@ -126,7 +127,8 @@ class Grid:
 
     def describe(self, cell: int) -> str:
         point = self.coordinates(np.array([cell]))[0]
-        return ", ".join(f"{n} = {v:.10g}" for n, v in zip(self.dimensions, point, strict=True))
+        parts = (f"{n} = {v:.10g}" for n, v in zip(self.dimensions, point, strict=True))
+        return ", ".join(parts) or "the model's own weights"
 
 
 def require_size(points: int) -> None:

@@ -1,6 +1,6 @@
 """A model's tensors: finding them, and going through large ones a little at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -59,6 +59,13 @@ def statistics_names(model: nn.Module) -> list[str]:
 def as_vector(tensor: Tensor) -> Tensor:
     """Flat and real."""
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def vector_like(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Zeros for `as_vector` of them all, in float32 at least, that take no memory."""
+    reals = [(t.numel() * (1 + t.is_complex()), t.dtype.to_real()) for t in tensors]
+    dtype = torch.float64 if any(real == torch.float64 for _, real in reals) else torch.float32
+    return torch.zeros((), dtype=dtype, device=device).expand(sum(size for size, _ in reals))
 
 
 def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:

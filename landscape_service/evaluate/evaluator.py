@@ -56,10 +56,10 @@ class Evaluator:
         part: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
-        self._replica, self._subspace = replica, subspace.to(replica.device, 2 * replica.budget())
-        self._probes, self._is_mean = self._subspace.rows(probes), replica.objective.is_mean
-        self._candidates = Candidates(replica, self._subspace, self._probes, part)
-        self.on_part = partial(Evaluator, replica, self._subspace, probes)
+        self._replica, self.subspace = replica, subspace.to(replica.device, 2 * replica.budget())
+        self._probes, self._is_mean = self.subspace.rows(probes), replica.objective.is_mean
+        self._candidates = Candidates(replica, self.subspace, self._probes, part)
+        self.on_part = partial(Evaluator, replica, self.subspace, probes)
         """Makes an evaluator for other batches than the job's own."""
         self._path: EvaluationPath = self._candidates.reference
         self.choice = Choice(Plan(), "planning was skipped", math.nan)
@@ -108,8 +108,8 @@ class Evaluator:
         """Every metric by the reference, quickly, for comparing one evaluation with another."""
         first = {name: [batches[0]] for name, batches in self._replica.splits.items()}
         with _at_point(0):
-            found = ReferencePath(self._replica, self._subspace, first)(
-                self._subspace.rows(point[None])
+            found = ReferencePath(self._replica, self.subspace, first)(
+                self.subspace.rows(point[None])
             )
         return self._tally([found])
 
@@ -123,7 +123,7 @@ class Evaluator:
         if few and self._replica.objective.state is None and self._leaves_state(point):
             require_no_state(
                 replace(self._candidates.reference, splits=few),
-                self._subspace.rows(point[None]),
+                self.subspace.rows(point[None]),
                 None,
                 self.tolerance,
             )
@@ -136,7 +136,7 @@ class Evaluator:
     def check(self, point: Floats, span: range | None = None) -> Tally:
         """The reference's tally. Verifies what was inferred, and drops a path that disagrees."""
         rows, plan, reference = (
-            self._subspace.rows(point[None]),
+            self.subspace.rows(point[None]),
             self.choice.plan,
             self._candidates.reference,
         )
@@ -168,11 +168,11 @@ class Evaluator:
         source = replica.objective.batchnorm_split
         splits = splits | ({source: replica.splits[source]} if source and source != split else {})
         with _at_point(0):
-            path = ReferencePath(replica, self._subspace, splits)
-            return self._tally([path(self._subspace.rows(point[None]), range(len(batches)))])
+            path = ReferencePath(replica, self.subspace, splits)
+            return self._tally([path(self.subspace.rows(point[None]), range(len(batches)))])
 
     def __call__(self, points: Floats, span: range | None = None) -> Tally:
-        rows, done = self._subspace.rows(points), 0
+        rows, done = self.subspace.rows(points), 0
         results: list[list[Tensor]] = []
         while done < len(rows):
             block = rows[done : done + self.choice.plan.points]

@@ -17,7 +17,7 @@ _FEWEST_FOR_A_TIE = 200
 
 def probe_points(ranges: Sequence[tuple[float, float]]) -> Floats:
     """A point inside the ranges that lies on no axis, then the corners."""
-    low, high = np.array(ranges, dtype=float).T
+    low, high = np.array(ranges, dtype=float).reshape(-1, 2).T
     return np.array([low + (high - low) * OFF_CENTRE[: len(low)], *itertools.product(*ranges)])
 
 

@@ -74,6 +74,8 @@ def sweep_identity(
         "axes (grid)": digest([axis.model_dump() for axis in job.grid.axes]),
         "numerics": digest([job.numerics.precision, batchnorm]),
     }
+    if job.curvature:
+        parts["curvature"] = digest([job.curvature.model_dump(), list(loaded.origin())])
     return _with_code(loaded, parts)
 
 

@@ -1,10 +1,12 @@
 """The job file's keys. `docs/job.md` is generated from these descriptions."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Axis, Grid, require_size
 from landscape_service.job.secrets import require_no_secrets
@@ -169,7 +171,7 @@ class HessianSpace(Table):
     seed: Seed = 0
     """For the starting vectors."""
     restarts: Annotated[int, Field(ge=1)] = 50
-    """Lanczos restarts before giving up."""
+    """Give up after this many times 20 Hessian-vector products."""
 
 
 class CurveSpace(Table):
@@ -201,8 +203,8 @@ class AxisTable(Table):
 
 
 class GridTable(Table):
-    x: AxisTable
-    """Alone, it gives a line."""
+    x: AxisTable | None = None
+    """Alone, it gives a line. Only a job with `[curvature]` may have no grid."""
     y: AxisTable | None = None
     """The second axis of a plane, with the same keys."""
     tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -210,11 +212,13 @@ class GridTable(Table):
 
     @property
     def axes(self) -> list[AxisTable]:
-        return [self.x, self.y] if self.y else [self.x]
+        return [axis for axis in (self.x, self.y) if axis]
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        require_size(self.x.points * (self.y.points if self.y else 1))
+        if not self.x and (self.y or self.tolerance):
+            raise ValueError("'grid.x' is missing. Add it")
+        require_size(math.prod(axis.points for axis in self.axes))
         known = [
             Axis(0, 1, 1)
             if axis.min is None or axis.max is None
@@ -223,6 +227,30 @@ class GridTable(Table):
         ]
         Grid(tuple(known))
         return self
+
+
+class CurvatureTable(Table):
+    """Adds metrics of the loss's derivatives to each point, over the parameters that may move."""
+
+    eigenvalues: Annotated[int, Field(ge=0, le=200)] | None = None
+    """How many of the Hessian's largest. One, if nothing else is asked for."""
+    smallest: bool = False
+    """The most negative eigenvalue."""
+    trace: bool = False
+    """With its standard error."""
+    sharpness: Annotated[float, Field(gt=0)] | None = None
+    """The worst rise of the loss within this radius."""
+    density: bool = False
+    """Of all the eigenvalues. Only without a grid."""
+    split: str | None = None
+    """Whose loss. By default `train`, or else the first split."""
+    seed: Seed = 0
+    """For the random vectors."""
+
+    @property
+    def largest(self) -> int:
+        is_empty = not (self.smallest or self.trace or self.sharpness or self.density)
+        return int(is_empty) if self.eigenvalues is None else self.eigenvalues
 
 
 class NumericsTable(Table):
@@ -309,7 +337,8 @@ class SweepJob(Job):
     space: Annotated[
         SpaceTable, Field(discriminator="kind"), BeforeValidator(_random_by_default)
     ] = RandomSpace()
-    grid: GridTable
+    grid: GridTable = GridTable()
+    curvature: CurvatureTable | None = None
     better: dict[Name, Literal["higher", "lower"]] = {}
     """Which way each metric improves, as in `top1 = "higher"`. It is known for losses, for the
     built-in accuracy and for torchmetrics. Never part of a job's identity.
@@ -318,6 +347,14 @@ class SweepJob(Job):
     @model_validator(mode="after")
     def _axes_match(self) -> Self:
         space, axes = self.space, len(self.grid.axes)
+        if not (axes or self.curvature):
+            raise ValueError("'grid' is missing. Add it, or [curvature] for the model alone")
+        if not axes and space != RandomSpace():
+            raise ValueError("without a grid there is no space to move in. Remove [space]")
+        if self.curvature:
+            self.curved_split(self.curvature.split, "curvature")
+            if axes and self.curvature.density:
+                raise ValueError("curvature.density is for one point. Remove it, or the grid")
         if isinstance(space, ParameterSpace) and len(space.names) != axes:
             raise ValueError(f"space.names needs one name for each of the grid's {axes} axes")
         if isinstance(space, ParameterSpace) and self.model.vary is not None:
@@ -341,6 +378,14 @@ class SweepJob(Job):
     def input_files(self) -> list[str]:
         space = self.space.model_dump()
         return [*super().input_files, *filter(None, [space.get("path")]), *space.get("paths", [])]
+
+    def curved_split(self, given: str | None, table: str) -> str:
+        split = given or ("train" if "train" in self.data else next(iter(self.data)))
+        if split not in self.data:
+            raise JobError(
+                f"{table}.split: there is no split '{split}'. {suggest(split, self.data)}"
+            )
+        return split
 
     @property
     def has_landmarks(self) -> bool:

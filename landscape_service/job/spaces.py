@@ -11,11 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.core.errors import JobError, listed, suggest
+from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
-from landscape_service.core.tensors import batchnorm_layers, named_tensors, statistics_names, wide
+from landscape_service.core.tensors import (
+    named_tensors,
+    statistics_names,
+    vector_like,
+)
+from landscape_service.evaluate.curvature.eigen import vectors_held
 from landscape_service.job import schema
 from landscape_service.job.drawing import draw, drawing_of
 from landscape_service.job.loading import LoadedJob
@@ -25,13 +30,14 @@ from landscape_service.spaces.checkpoints import checkpoint_space
 from landscape_service.spaces.curve import curve_space
 from landscape_service.spaces.curve_file import Curve, read_curve
 from landscape_service.spaces.file import as_direction, given_space, read_directions, with_buffers
-from landscape_service.spaces.hessian import LANCZOS_VECTORS, hessian_space
-from landscape_service.spaces.parameters import parameter_space
+from landscape_service.spaces.hessian import eigenpairs, hessian_space
+from landscape_service.spaces.parameters import parameter_space, point_space
 from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import Direction
 from landscape_service.spaces.span import differing_integers, span_of
 from landscape_service.workers.client import Client
+from landscape_service.workers.derivatives import checked_layout, with_derivatives
 
 _MARGIN = 0.2
 
@@ -56,8 +62,10 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> 
     """
     job, model, inputs, origin = loaded.job, loaded.model, loaded.inputs, loaded.origin()
     table, axes = job.space, len(job.grid.axes)
+    if not axes:
+        return Recipe(digest(list(origin)), lambda _: point_space(origin))
     if table.kind == "hessian" or (table.kind == "random" and not is_drawn):
-        vectors = 2 * (LANCZOS_VECTORS + 8) if table.kind == "hessian" else axes
+        vectors = vectors_held(axes) if table.kind == "hessian" else axes
         needed, advice = weight_bytes(origin.values()) * vectors, "Move fewer with model.vary."
         require_memory(needed, torch.device("cpu"), "Making the directions", advice)
     if (given := loaded.given.directions) is not None:
@@ -81,26 +89,14 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> 
             directions = read_directions(inputs.paths(table.paths), model, origin, axes)
             return _given(loaded, directions, settings)
         case schema.HessianSpace(which=which, seed=seed, restarts=restarts):
-            split = table.split or ("train" if "train" in job.data else next(iter(job.data)))
-            if split not in job.data:
-                raise JobError(
-                    f"space.split: there is no split '{split}'. {suggest(split, job.data)}"
-                )
-            if not job.widens and any(wide(t.dtype) != t.dtype for t in origin.values()):
-                raise JobError('Eigenvectors need float32. Remove numerics.precision = "native".')
-            if job.model.state == "carry" or (
-                job.batchnorm == "recompute" and batchnorm_layers(model)
-            ):
-                raise JobError(
-                    "The Hessian takes each batch by itself, with stored BatchNorm statistics, "
-                    "so it would belong to another surface than the one drawn. Remove "
-                    'numerics.batchnorm = "recompute" or state = "carry", or choose another space.'
-                )
+            split = job.curved_split(table.split, "space")
 
             def build(client: Client) -> Subspace:
-                product = client.hessian(list(origin), split)
+                layout = checked_layout(client, list(origin), split)
                 log.info("Finding the Hessian's eigenvectors on data.%s.", split)
-                return hessian_space(product, origin, axes, split, which, seed, restarts)
+                find = partial(eigenpairs, axes, which, seed, restarts)
+                like = vector_like(origin.values(), torch.device("cpu"))
+                return hessian_space(with_derivatives(client, layout, like, find), origin, split)
 
             return Recipe(digest([settings, split]), build)
         case schema.CurveSpace():

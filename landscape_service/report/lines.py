@@ -124,6 +124,14 @@ def draw_lines(
     kinds = {name.rpartition("_")[2] for name in names}
     name = names.pop() if len(names) == 1 else kinds.pop() if len(kinds) == 1 else "value"
     axes.set_ylabel(look.ylabel or look.quantity(name), parse_math=False)
+    for value in look.guides:
+        axes.axhline(value, color="grey", linewidth=0.8, linestyle="--")
+    low, high = axes.get_ylim()
+    axes.set_ylim(
+        min([low, *(0.95 * v for v in look.guides)]), max([high, *(1.05 * v for v in look.guides)])
+    )
+    if ticks := space_of(left[0].source.dataset).facts.get("ticks"):
+        axes.set_xticks(range(len(ticks)), ticks, parse_math=False, rotation=30, ha="right")
     axes.grid(alpha=0.25)
     if right:
         right.set_ylabel(look.quantity("accuracy"))
@@ -134,7 +142,13 @@ def draw_lines(
 
 def _draw(axes: Any, curve: Curve, show_measured: bool) -> Any:
     x, values = curve.x, curve.values
-    dots = {"marker": ".", "markersize": 4} if curve.has_holes or len(x) < 3 else {}
+    dots = (
+        {"marker": ".", "markersize": 4}
+        if curve.has_holes
+        or len(x) < 3
+        or space_of(curve.seeds[0].source.dataset).kind == "members"
+        else {}
+    )
     line = axes.plot(x, values.mean(0), color=curve.colour, linestyle=curve.style, **dots)[0]
     if len(values) > 1:
         axes.fill_between(

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import matplotlib
 
 from landscape_service.analysis.members import Member, Results, grouped, members_of
+from landscape_service.analysis.points import as_lines
 from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.style import Range, Scale, choose_range
@@ -23,11 +24,12 @@ class Look:
 
     - `metric`: by default the loss. `relative` subtracts its value at the centre.
     - `select`: a label for each of some dimensions. `mean`: dimensions to average. `along`: the
-      dimension that a film runs through.
+      dimension that a film runs through, or the x axis of results that have no grid.
     - `kind`, `levels`, `cmap`, `columns`: for planes.
     - `scale`, `vmin`, `vmax`: of the values.
     - `title`, `xlabel`, `ylabel`, `labels`: texts. There is one label for each panel or colour.
     - `size`: the figure's width and height in inches.
+    - `guides`: values at which to draw a level line.
     - `marks`: checkpoints, paths and minima. `show_measured` dots the measured points, and
       `measured_only` leaves the others blank instead of using an estimate or a coarser level.
     """
@@ -49,6 +51,7 @@ class Look:
     ylabel: str | None = None
     labels: Sequence[str] = ()
     size: tuple[float, float] | None = None
+    guides: Sequence[float] = ()
     marks: bool = True
     show_measured: bool = False
     measured_only: bool = False
@@ -72,7 +75,9 @@ class Look:
             )
 
     def members(self, results: Results) -> list[Member]:
-        return members_of(results, self.select, self.mean)
+        members = members_of(results, self.select, self.mean)
+        has_grid = any("x" in member.dataset.dims for member in members)
+        return members if has_grid else as_lines(members, self.metric, self.along)
 
     def groups(self, members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
         groups = grouped(members, over)
@@ -86,6 +91,10 @@ class Look:
 
     def range(self, surfaces: Sequence[Surface]) -> Range:
         is_score = surfaces[0].source.better == "higher" or "accuracy" in surfaces[0].metric
+        if surfaces[0].metric.endswith("_density") and self.scale == "auto":
+            # It spans many decades, and its few largest eigenvalues are what matters.
+            peak = max(surface.finite.max(initial=0) for surface in surfaces)
+            return Range(self.vmin or peak * 1e-8, self.vmax or peak, True, (False, False))
         scale = "linear" if is_score and self.scale == "auto" else self.scale
         return choose_range([surface.finite for surface in surfaces], scale, self.vmin, self.vmax)
 

@@ -1,7 +1,10 @@
 """Findings as text."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from landscape_service.store.store import Status
 
 _MOST_MINIMA = 20
 
@@ -26,6 +29,44 @@ def describe_estimate(estimate: Mapping[str, Any]) -> str:
         f"tolerance {estimate['tolerance']:g}. "
         f"Error at {estimate['audit_points']} audited points:\n"
     ) + table(["metric", "largest", "99th percentile"], rows)
+
+
+def describe_point(values: Mapping[str, float | None]) -> str:
+    """Each number beside its check."""
+    checks = {}
+    for name in values:
+        if "_residual_" in name:
+            checks[name] = "_eigenvalue_".join(name.rsplit("_residual_", 1)), "residual"
+        elif name.endswith("_trace_error"):
+            checks[name] = name.removesuffix("_error"), "standard error"
+    notes = {
+        of: f"{kind} {values[n]:.2g}" for n, (of, kind) in checks.items() if values[n] is not None
+    }
+    notes |= {
+        name: f"{note}: did not converge"
+        for name, note in notes.items()
+        if values.get(name, 0) is None
+    }
+    notes |= {name: "a lower bound" for name in values if name.endswith("_sharpness")}
+    rows = [
+        (name, value, notes.get(name, "")) for name, value in values.items() if name not in checks
+    ]
+    return table(["metric", "value", ""], rows)
+
+
+def describe_eigenvalues(values: Sequence[float]) -> str:
+    return "Hessian eigenvalues: " + ", ".join(
+        f"{v:.6g} along {n}" for n, v in zip("xy", values, strict=False)
+    )
+
+
+def describe_outcome(status: "Status") -> list[str]:
+    """What a store has to say beyond its progress."""
+    return [
+        *([describe_eigenvalues(status.eigenvalues)] if status.eigenvalues else []),
+        *([describe_point(status.values)] if status.values else []),
+        *([describe_estimate(status.estimate)] if status.estimate else []),
+    ]
 
 
 def describe_matrix(status: Mapping[str, Any]) -> str:
@@ -61,6 +102,8 @@ def describe_ensemble(found: Mapping[str, Any]) -> str:
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
+    if "values" in findings:
+        return "\n".join(filter(None, [findings["remark"], describe_point(findings["values"])]))
     return _comparison(findings) if "rows" in findings else "\n\n".join(_sections(findings))
 
 
@@ -81,7 +124,8 @@ def _comparison(findings: Mapping[str, Any]) -> str:
         ]
         for row in findings["rows"]
     ]
-    heading = f"{findings['metric']}: the mean ± the standard deviation over seeds"
+    subject = "Each metric" if "values" in findings["members"][0] else findings["metric"]
+    heading = f"{subject}: the mean ± the standard deviation over seeds"
     return f"{heading}\n{table(['', 'seeds', *keys, 'values'], rows)}"
 
 
@@ -100,6 +144,15 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
         findings["basis"] == "derived",
     )
     yield _convexity(findings["convex"], findings["chords"])
+    if eigenvalues := findings.get("eigenvalues"):
+        yield describe_eigenvalues(eigenvalues)
+    if full := findings.get("curvature"):
+        yield (
+            "In the full space, which no chord of a slice can test, the loss curves down by over "
+            f"{full['threshold']:.0%} of its largest eigenvalue at {full['share_not_convex']:.1%} "
+            f"of {full['points']:,} measured points. Elsewhere it is nearly convex. "
+            f"The largest |smallest / largest| is {full['largest_ratio']:.3g}."
+        )
     if centre := findings["centre"]:
         rows = [(name, *centre[name].values()) for name in "xy" if name in centre]
         heading = f"At the centre the value is {_cell(centre['value'])}:\n"

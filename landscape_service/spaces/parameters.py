@@ -1,7 +1,7 @@
 """Axes that are the values of single weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,12 @@ def parameter_space(model: nn.Module, names: Sequence[str]) -> Subspace:
         centre.append(float(weight[index]))
         entries[0], entries[axis] = 0, 1
     return Subspace(stacks, Space("parameters", list(names), centre))
+
+
+def point_space(origin: Mapping[str, Tensor]) -> Subspace:
+    """No axis at all: the model's own weights."""
+    name = min(origin, key=lambda name: origin[name].numel())
+    return Subspace({name: widened(origin[name])[None].clone()}, Space("point", [], []))
 
 
 def _locate(model: nn.Module, text: str) -> tuple[str, Tensor, tuple[int, ...]]:

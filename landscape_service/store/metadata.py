@@ -23,6 +23,8 @@ FORMAT = 1
 ROOT = "zarr.json"
 SUBGROUP = "sweep"
 MASK = "evaluated"
+SPECTRUM = "eigenvalue"
+"""The dimension of a density."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def add_array(
     **attributes: Any,
 ) -> None:
     """`dimensions` gives each one's length and chunk length."""
-    shape, chunks = zip(*dimensions.values(), strict=True)
+    shape, chunks = (tuple(pair[side] for pair in dimensions.values()) for side in (0, 1))
     group.create_array(
         name,
         shape=shape,

@@ -23,11 +23,12 @@ from landscape_service.store.matrix import (
     member_location,
     member_name,
 )
-from landscape_service.store.metadata import MASK, Header, estimate_of
+from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
 from landscape_service.store.store import Store
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
 _VARIABLES_ATTRIBUTES = ("space", "better", "estimate")
+_MOST_EIGENVALUES = 8192
 _OWN_ATTRIBUTES = ("space", "estimate", "job", "metrics", "losses", "better")
 
 
@@ -40,7 +41,7 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
     matrix, location = find_matrix(path), Location(path)
     dataset = _joined(matrix, location) if matrix else _dataset(Store.open(path))
     for array in dataset.data_vars.values():  # For a DataArray that is taken out of it.
-        array.attrs = {
+        array.attrs |= {
             key: dataset.attrs[key] for key in _VARIABLES_ATTRIBUTES if key in dataset.attrs
         }
     dataset.encoding["source"] = location.address
@@ -54,6 +55,7 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
         list(map(member_name, matrix.members())),
     )
     arrays: dict[Any, tuple[Any, Any]] = {}
+    spectra: dict[Any, xr.Dataset] = {}
     first, own, metrics = None, {}, dict[str, None]()
     for place, labels in zip(np.ndindex(shape), matrix.members(), strict=True):
         if not (store := Store.find(member_location(location, labels))):
@@ -67,6 +69,8 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
             )
         metrics |= dict.fromkeys(store.header.metrics)
         own[member_name(labels)] = {k: v for k, v in member.attrs.items() if k in _OWN_ATTRIBUTES}
+        if SPECTRUM in member.dims:
+            spectra[place], member = member, member.drop_dims(SPECTRUM)
         for name, array in member.data_vars.items():
             if name not in arrays:
                 blank = np.full(shape + array.shape, False if name == MASK else np.nan)
@@ -76,9 +80,10 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
         raise JobError(f"No member of {location} has been started. Run or resume its job.")
     coordinates: dict[Any, Any] = {
         **matrix.dimensions,
-        **{n: first[n] for n in first.dims},
+        **{n: first[n] for n in first[MASK].dims},
         MASK: arrays.pop(MASK),
     }
+    arrays |= _on_one_axis(spectra, tuple(matrix.dimensions), shape) if spectra else {}
     coordinates["member"] = tuple(matrix.dimensions), np.reshape(names, shape)
     common = {
         key: value
@@ -89,6 +94,21 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
     return xr.Dataset(
         arrays, coordinates, common | {k: json.dumps(v) for k, v in attributes.items()}
     )
+
+
+def _on_one_axis(
+    spectra: dict[Any, xr.Dataset], dimensions: tuple[str, ...], shape: tuple[int, ...]
+) -> dict[Any, Any]:
+    """Each member's density has its own range. Beyond that it is zero."""
+    every = np.unique(np.concatenate([member[SPECTRUM] for member in spectra.values()]))
+    axis = np.union1d(every[:: len(every) // _MOST_EIGENVALUES + 1], every[-1])
+    arrays: dict[Any, Any] = {SPECTRUM: (SPECTRUM, axis)}
+    for place, member in spectra.items():
+        for name in (name for name, array in member.data_vars.items() if array.dims):
+            if name not in arrays:
+                arrays[name] = (*dimensions, SPECTRUM), np.full((*shape, len(axis)), np.nan)
+            arrays[name][1][place] = np.interp(axis, member[SPECTRUM], member[name], 0, 0)
+    return arrays
 
 
 def _dataset(store: Store) -> xr.Dataset:
@@ -126,6 +146,8 @@ def _dataset(store: Store) -> xr.Dataset:
         name: xr.Variable(grid.dimensions, indexing.LazilyIndexedArray(array))
         for name, array in arrays.items()
     }
+    for name in store.spectral if evaluated.all() else ():
+        variables[name] = SPECTRUM, store.chunks(name).read((0,)), store.metadata.attributes(name)
     coordinates: dict[str, Any] = {
         name: (name, axis.at(np.arange(axis.points)), {"long_name": label})
         for name, axis, label in zip(
@@ -152,7 +174,7 @@ class _Values(BackendArray):
 
     def _read(self, key: tuple[Any, ...]) -> Floats:
         grid = self._store.grid
-        wanted = [np.arange(n)[k] for n, k in zip(grid.shape, (*key, 0), strict=False)]
+        wanted = [np.arange(n)[k] for n, k in zip(grid.shape, (*key, 0, 0), strict=False)]
         rows, columns = map(np.atleast_1d, wanted)
         result = np.full((len(rows), len(columns)), np.nan)
         (height, width), across_count = grid.chunk_shape, grid.chunk_counts[1]

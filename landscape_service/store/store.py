@@ -15,7 +15,7 @@ from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import find_matrix, member_location
-from landscape_service.store.metadata import MASK, SUBGROUP, Header, Metadata, State
+from landscape_service.store.metadata import MASK, SPECTRUM, SUBGROUP, Header, Metadata, State
 from landscape_service.store.tallies import passes_on_subsets
 
 
@@ -31,6 +31,10 @@ class Status:
     writer: str | None
     plans: dict[str, Any]
     estimate: dict[str, Any] | None
+    eigenvalues: list[float] | None
+    """Those of a `hessian` space's axes."""
+    values: dict[str, float | None] | None
+    """Of a job with no grid."""
 
 
 class Store:
@@ -84,7 +88,19 @@ class Store:
         return np.zeros(self.grid.chunk_size, dtype=bool) if found is None else found
 
     def is_sound(self, names: Sequence[str], chunk: int) -> bool:
-        return all(self.chunks(name).is_sound(self.position(chunk)) for name in names)
+        is_whole = all(self.chunks(name).is_sound((0,)) for name in self.spectral)
+        return is_whole and all(self.chunks(name).is_sound(self.position(chunk)) for name in names)
+
+    @property
+    def spectral(self) -> list[str]:
+        """The arrays over the dimension `eigenvalue`, which belong to a grid's only point."""
+        arrays = {
+            name: self.metadata.array(name) or {}
+            for name in self.metadata.nodes * (not self.grid.axes)
+        }
+        return [
+            name for name, array in arrays.items() if array.get("dimension_names") == [SPECTRUM]
+        ]
 
     def measured(self, chunk: int) -> tuple[Mask, list[Floats]] | None:
         """A chunk's mask and each metric's values, or None if it holds nothing sound."""
@@ -130,6 +146,12 @@ class Store:
             n for chunk, n in counts.items() if n and self.is_sound(self.header.metrics, chunk)
         )
 
+    def _only_point(self) -> dict[str, float | None] | None:
+        if self.grid.axes or not (stored := self.measured(0)) or not stored[0][0]:
+            return None
+        values = (float(array[0]) if np.isfinite(array[0]) else None for array in stored[1])
+        return dict(zip(self.header.metrics, values, strict=True))
+
     def passes(self, evaluated: int) -> float:
         return round(evaluated + passes_on_subsets(self.location, len(self.header.metrics)), 2)
 
@@ -148,4 +170,6 @@ class Store:
             writer,
             self.state.plans,
             self.state.estimate,
+            self.header.space.facts.get("eigenvalues"),
+            self._only_point(),
         )

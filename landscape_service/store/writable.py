@@ -19,6 +19,7 @@ from landscape_service.store.location import Guard, Location
 from landscape_service.store.metadata import (
     MASK,
     ROOT,
+    SPECTRUM,
     SUBGROUP,
     Header,
     Metadata,
@@ -213,6 +214,19 @@ class WritableStore(Store):
             if stored:
                 np.copyto(padded.ravel(), stored[1][index], where=stored[0])
             self._write(estimate_of(metric), chunk, padded)
+
+    def put_spectrum(
+        self, eigenvalues: Floats, arrays: Mapping[str, Floats], bandwidth: float
+    ) -> None:
+        """Before the point that it belongs to."""
+        with self.metadata.editing(self.guard) as root:
+            for name, values in {SPECTRUM: eigenvalues, **arrays}.items():
+                if name in root:
+                    del root[name]
+                add_array(
+                    root, name, {SPECTRUM: _long(len(values))}, np.float64, bandwidth=bandwidth
+                )
+                self.chunks(name).write((0,), values, self.guard)
 
     def publish_estimate(self, record: Mapping[str, Any]) -> None:
         with self.metadata.editing(self.guard) as root:

@@ -51,7 +51,7 @@ def footprint(
     is_drawn: bool,
 ) -> Footprint:
     axes, directions = loaded.job.grid.axes, direction_bytes(loaded)
-    stacks = directions * (len(axes) + 1) // len(axes)
+    stacks = directions * (len(axes) + 1) // max(len(axes), 1)
     columns = len(objective.columns if objective.tried else objective.splits)
     values = 8 * columns * math.prod(axis.points for axis in axes)
     return Footprint(

@@ -10,6 +10,7 @@ from landscape_service.core.grid import Floats, Integers
 from landscape_service.core.tally import Tally
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
+from landscape_service.sweeps.curvature import Curvature
 from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
@@ -26,19 +27,23 @@ class Measuring:
         store: WritableStore,
         evaluation: Evaluation,
         subsampling: Subsampling | None,
+        curvature: Curvature | None,
         writer: Writer,
         progress: Progress,
     ) -> None:
         self._store, self._writer, self._progress = store, writer, progress
         self._scheduler, self._objective = evaluation.client.scheduler, evaluation.client.objective
-        self.computation, self._subsampling = evaluation.computation(), subsampling
+        self._subsampling, self._curvature = subsampling, curvature
+        self.computation = (
+            curvature.computation(evaluation) if curvature else evaluation.computation()
+        )
         self._last = len(subsampling.parts) - 1 if subsampling else 0
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]
         self._stored_before = store.counts > 0
         self.count, self._passes = store.evaluated, store.passes(store.evaluated)
         # What refinement has asked for in this run: the writer may not have stored it yet.
         self._whole = ByCell(np.empty(0, np.int64), np.empty((0, len(store.header.metrics))))
-        self.not_finite, self._stage = 0, ""
+        self.not_finite, self.unconverged, self._stage = 0, 0, ""
 
     def _run(
         self, computation: Computation, wanted: Iterable[Integers], count: int, last: bool = False
@@ -54,6 +59,7 @@ class Measuring:
         self.count += len(cells)
         if not np.isfinite(values).all():
             self.not_finite += int((~np.isfinite(values[:, self._losses])).any(1).sum())
+            self.unconverged += self._curvature.unconverged(values) if self._curvature else 0
         return cells, values
 
     def everything(self) -> None:

@@ -20,7 +20,8 @@ def require_same_values(
     evaluation: Evaluation, store: WritableStore, unrepeatable: dict[str, Loader]
 ) -> None:
     """Measures a stored point again, in every metric."""
-    cell, stored = _stored_point(store)
+    # Curvature rests on these, and its own settings are part of the job's identity.
+    cell, stored = _stored_point(store, len(evaluation.client.objective.columns))
     found, first, objective = (
         evaluation.check(cell)[1],
         evaluation.first,
@@ -68,7 +69,7 @@ def _is_a_likely_draw(
     return False
 
 
-def _stored_point(store: WritableStore) -> tuple[int, list[float]]:
+def _stored_point(store: WritableStore, columns: int) -> tuple[int, list[float]]:
     """The stored point that serves best as a check point, with its values."""
     grid, best = store.grid, None
     wanted = next(check_cells(grid, store.header.space.centre))
@@ -77,6 +78,7 @@ def _stored_point(store: WritableStore) -> tuple[int, list[float]]:
     )
     for chunk in chunks:
         mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [])
+        arrays = arrays[:columns]
         if not len(offsets := np.flatnonzero(mask)):
             continue
         cells, values = offsets + chunk * grid.chunk_size, np.stack([a[offsets] for a in arrays], 1)

@@ -36,6 +36,7 @@ from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_o
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment, WritableStore, is_in_an_array, leased
 from landscape_service.store.writer import Writer
+from landscape_service.sweeps.curvature import Curvature, warn_of_unconverged
 from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.measuring import Measuring, write_estimate
 from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
@@ -47,6 +48,7 @@ from landscape_service.workers.launch import Launcher
 
 _LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
 _LONG_RUN_SECONDS = 3600
+_PIECES_OF_A_BATCH = 8
 _LARGE_GRID = 500_000
 _POINTS_TO_TELL = 1 << 14
 _INTERPOLATION_SECONDS = {1: 1e-6, 2: 1e-7}  # For a point of a line, and of a plane.
@@ -66,6 +68,7 @@ class Sweep:
     tensors: dict[str, torch.Tensor]
     """The model's, as they are before an inline worker takes it over."""
     is_drawn: bool
+    curvature: Curvature | None
 
     @classmethod
     def of(
@@ -99,6 +102,7 @@ class Sweep:
             sweep_identity(loaded, objective, data, recipe.fingerprint),
             {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
             is_drawn,
+            Curvature(loaded) if job.curvature else None,
         )
 
     @property
@@ -112,20 +116,25 @@ class Sweep:
     def client(self, launcher: Launcher) -> Client:
         points = math.prod(axis.points for axis in self.loaded.job.grid.axes)
         parts = points * batch_count(self.objective.splits)
-        return launcher.client(self.objective, parts)
+        is_curved = self.curvature or self.loaded.job.space.kind == "hessian"
+        return launcher.client(self.objective, parts * (_PIECES_OF_A_BATCH if is_curved else 1))
+
+    def columns(self, objective: Objective) -> list[str]:
+        return objective.columns + (self.curvature.request.columns if self.curvature else [])
 
     def task(self, subspace: Subspace) -> Task:
         return Task(packed(subspace, self.tensors), grid_over(self.loaded.job.grid, subspace.space))
 
     def better(self, objective: Objective) -> dict[str, str]:
         """Which way is better, for each column of which that is known."""
-        given = self.loaded.job.better
-        for name in given.keys() - objective.metrics:
+        given, request = self.loaded.job.better, self.curvature and self.curvature.request
+        curved = dict(zip(request.metrics, request.columns, strict=True)) if request else {}
+        for name in given.keys() - {*objective.metrics, *curved}:
             raise JobError(
                 f"better.{name}: there is no such metric. {suggest(name, objective.metrics)}"
             )
         ways = (objective.better | given).items()
-        return {f"{split}_{name}": way for split in objective.splits for name, way in ways}
+        return {curved.get(n, f"{split}_{n}"): way for split in objective.splits for n, way in ways}
 
     def points_to_plan_for(self, grid: Grid, evaluated: int, objective: Objective) -> int:
         """On a large grid, enough to find out whether measuring is cheaper than interpolating."""
@@ -150,7 +159,7 @@ def is_drawn_by_workers(loaded: LoadedJob[SweepJob], store: Store | None, is_kep
     if store:
         return directions.DIGEST in store.header.space.facts
     axes = len(loaded.job.grid.axes)
-    is_large = direction_bytes(loaded) * (axes + 1) / axes > LARGE_BYTES
+    is_large = direction_bytes(loaded) * (axes + 1) > LARGE_BYTES * axes
     return is_large and loaded.job.space.kind == "random" and not (loaded.is_live and is_kept)
 
 
@@ -180,7 +189,7 @@ def run_sweep(
                     location, guard, header, attachments, _state(sweep, State())
                 )
                 del attachments
-                _store_check_point(store, cell, tally)
+                _store_check_point(sweep, store, cell, tally)
             else:
                 raise RunError(f"{location} was removed while this run started. Run the job again.")
             _finish(sweep, evaluation, store, is_new=not existing)
@@ -192,6 +201,8 @@ def _started(
 ) -> tuple[Subspace, Evaluation, int, Tally]:
     task = sweep.task(subspace := sweep.recipe.build(client))
     sweep.better(client.objective)
+    if sweep.curvature:
+        sweep.curvature.prepare(client)
     evaluation = Evaluation(
         client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), dict(plans)
     )
@@ -205,8 +216,9 @@ def _started(
     return subspace, evaluation, *evaluation.check()
 
 
-def _store_check_point(store: WritableStore, cell: int, tally: Tally) -> None:
-    store.put(cell // store.grid.chunk_size, [(np.array([cell]), tally.values)])
+def _store_check_point(sweep: Sweep, store: WritableStore, cell: int, tally: Tally) -> None:
+    if not sweep.curvature:
+        store.put(cell // store.grid.chunk_size, [(np.array([cell]), tally.values)])
 
 
 def _attachment(subspace: Subspace) -> Attachment:
@@ -231,7 +243,7 @@ def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
     return Header(
         evaluation.task.grid,
         evaluation.task.subspace.space,
-        objective.columns,
+        sweep.columns(objective),
         objective.loss_columns,
         sweep.identity.parts,
         {"losses": losses, "device": first.device} if losses else None,
@@ -271,7 +283,7 @@ def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subs
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     subspace, header = _stored_subspace(sweep, client, store), store.header
     task = Task(packed(subspace, sweep.tensors), store.grid)
-    if (columns := client.objective.columns) != header.metrics:
+    if (columns := sweep.columns(client.objective)) != header.metrics:
         raise another_job(
             store.location, f"it holds {header.metrics}, and this job gives {columns}"
         )
@@ -280,12 +292,14 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
         if store.satisfies(sweep.tolerance, store.evaluated)
         else sweep.points_to_plan_for(store.grid, store.evaluated, client.objective)
     )
+    if sweep.curvature and store.evaluated < store.grid.size:
+        sweep.curvature.prepare(client)
     evaluation = Evaluation(client, task, left, store.state.plans)
     if store.evaluated:
         loaders = sweep.loaded.given.loaders
         require_same_values(evaluation, store, {k: loaders[k] for k in sweep.data.unrepeatable})
     else:
-        _store_check_point(store, *evaluation.check())
+        _store_check_point(sweep, store, *evaluation.check())
     return evaluation
 
 
@@ -320,6 +334,9 @@ def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refi
     record_plans()
     if not missing:
         return None
+    if sweep.curvature and not grid.axes:
+        sweep.curvature.of_the_model(evaluation, store)
+        return None
     # The writer closes before the workers do: after SIGTERM there is little time.
     with progress_display() as progress, Writer(store) as writer:
 
@@ -329,15 +346,20 @@ def _measure(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refi
             writer.check()
 
         scheduler.on_tick = on_tick
-        tolerance = None if _is_cheaper_to_measure(grid, evaluation) else sweep.tolerance
-        subsampling = _subsampling(evaluation, store, is_refined=bool(tolerance))
-        measuring = Measuring(store, evaluation, subsampling, writer, progress)
+        tolerance = (
+            None
+            if not sweep.curvature and _is_cheaper_to_measure(grid, evaluation)
+            else sweep.tolerance
+        )
+        subsampling = _subsampling(evaluation, store, bool(tolerance and not sweep.curvature))
+        measuring = Measuring(store, evaluation, subsampling, sweep.curvature, writer, progress)
         if tolerance:
             refined = measuring.to_tolerance(tolerance)
         else:
             measuring.everything()
     if count := measuring.not_finite:
         log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{count:,}")
+    warn_of_unconverged(measuring.unconverged)
     if measuring.computation.fatal:
         raise measuring.computation.give_up()
     if store.evaluated < measuring.count:

@@ -1,7 +1,7 @@
 """The driver's hold on its workers. Whatever runs the model goes through here."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -10,16 +10,12 @@ import numpy as np
 from torch import Tensor
 
 from landscape_service.core.errors import blame
-from landscape_service.core.grid import Floats
-from landscape_service.evaluate.curvature import hessian_product, require_plain_weights
 from landscape_service.evaluate.reference import measure
 from landscape_service.objective.objective import Inferred, Objective
 from landscape_service.workers.backlog import Tile
 from landscape_service.workers.pool import Pool
 from landscape_service.workers.scheduler import Call, Computation, Scheduler
 from landscape_service.workers.worker import Worker
-
-_USUAL_PRODUCTS = 40
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +31,12 @@ class Client:
         start: Callable[[Objective], Pool],
         retries: int,
         most_workers: int,
+        is_alone: bool,
     ) -> None:
         self._given, self._start, self.retries = objective, start, retries
         self._most_workers = most_workers
+        self.is_alone = is_alone
+        """Whether there will never be more than one worker."""
         self._pool: Pool | None = None
 
     def __enter__(self) -> "Client":
@@ -105,19 +104,6 @@ class Client:
         """Every metric for each of some checkpoints."""
         return self.map(_measure, lambda index: (state(index),), count)
 
-    def hessian(self, names: Sequence[str], split: str) -> Callable[[Floats], Floats]:
-        """The product with the Hessian of a split's loss, whose batches the workers share."""
-        self.call(_on_replica, require_plain_weights, split)
-        batches = len(self.objective.splits[split]) if self.objective.is_divisible else 1
-        computation = Computation(lambda _: (), batches=batches, points_to_follow=_USUAL_PRODUCTS)
-
-        def product(vector: Floats) -> Floats:
-            bound = self.bound(_on_replica, hessian_product, names, split, vector)
-            computation.call = lambda tile: (bound, tile.batches)
-            return np.asarray(self.once(computation).values[0])
-
-        return product
-
 
 def _infer(worker: Worker) -> Inferred:
     return worker.replica.infer()
@@ -133,7 +119,3 @@ def _knowing(
 def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
     with blame("Evaluating a checkpoint"):
         return measure(worker.replica, worker.replica.known(state))
-
-
-def _on_replica(worker: Worker, function: Callable[..., Any], *args: Any) -> Any:
-    return function(worker.replica, *args)

@@ -43,7 +43,8 @@ class Launcher:
                 return InlinePool(objective, self.execution)
             return self._ray_pool(objective)
 
-        return Client(objective, start, self.execution.retries, most_workers)
+        is_alone = self.inline or self.execution.workers == 1
+        return Client(objective, start, self.execution.retries, most_workers, is_alone)
 
     def _ray_pool(self, objective: "Objective") -> "Pool":
         from landscape_service.objective.user_code import CodeBundle

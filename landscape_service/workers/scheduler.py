@@ -98,6 +98,10 @@ class Scheduler:
         """Those that are ready, or soon will be."""
         return max(1, len(self._workers) + self._pool.starting)
 
+    @property
+    def ready(self) -> int:
+        return max(1, len(self._workers))
+
     def run(
         self, computation: Computation, cells: Iterable[Integers], count: int, last: bool = False
     ) -> Iterator[tuple[Integers, Any]]:

@@ -22,7 +22,8 @@ def process_bytes(objective: Objective, activations: int | None = None) -> int:
     if activations is None:
         largest_batch = max(tree.byte_count(batches[0]) for batches in objective.splits.values())
         activations = _ACTIVATIONS_PER_INPUT * min(largest_batch, 1 << 26)
-    return _INTERPRETER_BYTES + objective.working_bytes + activations
+    largest = max(weight_bytes([tensor]) for tensor in objective.model.parameters())
+    return _INTERPRETER_BYTES + objective.working_bytes + largest + activations
 
 
 def local_workers(execution: Execution, objective: Objective) -> tuple[int, float, float]:

@@ -1,0 +1,125 @@
+"""Curvature in a sweep: a report on one point that the workers share, or a map of many."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from landscape_service.core.errors import JobError, blame
+from landscape_service.core.grid import Floats, Integers
+from landscape_service.core.tally import Tally
+from landscape_service.core.tensors import vector_like
+from landscape_service.evaluate.curvature.eigen import vectors_held
+from landscape_service.evaluate.curvature.local import Layout, Whole
+from landscape_service.evaluate.curvature.report import Report, Request, report
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.schema import SweepJob
+from landscape_service.objective.memory import require_memory
+from landscape_service.store.writable import WritableStore
+from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.task import evaluate
+from landscape_service.workers.client import Client
+from landscape_service.workers.derivatives import checked_layout, on_replica, with_derivatives
+from landscape_service.workers.scheduler import Computation, Speed
+from landscape_service.workers.worker import Worker
+
+_PASSES_FOR_A_PRODUCT = 8
+_HINT = "eigenvectors"
+_HOST = torch.device("cpu")
+
+log = logging.getLogger(__name__)
+
+
+class Curvature:
+    def __init__(self, loaded: LoadedJob[SweepJob]) -> None:
+        job, origin = loaded.job, loaded.origin()
+        table = job.curvature
+        assert table
+        self._like = vector_like(origin.values(), _HOST)
+        if (count := table.largest) > len(self._like):
+            raise JobError(
+                f"curvature.eigenvalues is {count}, but only {len(self._like)} weights may move."
+            )
+        split = job.curved_split(table.split, "curvature")
+        asked = table.smallest, table.trace, table.sharpness, table.density
+        self.request = Request(split, list(origin), count, *asked, table.seed)
+
+    @property
+    def usual_passes(self) -> int:
+        """For one point, roughly."""
+        wanted = self.request
+        products = 20 * bool(wanted.ranks) + 2 * wanted.eigenvalues + 60 * wanted.smallest
+        products += 50 * wanted.trace + 512 * wanted.density + 10 * bool(wanted.sharpness)
+        return _PASSES_FOR_A_PRODUCT * (products + 1)
+
+    def prepare(self, client: Client) -> None:
+        """Raises if the loss has no curvature to measure."""
+        if clash := set(self.request.columns) & set(client.objective.columns):
+            raise JobError(f"[curvature] and a metric would both be '{clash.pop()}'. Rename that.")
+        self._layout = checked_layout(client, self.request.names, self.request.split)
+
+    def of_the_model(self, evaluation: Evaluation, store: WritableStore) -> None:
+        log.info("Measuring the curvature of data.%s's loss.", self.request.split)
+        function = partial(_without_vectors, self.request)
+        found = with_derivatives(evaluation.client, self._layout, self._like, function)
+        if density := found.density:
+            name = f"{self.request.split}_density"
+            arrays = {name: density.values, f"{name}_error": density.errors}
+            store.put_spectrum(density.eigenvalues, arrays, density.bandwidth)
+        cell, tally = evaluation.checked
+        store.put(0, [(np.array([cell]), values := np.hstack([tally.values, [found.values]]))])
+        warn_of_unconverged(self.unconverged(values))
+
+    def unconverged(self, values: Floats) -> int:
+        """How many of these points have a residual, but no eigenvalue to go with it."""
+        count, own = len(self.request.ranks), values[:, -len(self.request.columns) :]
+        return int((np.isnan(own[:, :count]) & np.isfinite(own[:, count : 2 * count])).any(1).sum())
+
+    def computation(self, evaluation: Evaluation) -> Computation:
+        """Of a map, whose points each stay on one worker."""
+        bound = evaluation.client.bound(_evaluate, self.request, self._layout)
+        computation = evaluation.computation(bound)
+        plain = computation.on_setup
+        computation.on_setup = lambda ready: Speed(
+            plain(ready).seconds_per_point * self.usual_passes
+        )
+        computation.batches = 1
+        return computation
+
+
+def warn_of_unconverged(points: int) -> None:
+    if points:
+        log.warning(
+            "At %s point(s) an eigenvalue did not converge. It is NaN, beside its residual.",
+            f"{points:,}",
+        )
+
+
+def _report(loss: Whole, request: Request, hint: torch.Tensor | None = None) -> Report:
+    needed = vectors_held(len(request.ranks)) * bool(request.ranks) * loss.like.nbytes
+    require_memory(needed, loss.like.device, "Finding eigenvalues", "Move fewer with model.vary.")
+    with blame("Differentiating the loss twice"):
+        return report(loss, request, hint)
+
+
+def _without_vectors(request: Request, loss: Whole) -> Report:
+    return replace(_report(loss, request), vectors=None)
+
+
+def _evaluate(
+    worker: Worker, request: Request, layout: Layout, cells: Integers, span: range | None
+) -> Tally:
+    values, subspace, rows = (
+        evaluate(worker, cells, span).values,
+        worker.held.evaluator.subspace,
+        [],
+    )
+    for row in subspace.rows(worker.held.task.grid.coordinates(cells)):
+        loss = on_replica(worker.replica, layout, partial(subspace.weights, row))
+        found = _report(loss, request, worker.kept.get(_HINT))
+        worker.kept[_HINT] = found.vectors
+        rows.append(found.values)
+    totals = np.hstack([values, rows])
+    return Tally(totals, np.ones((1, totals.shape[1])), np.zeros(totals.shape[1], dtype=bool))

@@ -1,0 +1,98 @@
+"""A loss's derivatives on the workers: all on one, or with the data shared among them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from landscape_service.core.errors import JobError, blame
+from landscape_service.evaluate.curvature.derivatives import gaussian
+from landscape_service.evaluate.curvature.layout import layout_of
+from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Sums, Whole
+from landscape_service.evaluate.replica import Replica, Weights
+from landscape_service.objective.objective import Objective
+from landscape_service.workers.client import Client
+from landscape_service.workers.scheduler import Computation
+from landscape_service.workers.worker import Worker
+
+_USUAL_PRODUCTS = 40
+
+Result = TypeVar("Result")
+
+
+def _is_mean(objective: Objective) -> bool:
+    return bool(objective.is_mean[objective.metrics.index(objective.loss)])
+
+
+def on_replica(replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple) -> Whole:
+    local = LocalDerivatives(replica, layout, weights)
+    return Whole(
+        partial(local.sums, range(len(layout.pieces))), local.like, _is_mean(replica.objective)
+    )
+
+
+def checked_layout(client: Client, names: Sequence[str], split: str) -> Layout:
+    """Raises if the loss has no Hessian, or one that is zero."""
+    return client.call(_checked_layout, names, split, client.scheduler.workers)
+
+
+def _checked_layout(worker: Worker, names: Sequence[str], split: str, workers: int) -> Layout:
+    layout = layout_of(worker.replica, names, split, workers)
+    first = layout.pieces[0]
+    few = replace(layout, pieces=[replace(first, rows=first.rows and first.rows[:2])])
+    for trial in (few, layout):
+        loss = on_replica(worker.replica, trial)
+        if loss.product(gaussian(loss.like, torch.Generator().manual_seed(0))).any():
+            return layout
+    raise JobError(
+        "The Hessian is zero at the model's weights: the loss is flat or linear in all that may "
+        "move. Check the loss and model.vary."
+    )
+
+
+def with_derivatives(
+    client: Client, layout: Layout, like: Tensor, function: Callable[[Whole], Result]
+) -> Result:
+    """Runs `function` at the model's own weights.
+
+    A lone worker runs all of it, so that vectors stay on its device. Otherwise it runs here.
+    """
+    if client.is_alone or len(layout.pieces) == 1:
+        result: Result = client.call(_all_of, layout, function)
+        return result
+    bound = client.bound(_share_of, layout)
+    computation = Computation(lambda _: (), largest_tile=1, points_to_follow=_USUAL_PRODUCTS)
+
+    def sums(vector: Tensor | None, offset: Tensor | None) -> Sums:
+        # While the workers stay the same, each gets the share whose graphs it has kept.
+        count = min(client.scheduler.ready, len(layout.pieces))
+        cuts = np.linspace(0, len(layout.pieces), count + 1).astype(int).tolist()
+        arrays = [None if each is None else each.numpy() for each in (vector, offset)]
+        computation.call = lambda tile: (bound, range(*cuts[tile.cells[0] :][:2]), *arrays)
+        found = client.scheduler.run(computation, [np.arange(count)], count)
+        shares = {int(cells[0]): Sums(a, b, torch.tensor(total)) for cells, (a, b, total) in found}
+        if computation.fatal:
+            raise computation.give_up()
+        return reduce(add, (shares[index] for index in range(count)))
+
+    return function(Whole(sums, like, _is_mean(client.objective)))
+
+
+def _all_of(worker: Worker, layout: Layout, function: Callable[[Whole], Result]) -> Result:
+    with blame("Differentiating the loss twice"):
+        return function(on_replica(worker.replica, layout))
+
+
+def _share_of(worker: Worker, layout: Layout, indices: range, *arrays: Any) -> Any:
+    if not (isinstance(worker.held, LocalDerivatives) and worker.held.layout == layout):
+        worker.held = None  # Its memory is about to be needed.
+        worker.held = LocalDerivatives(worker.replica, layout)
+    vector, offset = (None if array is None else torch.tensor(array) for array in arrays)
+    with blame("Differentiating the loss twice"):
+        sums = worker.held.sums(indices, vector, offset)
+    return sums.loss, sums.count, sums.vector.cpu().numpy()

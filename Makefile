@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes edge study
+.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes edge merge study
 
 install: $(INSTALLED)
 
@@ -68,6 +68,14 @@ runs/edge: | install
 edge: runs/edge
 	$(LANDSCAPE) run jobs/fashion/edge.toml
 	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide 10 --guide 20
+
+runs/tasks: | install
+	$(BIN)/python jobs/fashion/tasks.py $@
+
+merge: runs/tasks
+	$(LANDSCAPE) run jobs/fashion/merge.toml
+	$(LANDSCAPE) plot runs/merge.zarr -o runs/merge.png
+	$(LANDSCAPE) save runs/merge.zarr --at best -o runs/merged.safetensors
 
 study: install
 	$(BIN)/python jobs/fashion/study.py

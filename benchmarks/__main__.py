@@ -15,7 +15,10 @@ from landscape_service.evaluate.device import hardware
 _OTHERS = {
     **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
     **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
-    **{name: f"{name}:main" for name in ("refinement", "resources", "matrix", "curvature")},
+    **{
+        name: f"{name}:main"
+        for name in ("refinement", "resources", "matrix", "curvature", "alignment")
+    },
     "curvature-workers": "curvature:sharing",
     "memory": "large:memory",
     "llama-line": "large:line",

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import landscape_service
 from landscape_service.job.file import tables_in
-from landscape_service.job.schema import Job, SweepJob
+from landscape_service.job.schema import AxisTable, Job, SweepJob
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
 from landscape_service.report.look import Look
 
@@ -46,7 +46,7 @@ def _section(name: str, table: Any) -> list[str]:
     for key, field in fields.items():
         rows.append(_row(key, field))
         if key == "x":
-            rows += [_row(f"x.{inner}", f) for inner, f in field.annotation.model_fields.items()]
+            rows += [_row(f"x.{inner}", f) for inner, f in AxisTable.model_fields.items()]
     heading = f"### `[{name}]`" + (f", `kind = {kinds}`" if kinds else "")
     return [
         heading,

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from landscape_service.api.directions import open_directions as open_directions
     from landscape_service.api.notebook import sweep as sweep
     from landscape_service.api.running import run as run
+    from landscape_service.api.saving import save as save
     from landscape_service.api.surfaces import compute_loss_surface_1d as compute_loss_surface_1d
     from landscape_service.api.surfaces import compute_loss_surface_2d as compute_loss_surface_2d
     from landscape_service.api.surfaces import create_random_direction as create_random_direction
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from landscape_service.report.exports import export as export
     from landscape_service.report.figures import plot as plot
     from landscape_service.report.pictures import save_plot as save_plot
+    from landscape_service.store.permutations import open_permutations as open_permutations
     from landscape_service.store.reading import open_landscape as open_landscape
 
 _HOMES = {
@@ -34,8 +36,10 @@ _HOMES = {
     "export": "report.exports",
     "open_directions": "api.directions",
     "open_landscape": "store.reading",
+    "open_permutations": "store.permutations",
     "plot": "report.figures",
     "run": "api.running",
+    "save": "api.saving",
     "save_plot": "report.pictures",
     "sweep": "api.notebook",
     "train": "api.training",

@@ -86,9 +86,9 @@ def paper_rate(done: float) -> float:
 def connect_two_networks(network: Network) -> None:
     for seed in (0, 1):
         network.fit(f"net{seed}", seed, BUDGET, paper_rate)
-    network.sweep(
-        "segment", {"space.kind": "checkpoints", "space.path": None, "space.paths": network.ends}
-    )
+    segment = {"space.kind": "checkpoints", "space.path": None, "space.paths": network.ends}
+    network.sweep("segment", segment)
+    network.sweep("aligned", segment | {"space.align": True})
     network.connect("polychain", "polychain")
     if network in (MLP, CNN):
         network.connect("bezier", "bezier")
@@ -154,6 +154,14 @@ def report_curves() -> None:
     )
 
 
+def report_alignment() -> None:
+    rows = []
+    for network in (*WIDTHS, CNN):
+        before, after = (network.path(n, "train_loss")["barrier"] for n in ("segment", "aligned"))
+        rows.append([network.folder.name, before, after, f"{1 - after / before:.0%}"])
+    show("The barrier in training loss", ["", "segment", "aligned", "removed"], rows)
+
+
 def report_ensembles() -> None:
     snapshots = [CNN.folder / "snapshots" / f"epoch_{SNAPSHOT_EPOCHS * n}.pt" for n in range(1, 7)]
     # As in the paper, the network that FGE starts from is its first member.
@@ -175,9 +183,10 @@ def report_ensembles() -> None:
 
 
 def draw() -> None:
-    lines = [CNN.result(name) for name in ("segment", "bezier", "polychain")]
+    lines = {name: CNN.result(name) for name in ("segment", "aligned", "bezier", "polychain")}
     save(
-        landscape.plot(lines, metric="test_accuracy", title="Between two CNNs"), RUNS / "paths.png"
+        landscape.plot(lines, metric="test_accuracy", title="Between two CNNs", labels=list(lines)),
+        RUNS / "paths.png",
     )
     save(
         landscape.plot(MLP.result("plane"), metric="train_loss", title="Between two MLPs"),
@@ -194,6 +203,7 @@ def main() -> None:
         for step in [*steps, pool.submit(take_snapshots)]:
             step.result()
     report_curves()
+    report_alignment()
     report_ensembles()
     draw()
 

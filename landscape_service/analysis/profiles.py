@@ -54,7 +54,7 @@ def _edge(x: Floats, values: Floats, limit: float) -> float | None:
 @np.errstate(all="ignore")
 def path_statistics(x: Floats, values: Floats, space: Space, better: str | None) -> dict[str, Any]:
     """Between the two landmarks of a line or curve, as far as it is swept; else from end to end."""
-    if space.kind in ("checkpoints", "curve") and x[0] < 1 and x[-1] > 0:
+    if space.kind in ("checkpoints", "merge", "curve") and x[0] < 1 and x[-1] > 0:
         ends = max(x[0], 0), min(x[-1], 1)
         between = np.unique([*ends, *x[(x > ends[0]) & (x < ends[1])]])
         x, values = between, np.interp(between, x, values)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Literal
@@ -74,6 +75,13 @@ class Surface:
         return np.asarray(self.values[np.isfinite(self.values)])
 
 
+def common_name(surfaces: Sequence[Surface]) -> str:
+    """Such as "loss", for `train_loss` and `test_loss`."""
+    names = {surface.metric for surface in surfaces}
+    kinds = {name.rpartition("_")[2] for name in names}
+    return names.pop() if len(names) == 1 else kinds.pop() if len(kinds) == 1 else "value"
+
+
 def metrics_of(dataset: xr.Dataset) -> list[str]:
     return [name for name in json.loads(dataset.attrs["metrics"]) if name in dataset]
 
@@ -93,10 +101,13 @@ def name_of(dataset: xr.Dataset | xr.DataArray) -> str:
 def source_of(
     dataset: xr.Dataset, metric: str | None = None, measured_only: bool = False
 ) -> Source:
-    """By default the first split's loss. With `measured_only`, the whole grid, holes and all."""
+    """By default the first split's loss, or a merge's mean over its tasks.
+
+    With `measured_only`, the whole grid, holes and all.
+    """
     valid = metrics_of(dataset)
-    metric = metric or (losses_of(dataset) or valid)[0]
-    if metric not in valid and (parts := _averaged(dataset, metric)):
+    metric = metric or (tasks_of(dataset)[-1:] or losses_of(dataset) or valid)[0]
+    if metric not in valid and (parts := parts_of_mean(dataset, metric)):
         dataset = _with_mean(dataset, metric, parts)
         valid = metrics_of(dataset)
     if metric not in valid:
@@ -136,7 +147,13 @@ def source_of(
     return Source(dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}")
 
 
-def _averaged(dataset: xr.Dataset, metric: str) -> list[str]:
+def tasks_of(dataset: xr.Dataset) -> list[str]:
+    """Of a merge with several tasks: each one's accuracy, or else its loss, and last their mean."""
+    means = ("mean_accuracy", "mean_loss") if space_of(dataset).kind == "merge" else ()
+    return next(([*parts, m] for m in means if len(parts := parts_of_mean(dataset, m)) > 1), [])
+
+
+def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
     """For a name such as `mean_accuracy`, that metric of each split other than `train`."""
     ending, losses = metric.removeprefix("mean"), json.loads(dataset.attrs["losses"])
     names = [

@@ -1,6 +1,8 @@
 """Live objects in the form of a job: its document, and what its calls would have returned."""
 
 import os
+import uuid
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +11,19 @@ from typing import Any
 from urllib.parse import quote
 
 import torch
+import xarray as xr
 from torch import nn
 
 from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.job.data import Loader
+from landscape_service.job.file import JobFile
 from landscape_service.job.loading import UserObjects, metric_of
+from landscape_service.job.matrix import Matrix
+from landscape_service.job.schema import SweepJob
 from landscape_service.objective.lightning import loader_of, splits_of
 from landscape_service.objective.objective import Combine, Key, Scoring, State
 from landscape_service.objective.scores import own_loss
+from landscape_service.store.matrix import Labels
 from landscape_service.torch_internals import uncompiled
 
 Function = Callable[[Any, Any], Any]
@@ -57,6 +64,28 @@ class Scratch:
             key: self.files(value) if key in ("paths", "endpoints") else plain(value)
             for key, value in table.items()
         }
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    file: JobFile[SweepJob]
+    matrix: Matrix | None
+    objects: Callable[[Labels], UserObjects]
+    is_kept: bool
+
+
+_JOBS: dict[str, Callable[[Scratch], LiveJob]] = {}
+
+
+def remember(dataset: xr.Dataset, job: Callable[[Scratch], LiveJob]) -> None:
+    """For as long as the result lives. It holds only a key, so that it can still be pickled."""
+    _JOBS[key := uuid.uuid4().hex] = job
+    dataset.encoding["live"] = key
+    weakref.finalize(dataset, _JOBS.pop, key)
+
+
+def remembered(dataset: xr.Dataset) -> Callable[[Scratch], LiveJob] | None:
+    return _JOBS.get(dataset.encoding.get("live", ""))
 
 
 def loaders_of(data: Data, default: str = "data") -> dict[str, Loader]:

@@ -10,7 +10,7 @@ import xarray as xr
 from torch import nn
 
 from landscape_service.api import live
-from landscape_service.api.live import Checkpoint, Data, Function, Keys, Scratch, plain
+from landscape_service.api.live import Checkpoint, Data, Function, Keys, LiveJob, Scratch, plain
 from landscape_service.api.running import run_file, run_matrix
 from landscape_service.core.errors import JobError
 from landscape_service.job.file import job_file
@@ -83,11 +83,11 @@ def sweep(
     }
     if not objects:
         raise JobError("The dict of models is empty.")
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Scratch(Path(folder))
+    keys = checkpoint_key, vary, state, inputs, targets
+
+    def job(scratch: Scratch) -> LiveJob:
         lists, labels = _lists(matrix or {}, scratch)
-        given = scratch.file(checkpoint, "checkpoint"), checkpoint_key, vary, state, inputs, targets
-        document = live.document_of(loaders, *given) | {
+        document = live.document_of(loaders, scratch.file(checkpoint, "checkpoint"), *keys) | {
             "space": scratch.table(space or {})
             if directions is None
             else {"kind": "file", "paths": []},
@@ -100,19 +100,26 @@ def sweep(
             "matrix": lists,
         }
         file = job_file(document, SweepJob, "sweep()", Path.cwd(), "sweep")
-        how = address, workers is None and address is None, overwrite
-        if lists or isinstance(model, Mapping):
-            by_model = [Dimension("model", None, objects)] if isinstance(model, Mapping) else []
-            members = matrix_of(file, by_model, labels)
-            location = run_matrix(
-                members, *how, lambda at: objects[at["model"] if by_model else ""], bool(output)
-            )
+        by_model = [Dimension("model", None, objects)] if isinstance(model, Mapping) else []
+        members = matrix_of(file, by_model, labels) if lists or by_model else None
+        return LiveJob(
+            file, members, lambda at: objects[at["model"] if by_model else ""], bool(output)
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        made, how = (
+            job(Scratch(Path(folder))),
+            (address, workers is None and address is None, overwrite),
+        )
+        if made.matrix:
+            location = run_matrix(made.matrix, *how, made.objects, made.is_kept)
         else:
-            location = run_file(file, *how, objects[""], bool(output))
+            location = run_file(made.file, *how, made.objects({}), made.is_kept)
         dataset = open_landscape(location.address)
         if not output:
             del dataset.load().encoding["source"]
-        return dataset
+    live.remember(dataset, job)
+    return dataset
 
 
 def _lists(

@@ -22,6 +22,7 @@ settings = click.option(
     metavar="KEY=VALUE",
     help="Change a key, as in grid.x.points=101.",
 )
+job_dir = click.option("--job-dir", metavar="FOLDER", help="Where the job's files have moved to.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

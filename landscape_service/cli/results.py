@@ -1,4 +1,4 @@
-"""The commands that need only a store."""
+"""The commands that start from a store."""
 
 import json
 import warnings
@@ -9,7 +9,12 @@ import click
 
 from landscape_service.cli import options
 from landscape_service.report.files import PICTURE_ENDINGS, require_ending
-from landscape_service.report.tables import describe_findings, describe_matrix, describe_outcome
+from landscape_service.report.tables import (
+    describe_findings,
+    describe_matrix,
+    describe_outcome,
+    describe_point,
+)
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -139,4 +144,23 @@ def export(store: str, output: str, metric: str | None, select: dict[str, str]) 
     )
 
 
-COMMANDS = [status, analyze, plot, export]
+@click.command()
+@options.store
+@click.option("--at", required=True, metavar="X[,Y]", help="A point, or `best`.")
+@_file
+@_metric
+@_select
+@options.job_dir
+@options.address
+def save(store: str, output: str, at: str, **how: Any) -> None:
+    """Write the model's weights at a point, as .safetensors or .pt, and evaluate them."""
+    from landscape_service.api.saving import save
+
+    with options.results_only():
+        found = save(store, output, at, **how)
+    where = ", ".join(f"{name} = {value:.10g}" for name, value in found["at"].items())
+    click.echo(f"Wrote {output}, the weights at {where or 'the origin'}. Measured on that file:")
+    click.echo(describe_point(found["values"]))
+
+
+COMMANDS = [status, analyze, plot, export, save]

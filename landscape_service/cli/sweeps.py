@@ -42,7 +42,7 @@ def run(job: str, output: str | None, workers: int | None, settings: list[str], 
 
 @click.command()
 @options.store
-@click.option("--job-dir", metavar="FOLDER", help="Where the job's files are now, if they moved.")
+@options.job_dir
 @options.workers
 @options.address
 @options.inline

@@ -33,3 +33,15 @@ class Space:
         if self.curve is None:
             return points
         return np.ascontiguousarray(blend(self.curve, directions + 1, points[:, 0])[:, 1:])
+
+
+def describe_alignment(facts: dict[str, Any]) -> str:
+    pinned = (
+        f" {count} group(s) failed verification, and stay."
+        if (count := facts["pinned_groups"])
+        else ""
+    )
+    return (
+        f"Aligned {facts['name']}: {facts['share']:.1%} of the weights could be permuted, and "
+        f"the distance fell from {facts['distance_before']:.4g} to {facts['distance_after']:.4g}."
+    ) + pinned

@@ -71,10 +71,10 @@ def add_up(objective: Objective, predictions: Predictions, device: torch.device)
     return [torch.stack(row) if len(row) > 1 else row[0][None] for row in columns]
 
 
-def measure(replica: Replica, weights: Weights) -> dict[str, float]:
+def measure(replica: Replica, weights: Weights, recomputes: bool = True) -> dict[str, float]:
     """Every metric, for weights that need not lie in any subspace."""
     objective, splits, given = replica.objective, replica.splits, list(weights)
-    source = splits.get(objective.batchnorm_split or "")
+    source = splits.get(objective.batchnorm_split or "") if recomputes else None
     predictions = reference(replica, lambda: given, splits, None, source)
     totals, counts = (t.cpu().numpy() for t in add_up(objective, predictions, replica.device))
     values = Tally(totals, counts, objective.is_mean).values

@@ -109,7 +109,7 @@ class Replica:
 
     def recompute_statistics(
         self, batches: Iterable[Batch], channels_last: bool = False
-    ) -> Weights:
+    ) -> list[tuple[str, Tensor]]:
         """What `torch.optim.swa_utils.update_bn` does, with everything else in eval mode."""
         layers = batchnorm_layers(self.model).values()
         for layer in layers:

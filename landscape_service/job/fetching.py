@@ -94,8 +94,8 @@ class Inputs:
         for path in (Path(self._file.locate(each)) for each in given if not is_url(each)):
             if os.path.exists(path) and is_erased(path.resolve()):
                 raise JobError(
-                    f"{path} is an input of this job, and lies in its output, where it would be "
-                    "replaced. Choose another output, or move the file."
+                    f"{path} is an input of this job, and the output would replace it. Choose "
+                    "another output, or move the file."
                 )
 
     def paths(self, given: Sequence[str]) -> list[Path]:

@@ -46,6 +46,11 @@ class Identity:
         return stored.get(part) != self.parts.get(part)
 
 
+def settings_of(table: Table, *excluded: str) -> dict[str, Any]:
+    """`align` counts only where it is set, since earlier releases had no such key."""
+    return {k: v for k, v in table.model_dump(exclude=set(excluded)).items() if k != "align" or v}
+
+
 def another_job(output: object, difference: str) -> JobError:
     return JobError(
         f"{output} belongs to a different job; {difference}. Choose another output, undo the "
@@ -85,7 +90,7 @@ def training_identity(
     parts = {
         "data.train": data.fingerprints["data.train"],
         "weights": digest([named_tensors(loaded.model), ends]),
-        "train": digest([loaded.job.train.model_dump(exclude={"endpoints"}), moving]),
+        "train": digest([settings_of(loaded.job.train, "endpoints"), moving]),
     }
     return _with_code(loaded, parts)
 

@@ -150,6 +150,18 @@ class CheckpointSpace(Table):
     kind: Literal["checkpoints"]
     paths: Annotated[Addresses, Field(min_length=2, max_length=3)]
     """Two or three checkpoints."""
+    align: bool = False
+    """Permute the units of each later checkpoint to match the first."""
+
+
+class MergeSpace(Table):
+    """The model plus x times the change of one fine-tune, plus y times that of another."""
+
+    kind: Literal["merge"]
+    paths: Annotated[Addresses, Field(min_length=1, max_length=2)]
+    """Fine-tunes or peft adapters. With one on a plane, y is random, of its norm in each tensor."""
+    seed: Seed = 0
+    """For that random direction."""
 
 
 class PcaSpace(Table):
@@ -187,6 +199,7 @@ SpaceTable = (
     | FileSpace
     | ParameterSpace
     | CheckpointSpace
+    | MergeSpace
     | PcaSpace
     | HessianSpace
     | CurveSpace
@@ -259,7 +272,7 @@ class NumericsTable(Table):
     always formed in float32 or float64.
     """
     batchnorm: Literal["stored", "interpolate", "recompute"] | None = None
-    """By default `recompute` for `checkpoints`, `pca` and `curve`, and otherwise `stored`."""
+    """By default `recompute` for a space that is made of checkpoints, and otherwise `stored`."""
     batchnorm_split: str = "train"
     """The split from which statistics are recomputed."""
 
@@ -389,12 +402,13 @@ class SweepJob(Job):
 
     @property
     def has_landmarks(self) -> bool:
-        return self.space.kind in ("checkpoints", "pca", "curve")
+        return self.space.kind in ("checkpoints", "merge", "pca", "curve")
 
     @property
     def has_distances(self) -> bool:
         """Whether the landmarks' coordinates depend on the weights."""
-        return self.space.kind == "pca" or (self.has_landmarks and self.grid.y is not None)
+        kind = self.space.kind
+        return kind == "pca" or (kind in ("checkpoints", "curve") and self.grid.y is not None)
 
     @property
     def batchnorm(self) -> str:

@@ -27,6 +27,8 @@ class CurveTable(_Training):
     kind: Literal["bezier", "polychain"]
     endpoints: Annotated[Addresses, Field(min_length=2, max_length=2)]
     """The two checkpoints, which stay fixed."""
+    align: bool = False
+    """First permute the units of the second to match the first."""
     bends: Annotated[int, Field(ge=1, le=64)] = 1
     """They start evenly spaced on the segment."""
     lr: Rate

@@ -4,6 +4,7 @@ import io
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -13,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from landscape_service.analysis.members import SEED, Member, Results
-from landscape_service.analysis.surface import Surface, source_of, space_of
+from landscape_service.analysis.surface import Surface, common_name, source_of, space_of, tasks_of
 from landscape_service.core.errors import JobError
 from landscape_service.report import planes
 from landscape_service.report.files import replacing
@@ -84,7 +85,12 @@ def _planes(members: Sequence[Member], look: Look, ax: Axes | None, shown: Range
             f"That would be {len(members):,} panels, and the limit is {_MOST_PANELS}. Use `select` "
             f"or `mean` on one of: {', '.join(members[0].labels)}. Or make a .gif or .html file."
         )
-    names, surfaces = list(look.groups(members)), surfaces_of(members, look)
+    if not (look.metric or ax) and len(members) == 1 and (tasks := tasks_of(members[0].dataset)):
+        surfaces = [look.surface(members[0], task, _MOST_SIDE) for task in tasks]
+        members = [replace(members[0], labels={"task": task}) for task in tasks]
+    else:
+        surfaces = surfaces_of(members, look)
+    names = list(look.groups(members))
     shown, is_solid = shown or look.range(surfaces), look.kind == "surface"
     columns = min(look.columns or _columns(members), len(members))
     rows, inches = -(-len(members) // columns), 5.0 if len(members) <= 2 else 3.4
@@ -123,7 +129,7 @@ def _planes(members: Sequence[Member], look: Look, ax: Axes | None, shown: Range
         figure.suptitle(
             "\n".join(filter(None, lines)), parse_math=False, fontsize=12 if look.title else 9
         )
-    _colour_bar(figure, panels, colours, shown, look.quantity(surfaces[0].metric), is_solid)
+    _colour_bar(figure, panels, colours, shown, look.quantity(common_name(surfaces)), is_solid)
     _legend(panels[0] if ax else figure, entries)
     return figure
 

@@ -10,7 +10,7 @@ from matplotlib import ticker
 from matplotlib.colors import to_hex
 
 from landscape_service.analysis.members import Member
-from landscape_service.analysis.surface import Surface, losses_of, metrics_of, space_of
+from landscape_service.analysis.surface import Surface, common_name, losses_of, metrics_of, space_of
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
 from landscape_service.report.look import Look
@@ -120,10 +120,7 @@ def draw_lines(
     if shown.log:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-    names = {line.metric for line in left}
-    kinds = {name.rpartition("_")[2] for name in names}
-    name = names.pop() if len(names) == 1 else kinds.pop() if len(kinds) == 1 else "value"
-    axes.set_ylabel(look.ylabel or look.quantity(name), parse_math=False)
+    axes.set_ylabel(look.ylabel or look.quantity(common_name(left)), parse_math=False)
     for value in look.guides:
         axes.axhline(value, color="grey", linewidth=0.8, linestyle="--")
     low, high = axes.get_ylim()

@@ -20,7 +20,7 @@ class Marks:
     """Of each point. Along a trajectory, only the ends have one."""
     minima: Floats
     optimum: str
-    """What those are. Where higher is better, there is only the best point."""
+    """What those are. In a merge, or where higher is better, there is only the best point."""
     centre: Floats
     """The model's own weights, where the axes are steps away from them."""
 
@@ -34,13 +34,14 @@ def marks_of(surface: Surface) -> Marks:
     is_flat = len(np.unique(surface.finite)) < 2
     better = surface.source.better
     optima = optima_of(surface.source, 513) if better and not is_flat else []
-    minima = optima[:1] if better == "higher" else [m for m in optima if not m["on_border"]]
+    is_best = better == "higher" or space.kind == "merge"
+    minima = optima[:1] if is_best else [m for m in optima if not m["on_border"]]
     return Marks(
         {name: np.array(path) for name, path in space.paths.items()},
         np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),
         names,
         np.array([[m["x"], m["y"]] for m in minima][:_MOST_MINIMA]).reshape(-1, 2),
-        "best" if better == "higher" else "minimum",
+        "best" if is_best else "minimum",
         np.array([] if space.landmarks or space.kind == "parameters" else space.centre).reshape(
             -1, 2
         ),

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from landscape_service.core.space import describe_alignment
+
 if TYPE_CHECKING:
     from landscape_service.store.store import Status
 
@@ -63,7 +65,8 @@ def describe_eigenvalues(values: Sequence[float]) -> str:
 def describe_outcome(status: "Status") -> list[str]:
     """What a store has to say beyond its progress."""
     return [
-        *([describe_eigenvalues(status.eigenvalues)] if status.eigenvalues else []),
+        *map(describe_eigenvalues, filter(None, [status.facts.get("eigenvalues")])),
+        *map(describe_alignment, status.facts.get("alignment", ())),
         *([describe_point(status.values)] if status.values else []),
         *([describe_estimate(status.estimate)] if status.estimate else []),
     ]

@@ -14,10 +14,13 @@ from landscape_service.spaces.span import Span
 _LEAST_SINE = 1e-4
 
 
-def checkpoint_space(span: Span, names: Sequence[str]) -> Subspace:
-    """`span` holds the offsets of the later checkpoints from the first."""
+def checkpoint_space(span: Span, names: Sequence[str], may_coincide: bool = False) -> Subspace:
+    """`span` holds the offsets of the later checkpoints from the first.
+
+    Two that `may_coincide`, since they were aligned, give a flat line.
+    """
     gram = span.gram()
-    if gram[0, 0] == 0:
+    if gram[0, 0] == 0 and not (may_coincide and span.count == 1):
         raise JobError(
             f"{names[0]} and {names[1]} have identical weights wherever they may move, so no line "
             "passes through them. Give different checkpoints, or widen model.vary."

@@ -1,16 +1,21 @@
 """Some libraries save tensors under other names than the model's. Each is asked for its own."""
 
+import copy
 import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.errors import JobError, blame
+from landscape_service.core.tensors import widened
 from landscape_service.objective.seeding import seeded
+from landscape_service.spaces.weight_files import read_weight_file
 
 
 def adapter_state(contents: Any, model: nn.Module) -> dict[str, Tensor] | None:
@@ -29,6 +34,42 @@ def adapter_state(contents: Any, model: nn.Module) -> dict[str, Tensor] | None:
         ):
             return {names[id(tensor)]: contents[name] for name, tensor in saved.items()}
     return None
+
+
+def merged_adapter(path: Path, model: nn.Module) -> dict[str, Any] | None:
+    """The model's weights with a peft adapter merged into them. None if `path` is no adapter."""
+    folder = path if path.is_dir() else path.parent
+    if not (
+        (folder / "adapter_config.json").exists()
+        and (path.is_dir() or path.stem == "adapter_model")
+    ):
+        return None
+    saved = read_weight_file(path)
+    with (
+        blame(
+            f"Merging the adapter {path}", "It needs peft, and the model that it was trained on."
+        ),
+        seeded(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        import peft
+
+        twin = copy.deepcopy(model).cpu()
+        for tensor in twin.parameters():  # Or the change would be rounded to half precision.
+            tensor.data = widened(tensor.data)
+        adapted = peft.PeftModel.from_pretrained(twin, folder, torch_device="cpu")
+        if not _has_keys(adapted, saved):
+            raise JobError(f"{path} does not fit the model: it adapts other layers.")
+        return dict(adapted.merge_and_unload().state_dict())
+
+
+def _has_keys(adapted: Any, saved: Mapping[str, Any]) -> bool:
+    own = partial(sys.modules["peft"].get_peft_model_state_dict, adapted)
+    return any(own(save_embedding_layers=both).keys() == saved.keys() for both in (False, True))
+
+
+def is_adapted(model: nn.Module) -> bool:
+    return any(type(module).__module__.startswith("peft.") for module in model.modules())
 
 
 def pretrained_state(path: Path, model: nn.Module) -> dict[str, Any] | None:

@@ -49,6 +49,7 @@ class Span:
             and (interpolate or name not in statistics)
         }
         self._file, self._origin, self.count = file, {**origin, **buffers}, 0
+        self.parameters = frozenset(origin)
         self._measured = sum(as_vector(tensor).numel() for tensor in origin.values())
         self._length = sum(as_vector(tensor).numel() for tensor in self._origin.values())
         wide = any(as_vector(tensor).dtype == torch.float64 for tensor in self._origin.values())
@@ -100,6 +101,8 @@ class Span:
             for name, start in self._origin.items()
             if not all(is_zero(direction[name]) for direction in directions)
         }
+        first = next(iter(self._origin))
+        stacks = stacks or {first: (self._origin[first], *(each[first] for each in directions))}
         return Subspace(compact(stacks), space, self._logarithmic.intersection(stacks))
 
 

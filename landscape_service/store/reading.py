@@ -29,7 +29,7 @@ from landscape_service.store.store import Store
 _LOAD_AT_ONCE_BYTES = 1 << 27
 _VARIABLES_ATTRIBUTES = ("space", "better", "estimate")
 _MOST_EIGENVALUES = 8192
-_OWN_ATTRIBUTES = ("space", "estimate", "job", "metrics", "losses", "better")
+_OWN_ATTRIBUTES = ("fingerprints", "space", "estimate", "job", "metrics", "losses", "better")
 
 
 def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:

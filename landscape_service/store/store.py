@@ -31,8 +31,8 @@ class Status:
     writer: str | None
     plans: dict[str, Any]
     estimate: dict[str, Any] | None
-    eigenvalues: list[float] | None
-    """Those of a `hessian` space's axes."""
+    facts: dict[str, Any]
+    """The space's, such as eigenvalues."""
     values: dict[str, float | None] | None
     """Of a job with no grid."""
 
@@ -170,6 +170,6 @@ class Store:
             writer,
             self.state.plans,
             self.state.estimate,
-            self.header.space.facts.get("eigenvalues"),
+            self.header.space.facts,
             self._only_point(),
         )

@@ -25,8 +25,9 @@ from landscape_service.job.data import Data, Drawn, fixed_data
 from landscape_service.job.drawing import packed, require_same_noise
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
+from landscape_service.job.recipe import Recipe
 from landscape_service.job.schema import SweepJob
-from landscape_service.job.spaces import Recipe, grid_over, space_recipe
+from landscape_service.job.spaces import grid_over, space_recipe
 from landscape_service.objective.memory import require_holdable, weight_bytes
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.subsets import subsets_of
@@ -183,7 +184,7 @@ def run_sweep(
             elif started:
                 subspace, evaluation, cell, tally = started
                 attachments = {} if sweep.is_drawn else {directions.NAME: _attachment(subspace)}
-                attachments |= sweep.data.attachments()
+                attachments |= sweep.data.attachments() | sweep.recipe.attachments
                 header = _header(sweep, evaluation)
                 store = WritableStore.create(
                     location, guard, header, attachments, _state(sweep, State())
@@ -261,7 +262,7 @@ def _state(sweep: Sweep, state: State) -> State:
     return replace(state, job=file.as_json(), job_folder=str(file.folder))
 
 
-def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subspace:
+def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
     if sweep.is_drawn:
         subspace = sweep.recipe.build(client)
         require_same_noise(subspace.space, store)
@@ -276,12 +277,13 @@ def _stored_subspace(sweep: Sweep, client: Client, store: WritableStore) -> Subs
         raise another_job(
             store.location, "its directions are damaged, and do not come out the same again"
         )
-    store.restore_attachment(directions.NAME, attachment.array)
+    if isinstance(store, WritableStore):
+        store.restore_attachment(directions.NAME, attachment.array)
     return subspace
 
 
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
-    subspace, header = _stored_subspace(sweep, client, store), store.header
+    subspace, header = stored_subspace(sweep, client, store), store.header
     task = Task(packed(subspace, sweep.tensors), store.grid)
     if (columns := sweep.columns(client.objective)) != header.metrics:
         raise another_job(

@@ -12,8 +12,8 @@ from torch import Tensor
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.reference import reference
+from landscape_service.job.checkpoint_spaces import curve_subspace, load_curve, short_names
 from landscape_service.job.loading import LoadedJob
-from landscape_service.job.spaces import curve_subspace, load_curve, short_names
 from landscape_service.job.training_schema import EnsembleJob
 from landscape_service.objective.scores import Classes
 from landscape_service.training.layout import takes_channels_last

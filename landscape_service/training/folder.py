@@ -6,15 +6,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from landscape_service.core.errors import JobError, listed
+from landscape_service.evaluate.align.matching import Orders
 from landscape_service.job.identity import Identity
+from landscape_service.objective import tree
 from landscape_service.store.lease import Lease
 from landscape_service.store.location import Guard, Location
 
 FORMAT = 1
-_PROGRESS, _LEASE = "progress.bin", "training-lease"
+_PROGRESS, _PERMUTATIONS, _LEASE = "progress.bin", "permutations.pt", "training-lease"
 
 
 class TrainingFolder:
@@ -41,6 +44,14 @@ class TrainingFolder:
             for name in sorted(files, key=_PROGRESS.__eq__):
                 self.location.write(name, files[name], self._guard)
 
+    def kept_permutations(self, orders: Orders) -> Orders:
+        """A resume goes on with those that it began with, which other hardware might not find."""
+        if self.progress() and (saved := self.location.read(_PERMUTATIONS)):
+            found = torch.load(io.BytesIO(saved), weights_only=True)
+            return dict(tree.mapped(torch.Tensor.numpy, found))
+        self.write(_PERMUTATIONS, tree.mapped(torch.tensor, orders, np.ndarray))
+        return orders
+
     def progress(self) -> dict[str, Any] | None:
         if self._withheld is not None or (saved := self.location.read(_PROGRESS)) is None:
             return None
@@ -61,7 +72,7 @@ class TrainingFolder:
 
 def is_result(name: str) -> bool:
     """Whether a training job writes a file of this name."""
-    return re.fullmatch(rf"{_PROGRESS}|curve\.pt|member_\d+\.pt", name) is not None
+    return re.fullmatch(rf"{_PROGRESS}|{_PERMUTATIONS}|curve\.pt|member_\d+\.pt", name) is not None
 
 
 def require_training_folder(location: Location) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from landscape_service.console.progress import progress_display
 from landscape_service.core.errors import RunError, blame
+from landscape_service.evaluate.align.matching import permuted
 from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob
@@ -48,13 +49,18 @@ def run_training(
         objective = loaded.objective({"train": batches[:1]}, "stored")
     del batches
     identity = training_identity(loaded, data, ends, moving)
-    training = loop.Training(
-        _method(job, ends, moving, epochs), job.train.momentum, epochs, job.is_evaluated
-    )
     with launcher.client(objective, 1) as client:
-        start = client.bound(loop.start, training)  # Tries the model before anything is written.
+        client.try_the_model()  # Before anything is written.
+        is_aligned = isinstance(job.train, CurveTable) and job.train.align
+        orders = client.align(ends[1], moving, "the second end").orders if is_aligned else None
         with training_folder(location, identity, overwrite) as folder:
-            _follow(client, start, epochs, loaders["train"].call, folder)
+            if orders:
+                ends[1] = permuted(ends[1], folder.kept_permutations(orders))
+            method = _method(job, ends, moving, epochs)
+            training = loop.Training(method, job.train.momentum, epochs, job.is_evaluated)
+            _follow(
+                client, client.bound(loop.start, training), epochs, loaders["train"].call, folder
+            )
 
 
 def _follow(

@@ -1,7 +1,7 @@
 """The driver's hold on its workers. Whatever runs the model goes through here."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -10,6 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from landscape_service.core.errors import blame
+from landscape_service.core.space import describe_alignment
+from landscape_service.evaluate.align.alignment import Alignment, align
 from landscape_service.evaluate.reference import measure
 from landscape_service.objective.objective import Inferred, Objective
 from landscape_service.workers.backlog import Tile
@@ -62,6 +64,9 @@ class Client:
             log.info("%s", note)
         return replace(self._given, tried=inferred)
 
+    def try_the_model(self) -> Inferred:
+        return self.objective.inferred
+
     def bound(self, function: Callable[..., Result], *args: Any) -> Callable[..., Result]:
         """`function(worker, *args, ...)`, for any worker, also one that has not tried the model."""
         return partial(_knowing, self.objective.inferred, function, args)
@@ -103,6 +108,16 @@ class Client:
     ) -> Iterable[dict[str, float]]:
         """Every metric for each of some checkpoints."""
         return self.map(_measure, lambda index: (state(index),), count)
+
+    def align(self, state: Mapping[str, Tensor], moving: Sequence[str], name: str) -> Alignment:
+        """To the model's own weights."""
+        found = self.call(_align, state, moving)
+        log.info("%s", describe_alignment(found.facts(name)))
+        return found
+
+
+def _align(worker: Worker, state: Mapping[str, Tensor], moving: Sequence[str]) -> Alignment:
+    return align(worker.replica, state, moving)
 
 
 def _infer(worker: Worker) -> Inferred:

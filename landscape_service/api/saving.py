@@ -1,0 +1,178 @@
+"""`save`: from a point of a landscape to a model that the user keeps."""
+
+import json
+import math
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from landscape_service.analysis.findings import optima_of
+from landscape_service.analysis.members import members_of
+from landscape_service.analysis.surface import parts_of_mean, source_of, space_of
+from landscape_service.api import live
+from landscape_service.api.running import Place, loaded_with_workers, recorded_job
+from landscape_service.core.errors import JobError
+from landscape_service.job.drawing import packed
+from landscape_service.job.file import JobFile
+from landscape_service.job.identity import another_job
+from landscape_service.job.loading import LoadedJob, UserObjects
+from landscape_service.job.schema import SweepJob
+from landscape_service.report.files import replacing, require_ending
+from landscape_service.store.location import Location
+from landscape_service.store.matrix import member_name
+from landscape_service.store.reading import open_landscape
+from landscape_service.store.store import Store
+from landscape_service.sweeps.saving import ENDINGS, Saver
+from landscape_service.sweeps.sweep import Sweep, stored_subspace
+
+_MOST_SIDE = 2049
+_WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")
+
+
+def save(
+    result: Place | xr.Dataset,
+    path: Place,
+    at: str | float | Sequence[float] = "best",
+    *,
+    metric: str | None = None,
+    select: Mapping[str, Any] | None = None,
+    job_dir: Place | None = None,
+    address: str | None = None,
+) -> dict[str, Any]:
+    """Write the whole model's weights at a point, as .safetensors or .pt, and evaluate that file.
+
+    `result` is a store, or a Dataset that came from one or from `sweep`. `at` is the point's
+    coordinates, or "best" by `metric`. `select` picks a member of a matrix. It returns the point
+    and each metric's measured value, as `at` and `values`.
+    """
+    require_ending(path, ENDINGS)
+    target = Path(path).expanduser().resolve()
+    whole = result if isinstance(result, xr.Dataset) else open_landscape(result)
+    member, *others = members_of(whole, select)
+    if others:
+        raise JobError(f"Choose one member with `select`, by: {', '.join(member.labels)}.")
+    dataset = member.dataset
+    points, score = _best(dataset, metric) if at == "best" else ([_point(dataset, at)], None)
+    with tempfile.TemporaryDirectory() as folder:
+        file, objects, is_kept = _job_of(whole, dataset, Path(folder), job_dir)
+        store = Store.open(file.output()) if is_kept else None
+        with loaded_with_workers(file, address, not address, objects) as (loaded, launcher):
+            sweep, saver = Sweep.of(loaded, store, is_kept), Saver(loaded.model)
+            sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
+            _require_no_input(loaded, saver, target, points[0] == space_of(dataset).centre)
+            with sweep.client(launcher) as client, replacing(target) as draft:
+                subspace = (
+                    stored_subspace(sweep, client, store) if store else sweep.recipe.build(client)
+                )
+                subspace = packed(subspace, sweep.tensors)
+                # An estimated best must prove better than the best that was measured.
+                found = [saver.write(client, subspace, point, draft) for point in points]
+                index = (
+                    int(np.argmin(np.nan_to_num(list(map(score, found)), nan=np.inf)))
+                    if score
+                    else 0
+                )
+                if index != len(points) - 1:
+                    saver.write(client, subspace, points[index], draft)
+                _require_as_stored(
+                    dataset, points[index], found[index], file.job.numerics.precision
+                )
+    return {"at": dict(zip("xy", points[index], strict=False)), "values": found[index]}
+
+
+def _point(dataset: xr.Dataset, at: Any) -> list[float]:
+    space = space_of(dataset)
+    with suppress(ValueError, TypeError):
+        parts = at.split(",") if isinstance(at, str) else np.atleast_1d(at)
+        point = [float(part) for part in parts if part != ""]
+        if len(point) == len(space.labels) and all(map(math.isfinite, point)):
+            if space.curve and not 0 <= point[0] <= 1:
+                at = f"{at}, which lies beyond the curve's ends"
+            else:
+                return point
+    raise JobError(
+        f"`at` is best, or {len(space.labels)} number(s) such as 0.5 or 0.5,1, not {at}."
+    )
+
+
+def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], Any]:
+    """The candidates, the likeliest last, and a score of their values that is lower if better."""
+    source = source_of(dataset, metric)
+    if not source.better:
+        raise JobError(
+            f"Whether a higher or a lower {source.metric} is better is not known, so there is no "
+            "best point. Say which under [better] and run the job again, or give coordinates."
+        )
+    if not source.nodes:
+        return [[]], None
+    sources = [source_of(dataset, metric, measured_only=True), source]
+    optima = [best for each in sources for best in optima_of(each, _MOST_SIDE)[:1]]
+    if not optima:
+        raise JobError(f"No value of {source.metric} is finite, so there is no best point.")
+    points = dict.fromkeys(tuple(best[name] for name in source.dimensions) for best in optima)
+    names, sign = (
+        parts_of_mean(dataset, source.metric) or [source.metric],
+        -1 if source.better == "higher" else 1,
+    )
+    return list(map(list, points)), lambda values: sign * sum(values.get(name, 0) for name in names)
+
+
+def _job_of(
+    whole: xr.Dataset, dataset: xr.Dataset, scratch: Path, job_dir: Place | None
+) -> tuple[JobFile[SweepJob], UserObjects | None, bool]:
+    if space_of(dataset).kind in ("slice", "unknown") or "fingerprints" not in dataset.attrs:
+        raise JobError("Give the whole result of one sweep, and not a part or a combination.")
+    name = dataset["member"].item() if "member" in dataset.coords else ""
+    if job := live.remembered(whole):
+        made = job(live.Scratch(scratch))
+        members = made.matrix.members() if made.matrix else [({}, made.file)]
+        labels, file = next(each for each in members if member_name(each[0]) == name)
+        return file, made.objects(labels), made.is_kept
+    if "source" not in whole.encoding:
+        raise JobError("This Dataset has no store. Give the one that `sweep` or `run` returned.")
+    location = Location(f"{whole.encoding['source']}/{name}")
+    if not Store.open(location.address).state.job and not json.loads(dataset.attrs["job"]):
+        raise JobError(
+            f"{location} was made from live objects. Call sweep() again with it as `output`, and "
+            "pass its result to save()."
+        )
+    return recorded_job(location.address, job_dir, {}), None, True
+
+
+def _require_no_input(
+    loaded: LoadedJob[SweepJob], saver: Saver, target: Path, is_origin: bool
+) -> None:
+    is_weights = target.exists() and bool(_WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
+    loaded.inputs.require_kept(
+        lambda path: path == target or (is_weights and path == target.parent)
+    )
+    if target.exists() and not is_origin:  # The model's call may have loaded it by itself.
+        held: Mapping[str, Any] = {}
+        with suppress(JobError):
+            held = loaded.read_state(target)
+        pairs = [(t, saver.state[name]) for name, t in held.items() if isinstance(t, torch.Tensor)]
+        if pairs and all(torch.equal(ours.to(theirs), theirs) for ours, theirs in pairs):
+            raise JobError(f"{target} holds this job's own weights. Choose another file.")
+
+
+def _require_as_stored(
+    dataset: xr.Dataset, point: list[float], values: Mapping[str, float], precision: str
+) -> None:
+    near = dataset.sel(dict(zip("xy", point, strict=False)), method="nearest")
+    if near["evaluated"] and np.allclose(
+        [near[name] for name in "xy"[: len(point)]], point, 1e-9, 1e-12
+    ):
+        for name in json.loads(dataset.attrs["losses"]):
+            allowed = 1e-3 if precision == "float32" else 0.1
+            if not np.isclose(values[name], near[name], allowed, 1e-6, equal_nan=True):
+                stored = (
+                    f"the weights give {name} = {values[name]:.8g}, not {near[name].item():.8g}"
+                )
+                raise another_job("The result", stored)

@@ -1,0 +1,1 @@
+"""Permutes one checkpoint's units to match another's, with no description of the architecture."""

@@ -1,0 +1,97 @@
+"""Aligns a checkpoint to the model's own weights, and verifies that it computes the same."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.grid import Integers
+from landscape_service.core.tensors import widened
+from landscape_service.evaluate.align.groups import Group, find_symmetry
+from landscape_service.evaluate.align.matching import Orders, match, orders_of, permuted
+from landscape_service.evaluate.feed import start_of
+from landscape_service.evaluate.numerics import rounding
+from landscape_service.evaluate.reference import reference
+from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.verify import agree
+from landscape_service.objective import tree
+
+_TRACED_SAMPLES = 3
+_VERIFIED_BATCHES = 2
+_EXCERPT = 1 << 14
+_LOOSER = 10  # Than rounding, since every sum is taken in another order.
+
+
+@dataclass(frozen=True)
+class Alignment:
+    orders: Orders
+    share: float
+    """Of the weights, those that lie in tensors that can be permuted."""
+    before: float
+    after: float
+    """The distance to the model's weights."""
+    pinned: int
+    """How many groups failed to give the same outputs, and so stay."""
+
+    def facts(self, name: str) -> dict[str, Any]:
+        distances = {"distance_before": self.before, "distance_after": self.after}
+        return {"name": name, "share": self.share, "pinned_groups": self.pinned} | distances
+
+
+def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -> Alignment:
+    own = {name: state[name].to(replica.device) for name, _ in replica.known(state)}
+    parameters, first = (
+        dict(replica.model.named_parameters()),
+        next(iter(replica.splits.values()))[0],
+    )
+    names = {name for name in own if name in moving or name not in parameters}
+    with blame("Tracing the model to align it"):
+        try:
+            symmetry = find_symmetry(replica, start_of(first, _TRACED_SAMPLES).inputs, names)
+        except Exception:  # Not every model takes part of a batch.
+            symmetry = find_symmetry(replica, first.inputs, names)
+    target = {name: replica.original(name).to(replica.device) for name in moving}
+    weights, groups = {name: own[name] for name in moving}, symmetry.groups
+    batches = None if symmetry.has_unused else _VERIFIED_BATCHES
+    expected = _outputs(replica, own, batches)
+    precision = replica.objective.half_weights or replica.objective.precision
+    tolerance = min(_LOOSER * rounding(precision, next(iter(weights.values())).dtype), 0.1)
+
+    def is_same(choices: Mapping[Group, Integers]) -> bool:
+        found = _outputs(replica, permuted(own, orders_of(choices, own)), batches)
+        return all(agree(*pair, tolerance) for pair in zip(found, expected, strict=True))
+
+    while not is_same(choices := match(groups, target, weights)):
+        sound = [group for group in groups if is_same({group: choices[group]})]
+        groups = sound if len(sound) < len(groups) else []
+        if not groups:
+            break
+    replica.restore()
+    if not groups:
+        causes = ["outputs that change when they are"] * bool(symmetry.groups) + symmetry.obstacles
+        raise JobError(
+            f"align: no units of this model can be permuted. They are held by: {listed(causes, 3)}."
+        )
+    orders = orders_of(choices, own)
+    share = sum(parameters[n].numel() for n in orders if n in parameters) / sum(
+        p.numel() for p in parameters.values()
+    )
+    before, after = (_distance(target, each) for each in (weights, permuted(weights, orders)))
+    return Alignment(orders, share, before, after, len(symmetry.groups) - len(groups))
+
+
+def _outputs(replica: Replica, state: Mapping[str, Tensor], batches: int | None) -> list[Tensor]:
+    found = []
+    with blame("Evaluating a checkpoint"):
+        for _, outputs, _ in islice(reference(replica, state.items, replica.splits), batches):
+            flat = (output.flatten() for output in tree.tensors(outputs))
+            found += [each[:: len(each) // _EXCERPT + 1].clone() for each in flat]
+    return found
+
+
+def _distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
+    squares = (float((widened(first[name]) - second[name]).norm()) ** 2 for name in first)
+    return float(sum(squares) ** 0.5)

@@ -1,0 +1,21 @@
+"""How to make a job's subspace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from landscape_service.core.subspace import Subspace
+from landscape_service.store.writable import Attachment
+from landscape_service.workers.client import Client
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Cheap to make; `build` may be costly.
+
+    Call it before anything else uses the workers, since an inline worker moves the model.
+    """
+
+    fingerprint: str
+    build: Callable[[Client], Subspace]
+    attachments: dict[str, Attachment] = field(default_factory=dict)
+    """What `build` leaves for the store."""

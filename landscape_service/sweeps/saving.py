@@ -1,0 +1,78 @@
+"""The whole model's weights at one point of a sweep's space, as a file that has been evaluated."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.subspace import Subspace
+from landscape_service.core.tensors import named_tensors
+from landscape_service.evaluate.reference import measure
+from landscape_service.job.drawing import unpacked
+from landscape_service.spaces.weight_files import read_weight_file
+from landscape_service.workers.client import Client
+from landscape_service.workers.worker import Worker
+
+ENDINGS = (".safetensors", ".pt")
+
+
+class Saver:
+    def __init__(self, model: nn.Module) -> None:
+        """Make it before a worker in this process takes the model over."""
+        self.state = model.state_dict()
+        names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self._first_names = {
+            k: names.get(id(v)) for k, v in model.state_dict(keep_vars=True).items()
+        }
+
+    def write(
+        self, client: Client, subspace: Subspace, point: list[float], path: Path
+    ) -> dict[str, float]:
+        """Returns every metric of what the file then holds."""
+        changed = client.call(_changed_tensors, subspace, point)
+        state = {k: changed.get(self._first_names[k] or "", v) for k, v in self.state.items()}
+        _write({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}, path)
+        return client.call(_measure, read_weight_file(path))
+
+
+def _write(state: Mapping[str, Any], path: Path) -> None:
+    if path.suffix == ".pt":
+        with path.open("wb") as file:
+            torch.save(state, file)
+        return
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise JobError(
+            f"{listed(others)} are no tensors, so safetensors cannot hold them. Use .pt."
+        )
+    # A tied tensor is written under each name, as `load_state_dict` expects.
+    seen, apart = set[int](), {}
+    for name, tensor in state.items():
+        memory = tensor.untyped_storage().data_ptr()
+        apart[name] = (tensor.clone() if memory in seen else tensor).contiguous()
+        seen.add(memory)
+    try:
+        safetensors.torch.save_file(apart, path, {"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def _changed_tensors(worker: Worker, packed: Subspace, point: list[float]) -> dict[str, Tensor]:
+    """As they are before `.eval()`, which may merge them."""
+    replica, subspace = worker.replica, unpacked(packed, worker)
+    (row,) = subspace.rows(np.array([point], dtype=float))
+    changed = {n: subspace.weight(n, row).to(replica.tensors[n].dtype) for n in subspace.stacks}
+    if source := replica.objective.batchnorm_split:
+        with blame("Recomputing BatchNorm's statistics"):
+            replica.load(changed.items())
+            changed |= {n: t.cpu() for n, t in replica.recompute_statistics(replica.splits[source])}
+    return changed
+
+
+def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
+    with blame("Evaluating the saved weights"):
+        return measure(worker.replica, worker.replica.known(state), recomputes=False)

@@ -11,7 +11,7 @@ from support import assert_bowl, axis, cli, surface_job
 
 from landscape_service import open_landscape, run, sweep
 from landscape_service.core.grid import Axis, Grid
-from landscape_service.sweeps import sweep as sweeps
+from landscape_service.sweeps import filling
 from landscape_service.sweeps.refine.refinement import refine
 from landscape_service.sweeps.refine.sampler import Source
 
@@ -189,9 +189,9 @@ def test_points_that_are_cheaper_to_measure_than_to_interpolate_are_all_measured
         line = {"x": (-1, 1, 600_001), "y": None, "tolerance": 0.01}
         return sweep(torch.nn.Linear(2, 1), data, torch.nn.MSELoss(), **line)
 
-    monkeypatch.setitem(sweeps._INTERPOLATION_SECONDS, 1, 1.0)
+    monkeypatch.setitem(filling._INTERPOLATION_SECONDS, 1, 1.0)
     exact = measured()
     assert exact.evaluated.all()
     np.testing.assert_array_equal(exact.data_loss_estimate, exact.data_loss)
-    monkeypatch.setitem(sweeps._INTERPOLATION_SECONDS, 1, 0.0)
+    monkeypatch.setitem(filling._INTERPOLATION_SECONDS, 1, 0.0)
     assert measured().evaluated.mean() < 0.1

@@ -29,6 +29,7 @@ from landscape_service.store.matrix import described, require_matrix_place
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.filling import tolerance_advice
 from landscape_service.sweeps.footprint import (
     Footprint,
     activations_on,
@@ -37,7 +38,7 @@ from landscape_service.sweeps.footprint import (
     footprint,
 )
 from landscape_service.sweeps.subsampling import usable_subsets
-from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers, tolerance_advice
+from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers
 from landscape_service.sweeps.task import evaluate_origin, time_points
 from landscape_service.workers.sizing import local_workers
 
@@ -152,7 +153,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footpri
     if sweep.tolerance:
         data = f"{len(subsets)} nested subsets of the data" if subsets else "all the data"
         notes.append(f"Refinement uses {data}. This is the least: a rough surface needs more.")
-    elif advice := tolerance_advice(task.grid, seconds):
+    elif advice := tolerance_advice(task.grid, objective, seconds):
         notes.append(advice)
     return Forecast(
         task.grid,

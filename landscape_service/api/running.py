@@ -126,7 +126,8 @@ def run_file(
         # One point is measured again, which takes less than starting Ray.
         is_finished = inline = True
     with loaded_with_workers(file, address, inline, live) as (loaded, workers):
-        from landscape_service.sweeps.sweep import Sweep, run_sweep
+        from landscape_service.sweeps.run import run_sweep
+        from landscape_service.sweeps.sweep import Sweep
 
         if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
             workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))

@@ -29,8 +29,9 @@ from landscape_service.store.location import Location
 from landscape_service.store.matrix import member_name
 from landscape_service.store.reading import open_landscape
 from landscape_service.store.store import Store
+from landscape_service.sweeps.run import stored_subspace
 from landscape_service.sweeps.saving import ENDINGS, Saver
-from landscape_service.sweeps.sweep import Sweep, stored_subspace
+from landscape_service.sweeps.sweep import Sweep
 
 _MOST_SIDE = 2049
 _WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")

@@ -1,38 +1,24 @@
-"""Tries a model on a few batches, to learn how it is called and how its metrics combine."""
+"""Decides what a job measures, from trials of its model: a loss, a measure, or both."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from landscape_service.core.errors import JobError, blame, listed
-from landscape_service.core.tensors import widened
+from landscape_service.core.errors import JobError
 from landscape_service.objective import lightning, tree
-from landscape_service.objective.batch_format import BatchFormat, entries, entry, places_of
-from landscape_service.objective.batches import on_device
-from landscape_service.objective.model_call import CallSearch, ModelCall, NoLoss
 from landscape_service.objective.objective import (
     Batch,
-    BatchKeys,
-    Better,
-    Combine,
     Inferred,
     Objective,
-    Reduction,
-    Score,
 )
-from landscape_service.objective.reduction import Experiment, infer_reductions
-from landscape_service.objective.samples import Samples, find_samples
-from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, scalars
-from landscape_service.objective.seeding import random_state, seed_all, seeded
+from landscape_service.objective.seeding import seeded
 from landscape_service.objective.snapshot import Watch
-from landscape_service.objective.torch_losses import torch_scores
+from landscape_service.objective.trial import Trial
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
 
@@ -45,7 +31,7 @@ def infer(objective: Objective, device: torch.device, reset: Callable[[], None])
         try:
             with seeded():
                 inferred = _inferred(
-                    partial(_Trial, objective, device, on_host, Watch(objective.modules)), objective
+                    partial(Trial, objective, device, on_host, Watch(objective.modules)), objective
                 )
         except JobError as error:
             errors.append(error)
@@ -64,7 +50,7 @@ def _host_choices(batch: Any, device: torch.device) -> Iterator[frozenset[int]]:
         yield from dict.fromkeys(map(frozenset, [*([each] for each in lengths), lengths[:-1]]))
 
 
-def _inferred(trial: Callable[[], "_Trial"], objective: Objective) -> Inferred:
+def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
     scoring = objective.scoring
     if not scoring.measure:
         try:
@@ -115,286 +101,6 @@ def _side_by_side(supervised: Inferred, measured: Inferred) -> Inferred:
         random=supervised.random or measured.random,
         notes=measured.notes,
     )
-
-
-@dataclass(frozen=True)
-class _WholeBatch:
-    receiver: str
-
-    def __call__(self, batch: Any) -> Batch:
-        return Batch(batch, batch)
-
-    def __str__(self) -> str:
-        return f"{self.receiver}, on the whole batch"
-
-
-class _Trial:
-    def __init__(
-        self, objective: Objective, device: torch.device, on_host: frozenset[int], watch: Watch
-    ) -> None:
-        self.watch = watch
-        self.objective, self.scoring, self.on_host = objective, objective.scoring, on_host
-        self.placed = partial(on_device, device=device, on_host=on_host)
-        self.split, self.batches = next(iter(objective.splits.items()))
-        self.first = self.placed(self.batches[0])
-        self.forward: Callable[[Objective, Any], Any] = ModelCall()
-        self.formats: dict[str, Callable[[Any], Batch]] = {}
-        self.is_random, self.notes = False, list[str]()
-
-    def run(self, inputs: Any, forward: Callable[[Objective, Any], Any] | None = None) -> Any:
-        """Each time from the same state and seed, so that two runs can be compared."""
-        self.watch.rewind()  # Not afterwards: a loss may read what the pass has left behind.
-        seed_all(0)
-        before = random_state()
-        with torch.set_grad_enabled(self.scoring.gradients):
-            outputs = (forward or self.forward)(self.objective, tree.cloned(inputs))
-        self.is_random |= random_state() != before
-        return tree.mapped(lambda output: widened(output.detach()), outputs)
-
-    def _keys(self, split: str) -> BatchKeys:
-        return self.objective.keys.get(split, BatchKeys())
-
-    def _result(self, scores: Sequence[Score]) -> Inferred:
-        return Inferred(
-            self.formats, self.forward, scores, self.is_random, self.on_host, self.notes
-        )
-
-    def measured(self) -> Inferred:
-        measure, model = self.scoring.measure, self.objective.model
-        who = "the measure" if measure else str(lightning.step_of(model))
-        self.formats = dict.fromkeys(self.objective.splits, _WholeBatch(who))
-        marks = [tensor.requires_grad for tensor in tree.tensors(self.batches[0])]
-        name = "measure" if "loss" in self.scoring.metrics else "loss"
-        self.forward = partial(_measure, name, marks if any(marks) else [])
-        advice = "" if self.scoring.gradients else "If it needs autograd, set gradients = true."
-        with blame(f"Evaluating {who} at the model's own weights", advice if measure else ""):
-            found = self.run(self.first)
-        combine = (
-            "mean" if not measure else "sum" if measure.combine == "whole" else measure.combine
-        )
-        score = self._score("measure", _as_they_are, found, combine)
-        if not measure:  # Lightning has said how each combines.
-            logged = self.run(self.first, lambda _, batch: lightning.run_step(model, batch))
-            score = replace(
-                score, reductions={**score.reductions, **dict.fromkeys(logged.summed, "sum")}
-            )
-            if logged.left_out:
-                self.notes.append(
-                    f"Not measured: {listed(logged.left_out)}. Add each under [metrics]."
-                )
-        return self._result([score])
-
-    def supervised(self, with_loss: bool = True) -> Inferred:
-        given, is_plain, shifted = self.scoring.metrics, False, False
-        names = list(dict.fromkeys(["loss", *given] if with_loss else given))
-        search = CallSearch(
-            self.objective.model, self.run, self.batches, self.first, self._keys(self.split)
-        )
-        if "loss" not in given or isinstance(given["loss"].function, torch.nn.CrossEntropyLoss):
-            # Computed by us, it brings accuracy with it, and batches can be split.
-            is_plain, shifted = search.own_cross_entropy()
-
-        def scores_of(
-            name: str, outputs: Any, targets: Any, classes_last: bool | None = None
-        ) -> list[Score]:
-            """With no reductions where those are still to be found."""
-            function = self.objective.function(name)
-            is_torch_loss = is_plain if function is None else as_torch_loss(function) is function
-            if is_torch_loss and not (name in given and given[name].combine):
-                return torch_scores(name, function, outputs, targets, shifted, classes_last)
-            if function is None and own_loss(outputs) is None:
-                raise NoLoss(
-                    "The job has no [loss], and the model returns no `loss` of its own. Add [loss] "
-                    "or [measure], or put `labels` in the batches of a Hugging Face model."
-                )
-            return [Score(name, _fitting(Custom(name), function, outputs, targets), {})]
-
-        def first_value(outputs: Any, targets: Any) -> float:
-            with self._blamed(names[0], targets):
-                score = scores_of(names[0], outputs, targets, classes_last=True)[0]
-                found = score.call(self.objective.function(names[0]), outputs, targets)
-                return float(next(iter(found.values()), 0))
-
-        form, outputs = search.choose(first_value)
-        self._settle_formats(form, first_value)
-        (inputs, targets), scores = form(self.first), []
-        classes_last = True if is_plain else self._classes_last(form, outputs)
-        for name in names:
-            with self._blamed(name, targets):
-                outputs = self.run(inputs) if self.watch.has_seen_state else outputs
-                before = random_state()
-                score, *accuracy = scores_of(name, outputs, targets, classes_last)
-                found = score.call(self.objective.function(name), outputs, targets)
-                self.is_random |= random_state() != before
-                combine = given[name].combine if name in given else None
-                scores.append(
-                    score if score.reductions else self._score(name, score.call, found, combine)
-                )
-                scores += accuracy if name == "loss" and "accuracy" not in given else []
-        customs = [score.call for score in scores if isinstance(score.call, Custom)]
-        if all(custom.on_logits for custom in customs) and entry(outputs, "logits") is not None:
-            # Whatever else the model returns, such as a cache of keys, need not be kept.
-            self.forward = ModelCall(logits_only=True)
-            scores = [
-                replace(s, call=replace(s.call, on_logits=False))
-                if isinstance(s.call, Custom)
-                else s
-                for s in scores
-            ]
-        return self._result(scores)
-
-    def _blamed(self, name: str, targets: Any) -> Any:
-        advice = (
-            f"The first batch is {tree.sketch(self.first)}, and its targets were taken to be "
-            f"{tree.sketch(targets)}. If they are not, name the batch's `inputs` and `targets`. "
-            "A single batch goes in a list: [(inputs, targets)]."
-        )
-        return blame(f"Evaluating '{name}' at the model's own weights", advice)
-
-    def _settle_formats(self, form: BatchFormat, loss: Callable[[Any, Any], float]) -> None:
-        """A split with other keys, or another form, than the first is read for itself."""
-        for split, batches in self.objective.splits.items():
-            self.formats[split], keys = form, self._keys(split)
-            is_alike = entries(batches[0]).keys() == entries(self.first).keys()
-            if not is_alike or keys not in (BatchKeys(), self._keys(self.split)):
-                search = CallSearch(
-                    self.objective.model, self.run, batches, self.placed(batches[0]), keys
-                )
-                self.formats[split] = search.choose(loss)[0]
-            is_positional = isinstance(batches[0], list | tuple) and ((),) not in (
-                form.inputs,
-                form.targets,
-            )
-            with blame(
-                f"Dividing data.{split} into inputs and targets", "Give all batches one form."
-            ):
-                for number, batch in enumerate(batches):
-                    self.formats[split](batch)
-                    if is_positional and len(batch) != len(batches[0]):
-                        raise JobError(
-                            f"Batch {number} of data.{split} is {tree.sketch(batch)}, and the "
-                            f"first is {tree.sketch(batches[0])}. Give all batches one form."
-                        )
-
-    def _classes_last(self, form: BatchFormat, outputs: Any) -> bool | None:
-        """Where the first batch fits either axis, another length of input may tell."""
-        logits = outputs if isinstance(outputs, Tensor) else entry(outputs, "logits")
-        if not isinstance(logits, Tensor) or logits.ndim < 3 or len(set(logits.shape[1:])) > 1:
-            return None
-        size, inputs = logits.shape[1], form(self.first).inputs
-        others = (
-            b
-            for b in map(form, self.batches)
-            if isinstance(b.targets, Tensor) and b.targets.shape[1:2] != (size,)
-        )
-        trials = [tree.mapped(lambda t: t.to(logits.device), b.inputs) for b in list(others)[:1]]
-        for dim in (1, -1):
-            shorten = partial(_shortened, dim=dim, size=size)
-            trials.append(tree.mapped(shorten, inputs))
-        for trial in trials:
-            with suppress(Exception):
-                found = self.run(trial)
-                shape = (found if isinstance(found, Tensor) else entry(found, "logits")).shape
-                if (shape[1] == size) != (shape[-1] == size):
-                    return bool(shape[-1] == size)
-        return None
-
-    def _score(
-        self, key: str, call: Any, found: Mapping[str, Tensor], combine: Combine | None
-    ) -> Score:
-        names = [name for name in found if name != "weight"]
-        if not names:
-            raise JobError("The loss or measure returned no metric. Return a scalar or a dict.")
-        function = self.objective.function(key)
-        higher = getattr(function, "higher_is_better", None)  # As torchmetrics says it.
-        better: dict[str, Better] = (
-            {} if higher is None else dict.fromkeys(names, "higher" if higher else "lower")
-        )
-        score = Score(key, call, {}, better | ({"loss": "lower"} if "loss" in names else {}))
-        several = [name for name, split in self.objective.splits.items() if len(split) > 1]
-        reduction: Reduction
-        if combine in ("sum", "whole"):
-            reduction = "sum" if combine == "sum" else "whole"
-        elif "weight" in found:
-            reduction = "weight"
-        elif not several:
-            reduction = "sum"
-        elif combine == "mean":
-            reduction = self._samples(key, several)
-        else:
-            try:
-                return self._by_trial(score, names, several)
-            except JobError:
-                if not hasattr(function, "higher_is_better"):
-                    raise
-                reduction = "whole"  # Which is what its own `compute` means.
-        return replace(score, reductions=dict.fromkeys(names, reduction))
-
-    def _samples(self, key: str, splits: Sequence[str]) -> Samples:
-        given = [(name, batch) for name in splits for batch in self.objective.splits[name]]
-        targets = [self.formats[name](batch).targets for name, batch in given]
-        named = (
-            places_of(self.first, "targets", self._keys(self.split).targets)
-            if key == "measure"
-            else ()
-        )
-        if samples := find_samples(
-            [batch for _, batch in given], targets, named[0] if named else None
-        ):
-            return samples
-        raise JobError(
-            f"A batch such as {tree.sketch(self.first)} has entries of several lengths, so its "
-            "number of samples is not clear. Name an entry with one item a sample as `targets`, "
-            'return that number as "weight" in a dict, or set combine = "sum" or "whole".'
-        )
-
-    def _by_trial(self, score: Score, names: Sequence[str], splits: Sequence[str]) -> Score:
-        given = [
-            (self.formats[name], batch) for name in splits for batch in self.objective.splits[name]
-        ]
-        samples = self._samples(score.key, splits)
-        experiment = Experiment(
-            self.run, partial(score.call, self.objective.function(score.key)), samples
-        )
-        reductions = infer_reductions(
-            self.objective.model,
-            experiment,
-            names,
-            [divide(batch) for divide, batch in given],
-            lambda index: given[index][0](self.placed(given[index][1])),
-        )
-        return replace(score, reductions=reductions, tried_on=samples)
-
-
-def _shortened(tensor: Tensor, dim: int, size: int) -> Tensor:
-    return (
-        tensor.narrow(dim, 0, size - 1) if tensor.ndim > 1 and tensor.shape[dim] == size else tensor
-    )
-
-
-def _measure(name: str, requires_grad: list[bool], objective: Objective, batch: Any) -> Any:
-    if requires_grad:  # Copying a batch clears these marks.
-        for tensor in compress(tree.tensors(batch), requires_grad):
-            tensor.requires_grad_()
-    measure = objective.scoring.measure
-    return scalars(
-        (measure.function if measure else lightning.step_values)(objective.model, batch), name
-    )
-
-
-def _as_they_are(function: Any, outputs: Any, targets: Any) -> Any:
-    return outputs
-
-
-def _fitting(custom: Custom, function: Any, outputs: Any, targets: Any) -> Custom:
-    """`custom` on the model's outputs or, if it cannot take those, on their logits."""
-    try:
-        custom(function, outputs, targets)
-    except Exception:
-        if entry(outputs, "logits") is None:
-            raise
-        return replace(custom, on_logits=True)
-    return custom
 
 
 def _require_names(objective: Objective) -> None:

@@ -27,7 +27,7 @@ from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
 from landscape_service.store.store import Store
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
-_VARIABLES_ATTRIBUTES = ("space", "better", "estimate")
+_VARIABLES_ATTRIBUTES = ("space", "better", "estimate", "members")
 _MOST_EIGENVALUES = 8192
 _OWN_ATTRIBUTES = ("fingerprints", "space", "estimate", "job", "metrics", "losses", "better")
 

@@ -23,7 +23,8 @@ from landscape_service.store.matrix import Labels, described, find_matrix
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
-from landscape_service.sweeps.sweep import Sweep, run_sweep
+from landscape_service.sweeps.run import run_sweep
+from landscape_service.sweeps.sweep import Sweep
 from landscape_service.workers.launch import Launcher
 
 _MOST_AT_ONCE = 64

@@ -33,12 +33,10 @@ class Client:
         start: Callable[[Objective], Pool],
         retries: int,
         most_workers: int,
-        is_alone: bool,
+        may_grow: bool,
     ) -> None:
         self._given, self._start, self.retries = objective, start, retries
-        self._most_workers = most_workers
-        self.is_alone = is_alone
-        """Whether there will never be more than one worker."""
+        self._most_workers, self._may_grow = most_workers, may_grow
         self._pool: Pool | None = None
 
     def __enter__(self) -> "Client":
@@ -63,6 +61,11 @@ class Client:
         for note in inferred.notes:
             log.info("%s", note)
         return replace(self._given, tried=inferred)
+
+    @property
+    def has_one_worker(self) -> bool:
+        """And no autoscaler to ask for more."""
+        return self.scheduler.workers == 1 and not self._may_grow
 
     def try_the_model(self) -> Inferred:
         return self.objective.inferred

@@ -62,7 +62,7 @@ def with_derivatives(
 
     A lone worker runs all of it, so that vectors stay on its device. Otherwise it runs here.
     """
-    if client.is_alone or len(layout.pieces) == 1:
+    if client.has_one_worker or len(layout.pieces) == 1:
         result: Result = client.call(_all_of, layout, function)
         return result
     bound = client.bound(_share_of, layout)

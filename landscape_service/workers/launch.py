@@ -43,8 +43,9 @@ class Launcher:
                 return InlinePool(objective, self.execution)
             return self._ray_pool(objective)
 
-        is_alone = self.inline or self.execution.workers == 1
-        return Client(objective, start, self.execution.retries, most_workers, is_alone)
+        is_fixed = self.inline or self.embedded or self.execution.workers == 1
+        may_grow = not is_fixed and self.crew.running == 1
+        return Client(objective, start, self.execution.retries, most_workers, may_grow)
 
     def _ray_pool(self, objective: "Objective") -> "Pool":
         from landscape_service.objective.user_code import CodeBundle

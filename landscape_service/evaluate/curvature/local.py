@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from landscape_service.core.tensors import as_vector, from_vector, vector_like
 from landscape_service.evaluate.curvature.convolution import CheaperSecondDerivatives
+from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.objective.memory import free_memory
 from landscape_service.objective.objective import Batch
@@ -189,7 +190,7 @@ def _twice_differentiable(model: nn.Module) -> Iterator[None]:
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     backends.cudnn.enabled = before and not is_recurrent
     try:
-        with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+        with sdpa_kernel(SDPBackend.MATH), tf32(False), torch.enable_grad():
             yield
     finally:
         backends.cudnn.enabled = before

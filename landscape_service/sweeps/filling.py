@@ -1,0 +1,105 @@
+"""Chooses how a store's missing points are measured, and reports on it."""
+
+import logging
+from dataclasses import replace
+
+from landscape_service.console.progress import progress_display
+from landscape_service.console.units import duration
+from landscape_service.core.errors import RunError
+from landscape_service.core.grid import Grid
+from landscape_service.objective.objective import Objective
+from landscape_service.objective.subsets import subsets_of
+from landscape_service.store import tallies
+from landscape_service.store.writable import WritableStore
+from landscape_service.store.writer import Writer
+from landscape_service.sweeps.curvature import warn_of_unconverged
+from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.measuring import Measuring
+from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
+from landscape_service.sweeps.subsampling import Subsampling, usable_subsets
+from landscape_service.sweeps.sweep import Sweep
+
+_LONG_RUN_SECONDS = 3600
+_LARGE_GRID = 500_000
+_INTERPOLATION_SECONDS = {1: 1e-6, 2: 1e-7}  # For a point of a line, and of a plane.
+
+log = logging.getLogger(__name__)
+
+
+def fill(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refined | None:
+    grid, scheduler, refined = store.grid, evaluation.client.scheduler, None
+    missing, reported = grid.size - store.evaluated, set[str]()
+
+    def record_plans() -> None:
+        for name in evaluation.verified.keys() - reported:
+            reported.add(name)
+            choice = evaluation.verified[name]
+            log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
+            store.update(replace(store.state, plans=store.state.plans | evaluation.records()))
+            seconds = missing * choice.seconds_per_point
+            if sweep.tolerance is None and (
+                advice := tolerance_advice(grid, evaluation.client.objective, seconds)
+            ):
+                log.info("This is about %s of work for one worker. %s", duration(seconds), advice)
+
+    record_plans()
+    if not missing:
+        return None
+    if sweep.curvature and not grid.axes:
+        sweep.curvature.of_the_model(evaluation, store)
+        return None
+    # The writer closes before the workers do: after SIGTERM there is little time.
+    with progress_display() as progress, Writer(store) as writer:
+
+        def on_tick(workers: int) -> None:
+            record_plans()
+            progress.show(workers)
+            writer.check()
+
+        scheduler.on_tick = on_tick
+        tolerance = (
+            None
+            if not sweep.curvature and _is_cheaper_to_measure(grid, evaluation)
+            else sweep.tolerance
+        )
+        subsampling = _subsampling(evaluation, store, bool(tolerance and not sweep.curvature))
+        measuring = Measuring(store, evaluation, subsampling, sweep.curvature, writer, progress)
+        if tolerance:
+            refined = measuring.to_tolerance(tolerance)
+        else:
+            measuring.everything()
+    if count := measuring.not_finite:
+        log.warning("The loss is NaN or infinite at %s points, stored as they are.", f"{count:,}")
+    warn_of_unconverged(measuring.unconverged)
+    if measuring.computation.fatal:
+        raise measuring.computation.give_up()
+    if store.evaluated < measuring.count:
+        raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")
+    return refined
+
+
+def _subsampling(
+    evaluation: Evaluation, store: WritableStore, is_refined: bool
+) -> Subsampling | None:
+    """A store that was refined on all the data goes on that way, and so reuses what it has."""
+    is_worth_it = is_refined and store.evaluated < least_passes(store.grid) - audit_points(1)
+    if not (is_worth_it or store.location.names(tallies.FOLDER)):
+        return None
+    subsets = usable_subsets(evaluation)
+    return Subsampling(subsets, evaluation, store) if subsets else None
+
+
+def _is_cheaper_to_measure(grid: Grid, evaluation: Evaluation) -> bool:
+    """Than to interpolate, which also takes some time for each point of a large grid."""
+    seconds = _INTERPOLATION_SECONDS[len(grid.axes)]
+    return grid.size >= _LARGE_GRID and evaluation.first.choice.seconds_per_point < seconds
+
+
+def tolerance_advice(grid: Grid, objective: Objective, seconds: float) -> str | None:
+    """For an exact run that is forecast to take this long."""
+    if not seconds >= _LONG_RUN_SECONDS:
+        return None
+    subsets = subsets_of(objective, "samples")
+    if 2 * least_passes(grid, subsets.costs if subsets else (1,)) > grid.size:
+        return None
+    return "With `tolerance = 0.01` under [grid], it would take far fewer passes over the data."

@@ -1,0 +1,191 @@
+"""One run of a sweep: creates its store, or opens it and checks that it is this job's."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from landscape_service.core.errors import RunError
+from landscape_service.core.subspace import Subspace, compact
+from landscape_service.core.tally import Tally
+from landscape_service.core.tensors import row_blocks, widened
+from landscape_service.job.drawing import packed, require_same_noise
+from landscape_service.job.identity import another_job
+from landscape_service.store import directions
+from landscape_service.store.location import Location
+from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
+from landscape_service.store.store import Store
+from landscape_service.store.writable import Attachment, WritableStore, is_in_an_array, leased
+from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.filling import fill
+from landscape_service.sweeps.measuring import write_estimate
+from landscape_service.sweeps.resuming import require_same_values
+from landscape_service.sweeps.sweep import Sweep
+from landscape_service.sweeps.task import Task
+from landscape_service.workers.client import Client
+
+_LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
+
+log = logging.getLogger(__name__)
+
+
+def run_sweep(
+    sweep: Sweep, location: Location, client: Client, overwrite: bool, plans: dict[str, Any]
+) -> None:
+    """`plans` are those of like jobs, which are tried first. This one's are added."""
+    with client:
+        started = None
+        if existing := None if overwrite else Store.find(location):
+            sweep.identity.require_same(existing.header.fingerprints, location)
+        else:  # Nothing is written or erased before a point has been measured.
+            sweep.loaded.inputs.require_kept(partial(is_in_an_array, location))
+            started = _started(sweep, client, plans)
+        with leased(location) as guard:
+            # Another driver may have come and gone in the meantime.
+            if existing := None if overwrite else Store.find(location):
+                sweep.identity.require_same(existing.header.fingerprints, location)
+                store = WritableStore(existing, guard)
+                evaluation = _resumed(sweep, client, store)
+            elif started:
+                subspace, evaluation, cell, tally = started
+                attachments = {} if sweep.is_drawn else {directions.NAME: _attachment(subspace)}
+                attachments |= sweep.data.attachments() | sweep.recipe.attachments
+                header = _header(sweep, evaluation)
+                store = WritableStore.create(
+                    location, guard, header, attachments, _state(sweep, State())
+                )
+                del attachments
+                _store_check_point(sweep, store, cell, tally)
+            else:
+                raise RunError(f"{location} was removed while this run started. Run the job again.")
+            _finish(sweep, evaluation, store, is_new=not existing)
+            plans.update(evaluation.records())
+
+
+def _started(
+    sweep: Sweep, client: Client, plans: dict[str, Any]
+) -> tuple[Subspace, Evaluation, int, Tally]:
+    task = sweep.task(subspace := sweep.recipe.build(client))
+    sweep.better(client.objective)
+    if sweep.curvature:
+        sweep.curvature.prepare(client)
+    evaluation = Evaluation(
+        client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), dict(plans)
+    )
+    origin = evaluation.first.at_origin or {}
+    if losses := [
+        v for k, v in origin.items() if k in client.objective.loss_columns and not math.isfinite(v)
+    ]:
+        log.warning(
+            "The loss is not finite at the origin: %s. That is stored like any result.", losses
+        )
+    return subspace, evaluation, *evaluation.check()
+
+
+def _store_check_point(sweep: Sweep, store: WritableStore, cell: int, tally: Tally) -> None:
+    if not sweep.curvature:
+        store.put(cell // store.grid.chunk_size, [(np.array([cell]), tally.values)])
+
+
+def _attachment(subspace: Subspace) -> Attachment:
+    def pieces(name: str, row: int) -> Iterator[NDArray[Any]]:
+        term = subspace.stacks[name][row]
+        return (widened(term[rows]).numpy() for rows in row_blocks(term))
+
+    layout = [
+        directions.entry(name, stack[-1].numpy(), name in subspace.logarithmic)
+        for name, stack in subspace.stacks.items()
+    ]
+    return directions.as_attachment(layout, subspace.directions + 1, pieces)
+
+
+def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
+    objective, first = evaluation.client.objective, evaluation.first
+    losses = (
+        [first.first_batches[name] for name in objective.loss_columns]
+        if first.first_batches
+        else None
+    )
+    return Header(
+        evaluation.task.grid,
+        evaluation.task.subspace.space,
+        sweep.columns(objective),
+        objective.loss_columns,
+        sweep.identity.parts,
+        {"losses": losses, "device": first.device} if losses else None,
+        _state(sweep, State()).job,
+        {library: version(library) for library in _LIBRARIES},
+        sweep.better(objective),
+    )
+
+
+def _state(sweep: Sweep, state: State) -> State:
+    """With the job that `resume` would run."""
+    file = sweep.loaded.file
+    if sweep.loaded.is_live:
+        return state
+    return replace(state, job=file.as_json(), job_folder=str(file.folder))
+
+
+def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
+    if sweep.is_drawn:
+        subspace = sweep.recipe.build(client)
+        require_same_noise(subspace.space, store)
+        return subspace
+    if stacks := directions.read_stacks(store):
+        logarithmic = frozenset(e["name"] for e in directions.layout_of(store) if e["logarithmic"])
+        tensors = {name: torch.from_numpy(stack) for name, stack in stacks.items()}
+        return Subspace(compact(tensors), store.header.space, logarithmic)
+    log.warning("The stored directions are damaged. They will be computed again.")
+    attachment = _attachment(subspace := sweep.recipe.build(client))
+    if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
+        raise another_job(
+            store.location, "its directions are damaged, and do not come out the same again"
+        )
+    if isinstance(store, WritableStore):
+        store.restore_attachment(directions.NAME, attachment.array)
+    return subspace
+
+
+def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
+    subspace, header = stored_subspace(sweep, client, store), store.header
+    task = Task(packed(subspace, sweep.tensors), store.grid)
+    if (columns := sweep.columns(client.objective)) != header.metrics:
+        raise another_job(
+            store.location, f"it holds {header.metrics}, and this job gives {columns}"
+        )
+    left = (
+        0
+        if store.satisfies(sweep.tolerance, store.evaluated)
+        else sweep.points_to_plan_for(store.grid, store.evaluated, client.objective)
+    )
+    if sweep.curvature and store.evaluated < store.grid.size:
+        sweep.curvature.prepare(client)
+    evaluation = Evaluation(client, task, left, store.state.plans)
+    if store.evaluated:
+        loaders = sweep.loaded.given.loaders
+        require_same_values(evaluation, store, {k: loaders[k] for k in sweep.data.unrepeatable})
+    else:
+        _store_check_point(sweep, store, *evaluation.check())
+    return evaluation
+
+
+def _finish(sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: bool) -> None:
+    store.set_better(sweep.better(evaluation.client.objective))
+    if not is_new and store.satisfies(sweep.tolerance, store.evaluated):
+        log.info("Nothing is left to measure.")
+        return
+    if not is_new and store.evaluated < store.grid.size:
+        stored, size = store.evaluated, store.grid.size
+        log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
+    store.update(_state(sweep, store.state))
+    refined = fill(sweep, evaluation, store)
+    if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
+        write_estimate(store, refined, sweep.tolerance or 0.0)

@@ -67,7 +67,7 @@ runs/edge: | install
 
 edge: runs/edge
 	$(LANDSCAPE) run jobs/fashion/edge.toml
-	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide 10 --guide 20
+	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide 25 --guide 40
 
 runs/tasks: | install
 	$(BIN)/python jobs/fashion/tasks.py $@

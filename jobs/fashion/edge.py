@@ -7,7 +7,7 @@ import fashion
 import torch
 from torch import Tensor, nn
 
-RATES = (0.1, 0.2)
+RATES = (0.05, 0.08)
 STEPS, EVERY = 3000, 150
 
 

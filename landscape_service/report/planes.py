@@ -145,11 +145,13 @@ def _thin_out(axes: Any, surface: Surface, values: list[Any]) -> None:
     """Removes the contours' values that would touch the border, a mark or each other."""
     marked = [line.get_xydata() for line in axes.lines if line.get_label() != "measured"]
     taken = list(_scaled(surface, np.concatenate([np.empty((0, 2)), *marked])))
+    for name in (text for text in axes.texts if text not in values and text.get_text()):
+        taken += list(_scaled(surface, name.xy) + np.outer([-1, 1], [1.5 * _CLEARANCE, 0]))
     for text in values:
         (at,) = _scaled(surface, text.get_position())
         is_inside = min(*at, *(1 - at)) > _CLEARANCE / 2
         if is_inside and all(np.abs(at - other).max() > _CLEARANCE for other in taken):
-            text.set_path_effects(_OUTLINE)
+            text.set(path_effects=_OUTLINE, alpha=1)
             taken.append(at)
         else:
             text.remove()

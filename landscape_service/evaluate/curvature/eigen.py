@@ -17,7 +17,7 @@ from landscape_service.evaluate.curvature.derivatives import Derivatives, gaussi
 
 TOLERANCE = 1e-3
 _SEARCH_STEPS = 16
-_MARGIN = 0.15
+_MARGIN = 0.05
 """Of an eigenvalue. If the search finds nothing this near, a larger residual is good enough."""
 _MISS = 0.03
 """A random start has less than this of its usual part along an eigenvector once in 40."""
@@ -109,21 +109,27 @@ class Lanczos:
         floors = np.array([0.01] * (len(wanted) - self._smallest) + [0.1] * self._smallest)
         return np.asarray(np.maximum(np.abs(values[wanted]), floors * np.abs(values).max()))
 
-    def _edges(self, margin: float) -> list[tuple[int, float]]:
-        """For each end, its sign and the value beyond which nothing may have been missed."""
+    def _edges(self, gaps: Floats) -> list[tuple[int, float]]:
+        """For each end, its sign and the value that leaves each wanted one its gap."""
         values, _, wanted = self._ritz()
-        scales, ends = self._scales(values, wanted), []
-        if self._largest:
-            last = min(self._largest, self._count) - 1
-            ends.append((1, values[wanted[last]] - margin * scales[last]))
-        return ends + [(-1, values[0] + margin * scales[-1])] * self._smallest
+        count = len(wanted) - self._smallest
+        upper = [(1, float((values[wanted] - gaps)[:count].min()))] if count else []
+        return upper + [(-1, float(values[0] + gaps[-1]))] * self._smallest
+
+    def _residuals(self) -> Floats:
+        values, coefficients, wanted = self._ritz()
+        return np.array(
+            [float(self._residual_of(values[i], coefficients[i]).norm()) for i in wanted]
+        )
 
     def _limits(self, margin: float) -> Floats:
         """On each residual. An error is at most residual^2 / gap, and at most the residual."""
         values, _, wanted = self._ritz()
         if self._residual:
             return np.full(len(wanted), self._residual * np.abs(values).max())
-        errors, ends = TOLERANCE * self._scales(values, wanted), self._edges(margin)
+        scales = self._scales(values, wanted)
+        innermost = np.isin(range(len(wanted)), [len(wanted) - 1, len(wanted) - 1 - self._smallest])
+        errors, ends = TOLERANCE * scales, self._edges(margin * scales * innermost)
         edges = [ends[0][1]] * (len(wanted) - self._smallest) + [ends[-1][1]] * self._smallest
         gaps = np.abs(values[wanted] - edges) * bool(margin)
         return np.asarray(np.maximum(errors, np.sqrt(errors * gaps)))
@@ -169,7 +175,9 @@ class Lanczos:
         An eigenvector at an edge would be amplified by the sum of squares of the run's polynomials
         there. Once that is large and none has shown, there is none.
         """
-        ends, size = self._edges(margin), len(self._loss.like)
+        values, _, wanted = self._ritz()
+        gaps = self._residuals() ** 2 / (TOLERANCE * self._scales(values, wanted))
+        ends, size = self._edges(gaps * bool(margin)), len(self._loss.like)
         self._restart(_SEARCH_STEPS)
         start = self._count
         while self._count < min(size, start + _SEARCH_STEPS):
@@ -205,9 +213,7 @@ class Lanczos:
                 break
             is_complete, margin = is_clear or (not margin and bool(is_unchanged)), margin * is_clear
         values, coefficients, wanted = self._ritz()
-        residuals = np.array(
-            [float(self._residual_of(values[i], coefficients[i]).norm()) for i in wanted]
-        )
+        residuals = self._residuals()
         is_exact = self._count == len(self._loss.like)
         converged = np.asarray(is_exact | is_complete | (residuals <= self._limits(0.0)))
         if not (is_complete or is_exact):  # Below an unsettled value, the ranks are not known.

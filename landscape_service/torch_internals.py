@@ -13,6 +13,8 @@ from torch.storage import TypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _functorch: Any = torch._C._functorch
+# It goes straight to stderr, and is about a fast path that the user never wrote.
+_functorch._set_vmap_fallback_warning_enabled(False)
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 ConvTranspose = nn.modules.conv._ConvTransposeNd

@@ -17,7 +17,7 @@ from landscape_service.evaluate.survey import survey
 SHARE_OF_RUN = 0.05
 _LEAST_RUN_SECONDS = 0.5
 _LEAST_POINTS = 6
-_LEAST_TRIALS = 40  # What one plan takes to trace, time and verify is about half as many.
+_LEAST_TRIALS = 40  # One plan takes half as many to try. A large model gains less from it.
 _SECONDS_TO_TRACE = 2e-4  # One operation.
 _MOST_FUSED_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
 _VECTOR_WIDTH = 16
@@ -38,7 +38,7 @@ def choose(
     if (
         run < _LEAST_RUN_SECONDS
         or points < _LEAST_POINTS
-        or run < _LEAST_TRIALS * candidates.baseline[1]
+        or run < _LEAST_TRIALS * (1 + 2 * candidates.subspace.is_streamed) * candidates.baseline[1]
     ):
         return Choice(
             Plan(), "the job is too small to repay planning", reference

@@ -59,6 +59,7 @@ class Candidates:
         self.points: float = math.inf
         """Of the run, which has to repay the trials."""
         self._trial_seconds = 0.0
+        self._seen: list[tuple[Splits, float]] = []
         self._expectations: dict[int, Expectation] = {}
         self._last_built: dict[tuple[Plan, int], EvaluationPath] = {}
 
@@ -100,8 +101,9 @@ class Candidates:
         count = 1
         while True:
             data = first_samples(self.splits, count)
+            seen = [s for each, s in self._seen if sample_count(each) == sample_count(data)]
             try:
-                seconds = self._time_call(self._build(data, Plan()), 1)
+                seconds = min(seen) if seen[1:] else self._time_call(self._build(data, Plan()), 1)
             except Exception:
                 # Not every model or loss takes part of a batch.
                 if count >= self.batch_size:
@@ -121,15 +123,24 @@ class Candidates:
     def cost(self, plan: Plan) -> float:
         """The estimated seconds per point on all the data."""
         if plan == Plan():
-            data, seconds = self.head(), self.baseline[1]
-            once = min(len(data) * self._loading_seconds, 0.9 * seconds)
-            return once + (seconds - once) * self.total / sample_count(data)
+            timings = [(self.head(), self.baseline[1]), *self._seen]
+            return min(self._extrapolated(d, s, len(d) * self._loading_seconds) for d, s in timings)
         # A whole call's worth, unless that is too much of the run.
         affordable = _CALL_SHARE * self.total * self.points / plan.points
         data = self.head(int(min(plan.samples or self.batch_size, affordable)))
         path = self._build(data, plan)
         seconds = self._time_call(path, plan.points)
-        once = min(path.seconds_on_weights / plan.points, 0.9 * seconds)
+        return self._extrapolated(data, seconds, path.seconds_on_weights / plan.points)
+
+    def saw_reference(self, data: Splits, seconds: float) -> None:
+        """On whole batches it can be quicker for each sample than a short trial suggests."""
+        self._seen.append((data, seconds))
+
+    def seen_cost(self) -> float:
+        return min((self._extrapolated(*each, 0.0) for each in self._seen), default=math.nan)
+
+    def _extrapolated(self, data: Splits, seconds: float, on_weights: float) -> float:
+        once = min(on_weights, 0.9 * seconds)
         return once + (seconds - once) * self.total / sample_count(data)
 
     def setup_seconds(self, plan: Plan) -> float:

@@ -1,10 +1,11 @@
 """From points to tallies, on the fastest path that is right."""
 
 import math
+import time
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
-from landscape_service.core.subspace import Subspace
+from landscape_service.core.scratch import LARGE_BYTES
+from landscape_service.core.subspace import Subspace, stack_bytes
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.autotune import choose, reason
 from landscape_service.evaluate.candidates import Candidates
 from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.examination import Examination, require_no_state
-from landscape_service.evaluate.feed import Feed, Room
+from landscape_service.evaluate.feed import Feed, Room, Splits, first_samples
 from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
@@ -57,6 +59,7 @@ class Evaluator:
     ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
         self._replica, self.subspace = replica, subspace.to(replica.device, 2 * replica.budget())
+        self._is_large = stack_bytes(subspace.stacks) > LARGE_BYTES
         self._probes, self._is_mean = self.subspace.rows(probes), replica.objective.is_mean
         self._candidates = Candidates(replica, self.subspace, self._probes, part)
         self.on_part = partial(Evaluator, replica, self.subspace, probes)
@@ -106,12 +109,26 @@ class Evaluator:
 
     def on_first_batches(self, point: Floats) -> Tally:
         """Every metric by the reference, quickly, for comparing one evaluation with another."""
-        first = {name: [batches[0]] for name, batches in self._replica.splits.items()}
+        first: Splits = {name: [batches[0]] for name, batches in self._replica.splits.items()}
+        if self._is_large:
+            with suppress(PointError):  # Not every model takes part of a batch.
+                return self._timed(first_samples(first, 1), point)
+        return self._timed(first, point)
+
+    def _timed(self, data: Splits, point: Floats) -> Tally:
+        started = time.perf_counter()
         with _at_point(0):
-            found = ReferencePath(self._replica, self.subspace, first)(
+            found = ReferencePath(self._replica, self.subspace, data)(
                 self.subspace.rows(point[None])
             )
-        return self._tally([found])
+        tally = self._tally([found])
+        self._candidates.saw_reference(data, time.perf_counter() - started)
+        return tally
+
+    @property
+    def rough_cost(self) -> float:
+        """Seconds for a point by the reference, once `on_first_batches` has run."""
+        return self._candidates.seen_cost()
 
     def require_defined(self, point: Floats) -> None:
         """Early, on a few batches, what `check` does for the model's state on them all."""

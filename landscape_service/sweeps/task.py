@@ -69,7 +69,6 @@ class Checked:
 class _Held:
     task: Task
     evaluator: Evaluator
-    rough_cost: float = math.nan
     first_batches: dict[str, float] | None = None
     at_origin: dict[str, float] | None = None
     parts: dict[tuple[str, int], Evaluator] = field(default_factory=dict)
@@ -101,7 +100,7 @@ def prepare(
     if points and not is_settled:
         evaluator.tune(points, on_all_data)
     ours = evaluator.choice
-    cost = held.rough_cost if math.isnan(ours.seconds_per_point) else ours.seconds_per_point
+    cost = evaluator.rough_cost if math.isnan(ours.seconds_per_point) else ours.seconds_per_point
     ours = Choice(ours.plan, choice.reason if choice and is_settled else ours.reason, cost)
     device = worker.replica.device.type
     return Prepared(name, device, ours, evaluator.tolerance, held.first_batches, held.at_origin)
@@ -118,9 +117,7 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
         return dict(zip(objective.columns, tally.values[0].tolist(), strict=True))
 
     try:
-        started = time.perf_counter()
         found = held.evaluator.on_first_batches(task.probes[0])
-        held.rough_cost = (time.perf_counter() - started) * max(map(len, objective.splits.values()))
         held.first_batches = named(found)
         if standard is None:
             held.at_origin = named(held.evaluator.on_first_batches(task.centre))

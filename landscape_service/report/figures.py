@@ -158,7 +158,12 @@ def _colour_bar(
         {} if hasattr(colours, "levels") else {"extend": planes.extension(shown)}
     )
     pad, digits = 0.08 if is_solid else 0.03, ticker.FormatStrFormatter("%.4g")
-    bar = figure.colorbar(colours, ax=panels, shrink=0.85, pad=pad, format=digits, **options)
+    aspect = 20 * len(panels) ** 0.25
+    bar = figure.colorbar(
+        colours, ax=panels, shrink=0.85, pad=pad, format=digits, aspect=aspect, **options
+    )
+    if options and shown.log and shown.high < 1000 * shown.low:
+        bar.locator = ticker.LogLocator(subs=(1, 2, 5))
     bar.set_label(f"{label} (log scale)" if shown.log else label, parse_math=False)
     bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
 

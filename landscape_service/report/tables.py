@@ -153,7 +153,7 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
         yield (
             "In the full space, which no chord of a slice can test, the loss curves down by over "
             f"{full['threshold']:.0%} of its largest eigenvalue at {full['share_not_convex']:.1%} "
-            f"of {full['points']:,} measured points. Elsewhere it is nearly convex. "
+            f"of {full['points']:,} measured points. Below that it counts as convex. "
             f"The largest |smallest / largest| is {full['largest_ratio']:.3g}."
         )
     if centre := findings["centre"]:

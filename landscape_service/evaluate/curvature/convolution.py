@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 
@@ -63,8 +64,21 @@ def _convolve(
 
 
 class CheaperSecondDerivatives(TorchFunctionMode):
+    """It also folds a BatchNorm into the convolution before it, which is then run again."""
+
+    _last: tuple[Any, Any] = None, ()
+    """A convolution's outputs and arguments."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         is_usual = func is torch.conv2d and len(args) == 7 and isinstance(args[4], tuple)
         if is_usual and args[0].ndim == 4 and args[1].requires_grad:
-            return _convolve(*args)
-        return func(*args, **(kwargs or {}))
+            self._last = _convolve(*args), args
+            return self._last[0]
+        follows = func is functional.batch_norm and args[0] is self._last[0]
+        if follows and not kwargs["training"] and kwargs["weight"] is not None:
+            (images, weight, bias, *options), (_, mean, variance) = self._last[1], args
+            gain = kwargs["weight"] * (variance + kwargs["eps"]).rsqrt()
+            shift = kwargs["bias"] + gain * (-mean if bias is None else bias - mean)
+            return _convolve(images, weight * gain[:, None, None, None], shift, *options)
+        return func(*args, **kwargs)

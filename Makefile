@@ -21,6 +21,8 @@ demo: install
 	$(LANDSCAPE) plot runs/demo.zarr -o runs/demo.png
 
 test: install
+	@# The tests start over a hundred interpreters.
+	$(BIN)/python -m compileall -q landscape_service
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install

@@ -168,6 +168,7 @@ def test_a_selection_is_still_measured(tmp_path, planes):
     parts = result, result.test_loss, result.isel(x=slice(90, 9, -2)), xr.open_zarr(tmp_path / "a")
     for part in (*parts, planes.sel(model="SGD", seed=1), planes.a_loss.isel(model=1, seed=0, y=0)):
         assert analyze(part)["basis"] == "measured"
+    assert plot(planes.a_loss.mean(["model", "seed"])).axes[0].get_aspect() == 1
     assert analyze(result, "gap")["basis"] == "derived"
     axes = plot(result.sel(x=1)).axes[0]
     assert axes.get_xlabel() == "second"

@@ -282,7 +282,7 @@ def test_a_default_device_does_no_harm():
 def test_a_job_that_does_not_fit_the_gpu_is_refused_with_both_numbers(folder):
     with gpu(capacity=100_000):
         message = folder.refusal(model={"call": "nets:mlp", "args": {"hidden": 4000}})
-    assert "A worker needs 128.0 kB" in message
+    assert "weights needs 128.0 kB" in message
 
 
 class TestOnRay:

@@ -412,7 +412,7 @@ class TestBetter:
         found = sweep(
             nets.mlp(), nets.batches([8]), measure=lambda m, b: {"exact": m(b[0]).mean()}, **LINE
         )
-        assert plot(found).axes[0].get_ylabel() == "exact"
+        assert plot(found).axes[0].get_ylabel() == "data_exact"
         assert analyze(found)["best"] is None
 
 

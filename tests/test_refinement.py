@@ -95,9 +95,9 @@ def test_noise_ends_with_everything_measured():
 
 def test_what_the_starting_grid_cannot_see_fails_the_audit_and_is_refined():
     def ripples(x, y):  # Zero on every node of the starting grid.
-        return 2 + 0.035 * np.sin(32 * np.pi * x) + 0 * y
+        return 2 + 0.2 * np.sin(32 * np.pi * x) + 0 * y
 
-    error, _, result = refined(ripples, (513, 513))
+    error, _, result = refined(ripples, (1025, 1025))
     assert result.audits > 1
     assert error <= 0.01
 
@@ -110,8 +110,8 @@ def creased(model, batch):
 
 
 def tolerant(folder, tolerance, *script):
-    folder.scripted(*script, x=257, y=129)
-    grid = {"x": axis(-1, 1, 257), "y": axis(-2, 2, 129)} | (
+    folder.scripted(*script, x=129, y=65)
+    grid = {"x": axis(-1, 1, 129), "y": axis(-2, 2, 65)} | (
         {"tolerance": tolerance} if tolerance else {}
     )
     return folder.write(surface_job("mine:creased"), grid=grid, code=CREASED)

@@ -36,7 +36,7 @@ def test_an_interrupted_store_is_completed(jobs):
     before = open_landscape(store := jobs / "runs" / "interrupted.zarr")
     after = run(jobs / "interrupted.toml", inline=True)
     assert int(before.evaluated.sum()) == 192
-    np.testing.assert_array_equal(after.train_loss.where(before.evaluated), before.train_loss)
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
     with inside(jobs):
         import net
 
@@ -51,14 +51,14 @@ def test_a_refined_store_is_tightened(jobs):
     after = run(jobs / "refined.toml", inline=True, settings={"grid.tolerance": 1e-4})
     assert after.evaluated.sum() > before.evaluated.sum()
     assert json.loads(after.attrs["estimate"])["tolerance"] <= 1e-4
-    np.testing.assert_array_equal(after.train_loss.where(before.evaluated), before.train_loss)
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
 
 
 def test_a_refined_store_is_made_exact(jobs):
     before = open_landscape(jobs / "runs" / "refined.zarr")
     after = run(jobs / "refined.toml", inline=True, settings={"grid.tolerance": None})
     assert after.evaluated.all()
-    np.testing.assert_array_equal(after.train_loss.where(before.evaluated), before.train_loss)
+    xr.testing.assert_equal(after.train_loss.where(before.evaluated), before.train_loss)
     np.testing.assert_allclose(after.train_loss, before.train_loss_estimate, rtol=0.01)
 
 

@@ -14,7 +14,7 @@ import xarray as xr
 from landscape_service.analysis.surface import DERIVED, name_of
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, listed, suggest
-from landscape_service.core.provenance import is_as_stored
+from landscape_service.core.provenance import is_as_stored, with_context
 from landscape_service.core.space import Space
 
 SEED = "seed"
@@ -59,8 +59,10 @@ def _split(
         raise JobError(
             f"A {type(result).__name__} is not a landscape. Open one with open_landscape()."
         )
-    dataset = result if isinstance(result, xr.Dataset) else _as_dataset(result)
-    dataset = dataset.set_coords("evaluated") if "evaluated" in dataset.data_vars else dataset
+    dataset = result if isinstance(result, xr.Dataset) else with_context(result)
+    if "evaluated" in dataset:  # A mean of results has averaged it too, which means nothing.
+        is_mask = dataset["evaluated"].dtype == bool
+        dataset = dataset.set_coords("evaluated") if is_mask else dataset.drop_vars("evaluated")
     derived = {
         str(name) for name, array in dataset.data_vars.items() if mean or not is_as_stored(array)
     }
@@ -85,11 +87,6 @@ def _split(
         yield Member(
             outer | {n: each[i] for n, each, i in zip(dimensions, labels, place, strict=True)}, part
         )
-
-
-def _as_dataset(array: xr.DataArray) -> xr.Dataset:
-    name = "value" if array.name is None or array.name in array.coords else str(array.name)
-    return array.to_dataset(name=name).assign_attrs(array.attrs)
 
 
 def _labels(dataset: xr.Dataset, name: str) -> list[Any]:
@@ -155,7 +152,8 @@ def _landscape(part: xr.Dataset, derived: dict[str, str], keeps_direction: bool)
 def _space(part: xr.Dataset, axes: list[str]) -> Space:
     labels = [str(part[name].attrs.get("long_name", name)) for name in axes]
     if "space" not in part.attrs:
-        return Space("unknown", labels, [0.0] * len(axes))
+        is_isometric = all(part[name].attrs.get("isometric") for name in axes)
+        return Space("unknown", labels, [0.0] * len(axes), isometric=is_isometric)
     space = Space(**json.loads(part.attrs["space"]))
     if len(axes) == len(space.labels):
         return replace(

@@ -27,7 +27,6 @@ from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
 from landscape_service.store.store import Store
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
-_VARIABLES_ATTRIBUTES = ("space", "better", "estimate", "members")
 _MOST_EIGENVALUES = 8192
 _OWN_ATTRIBUTES = ("fingerprints", "space", "estimate", "job", "metrics", "losses", "better")
 
@@ -40,10 +39,6 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
     """
     matrix, location = find_matrix(path), Location(path)
     dataset = _joined(matrix, location) if matrix else _dataset(Store.open(path))
-    for array in dataset.data_vars.values():  # For a DataArray that is taken out of it.
-        array.attrs |= {
-            key: dataset.attrs[key] for key in _VARIABLES_ATTRIBUTES if key in dataset.attrs
-        }
     dataset.encoding["source"] = location.address
     return mark_as_stored(dataset)
 
@@ -60,7 +55,7 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
     for place, labels in zip(np.ndindex(shape), matrix.members(), strict=True):
         if not (store := Store.find(member_location(location, labels))):
             continue
-        member = _dataset(store).reset_coords(MASK)
+        member = _dataset(store)
         first = member if first is None else first
         if store.grid != Header.of(first.attrs).grid:
             raise JobError(
@@ -78,11 +73,7 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
             arrays[name][1][place] = array.values
     if first is None:
         raise JobError(f"No member of {location} has been started. Run or resume its job.")
-    coordinates: dict[Any, Any] = {
-        **matrix.dimensions,
-        **{n: first[n] for n in first[MASK].dims},
-        MASK: arrays.pop(MASK),
-    }
+    coordinates: dict[Any, Any] = {**matrix.dimensions, **{n: first[n] for n in first[MASK].dims}}
     arrays |= _on_one_axis(spectra, tuple(matrix.dimensions), shape) if spectra else {}
     coordinates["member"] = tuple(matrix.dimensions), np.reshape(names, shape)
     common = {
@@ -149,13 +140,10 @@ def _dataset(store: Store) -> xr.Dataset:
     for name in store.spectral if evaluated.all() else ():
         variables[name] = SPECTRUM, store.chunks(name).read((0,)), store.metadata.attributes(name)
     coordinates: dict[str, Any] = {
-        name: (name, axis.at(np.arange(axis.points)), {"long_name": label})
-        for name, axis, label in zip(
-            grid.dimensions, grid.axes, store.header.space.labels, strict=True
-        )
+        name: (name, axis.at(np.arange(axis.points)), store.metadata.attributes(name))
+        for name, axis in zip(grid.dimensions, grid.axes, strict=True)
     }
-    # As a coordinate it stays with each variable, and out of sums and means.
-    coordinates[MASK] = grid.dimensions, evaluated.reshape(shape)
+    variables[MASK] = grid.dimensions, evaluated.reshape(shape)
     dataset = xr.Dataset(variables, coordinates, attributes)
     return dataset.load() if dataset.nbytes <= _LOAD_AT_ONCE_BYTES else dataset
 

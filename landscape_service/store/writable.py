@@ -122,7 +122,9 @@ class WritableStore(Store):
             for name, axis, label in zip(
                 grid.dimensions, grid.axes, header.space.labels, strict=True
             ):
-                add_array(root, name, {name: _long(axis.points)}, np.float64, long_name=label)
+                # Unlike the root's attributes, these stay with all that is computed from values.
+                described = {"long_name": label, "isometric": int(header.space.isometric)}
+                add_array(root, name, {name: _long(axis.points)}, np.float64, **described)
             for metric in header.metrics:
                 _add_grid_array(root, grid, metric, np.float64)
             _add_grid_array(root, grid, MASK, bool)

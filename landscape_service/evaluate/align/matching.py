@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from landscape_service.core.grid import Integers
@@ -71,6 +70,8 @@ def _by_unit(tensor: Tensor, place: Place) -> Tensor:
 def _improve(
     group: Group, target: Mapping[str, Tensor], moving: dict[str, Tensor]
 ) -> Integers | None:
+    from scipy.optimize import linear_sum_assignment  # Half a second, which few workers need.
+
     places = [place for place in group.places if place.name in moving]
     products = (_by_unit(target[p.name], p).conj() @ _by_unit(moving[p.name], p).T for p in places)
     similarity = torch.as_tensor(sum(products)).real.double().cpu().numpy()

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.linalg import eigh_tridiagonal
-from scipy.stats import norm
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
@@ -64,7 +62,8 @@ def density(loss: Derivatives, seed: int) -> Density:
     nodes = np.concatenate([run[0] for run in runs])
     width = _BANDWIDTH * float(np.ptp(nodes) or np.abs(nodes).max())
     grid = np.linspace(nodes.min() - 5 * width, nodes.max() + 5 * width, _DENSITY_POINTS)
-    each = np.array([norm.pdf(grid[:, None], at, width) @ weights for at, weights in runs])
+    bumps = (np.exp(-(((grid[:, None] - at) / width) ** 2) / 2) @ weights for at, weights in runs)
+    each = np.array(list(bumps)) / (width * np.sqrt(2 * np.pi))
     return Density(grid, each.mean(0), each.std(0, ddof=1) / len(runs) ** 0.5, width)
 
 
@@ -79,5 +78,5 @@ def _quadrature(loss: Derivatives, start: Tensor) -> tuple[Floats, Floats]:
         if not beside[-1] > 1e-6 * max(map(abs, diagonal)):
             break
         vector, before = image / beside[-1], vector
-    nodes, vectors = eigh_tridiagonal(diagonal, beside[1:-1], lapack_driver="stev")
+    nodes, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside[1:-1], -1))
     return nodes, vectors[0] ** 2

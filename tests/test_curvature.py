@@ -207,10 +207,18 @@ class Once(torch.autograd.Function):
         return 3 * context.saved_tensors[0] ** 2 * slope
 
 
+class InNumpy(Once):
+    @staticmethod
+    def backward(context, slope):
+        x = context.saved_tensors[0].detach().numpy()
+        return torch.from_numpy(3 * x**2 * slope.detach().numpy())
+
+
 @pytest.mark.parametrize(
     ("loss", "options", "message"),
     [
         (lambda z, y: Once.apply(z).square().mean(), {}, "no second derivative"),
+        (lambda z, y: InNumpy.apply(z).square().mean(), {}, "no second derivative"),
         (lambda z, y: torch.cdist(z, z + 1, p=3).mean(), {}, "second derivative"),
         (lambda z, y: z.detach().square().mean(), {}, "no derivative in"),
         (lambda z, y: z.mean(), {"vary": ["2.weight"]}, "Hessian is zero"),

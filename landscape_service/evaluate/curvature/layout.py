@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -123,10 +124,13 @@ def _require_derivatives(replica: Replica, trial: Layout) -> None:
             f"The model changes {listed(changed)} by itself, by merging or clamping, so its "
             "Hessian would not be that of the surface."
         )
-    if _has_dead_end([slope for slope in graph.slopes if slope is not None]):
+    with local.at():
+        loss, weights = local.loss_of(trial.pieces[0])[0], [replica.tensors[n] for n in trial.names]
+        is_cut = loss.requires_grad and _has_dead_end(loss, weights)
+    if is_cut:
         raise JobError(
-            "The loss has no second derivative: the model or the loss uses a function that is "
-            "marked `once_differentiable`."
+            "The loss has no second derivative: the model or the loss uses a function whose "
+            "`backward` autograd cannot follow."
         )
     local.sums(range(1), gaussian(local.like, torch.Generator().manual_seed(0)))
     if unseen := [
@@ -145,10 +149,27 @@ def _require_derivatives(replica: Replica, trial: Layout) -> None:
     replica.restore()
 
 
-def _has_dead_end(slopes: Sequence[Tensor]) -> bool:
-    waiting, seen = [slope.grad_fn for slope in slopes], set()
+def _nodes(tensors: Sequence[Tensor]) -> set[Any]:
+    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return any(node.name().endswith("::Error") for node in seen)
+    return seen
+
+
+def _has_dead_end(loss: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether some function's `backward` leaves autograd, or says that it does."""
+    left = []
+
+    def watch(given: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
+        before, after = (
+            [t.requires_grad for t in each if t is not None] for each in (received, given)
+        )
+        left.append(any(before) and bool(after) and not any(after))
+
+    for node in _nodes([loss]):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            node.register_hook(watch)
+    slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
+    return any(left) or any(node.name().endswith("::Error") for node in _nodes(slopes))

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import gc
 import json
 import signal
 import time
@@ -47,6 +48,39 @@ def test_a_matrix_on_ray_equals_its_separate_runs(folder, checkpoints):
             alone = folder.run(model=model, space={"seed": seed}, output=f"{name}{seed}")
             own = result.sel(checkpoint=name, seed=seed)
             np.testing.assert_allclose(own.test_loss, alone.test_loss, rtol=1e-5)
+
+
+WATCHED = """
+import nets, weakref
+made = []
+def model():
+    with open("alive", "a") as log:
+        print(sum(each() is not None for each in made), file=log)
+    made.append(weakref.ref(new := nets.mlp()))
+    return new
+"""
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {},
+        {"grid": {"x": axis(-1, 1, 5), "y": axis(-1, 1, 5), "tolerance": 0.1}},
+        {"grid": {"x": axis(-1, 1, 2)}, "curvature": {"eigenvalues": 1}},
+    ],
+)
+def test_a_finished_member_frees_its_model_at_once(folder, tables):
+    job = folder.write(
+        code=WATCHED, model={"call": "mine:model"}, matrix={"space.seed": [0, 1, 2, 3]}, **tables
+    )
+    gc.disable()
+    try:
+        run(job, inline=True)
+    finally:
+        gc.enable()
+    alive = list(map(int, (folder.path / "alive").read_text().split()))
+    assert len(alive) >= 4
+    assert alive[-1] == alive[-2] <= 1
 
 
 SCALED = """

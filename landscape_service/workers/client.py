@@ -43,6 +43,8 @@ class Client:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # Its last computation leads back here, and that cycle would keep the model in memory.
+        vars(self).pop("scheduler", None)
         if self._pool:
             self._pool.close()
 

@@ -19,6 +19,7 @@ _functorch._set_vmap_fallback_warning_enabled(False)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 ConvTranspose = nn.modules.conv._ConvTransposeNd
 
+WEIGHT_NORM = torch._weight_norm
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 

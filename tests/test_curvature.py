@@ -22,6 +22,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from landscape_service import JobError, analyze, open_directions, open_landscape, plot, run, sweep
+from landscape_service.console.units import size
 from landscape_service.evaluate.curvature import estimates, report
 from landscape_service.evaluate.curvature.eigen import Lanczos
 
@@ -160,6 +161,43 @@ def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right()
     np.testing.assert_allclose(below, expected, atol=0.03)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_rounding_in_a_perfect_fit_is_not_taken_for_a_wrong_derivative(seed):
+    model, ((inputs, _),) = seeded(nets.mlp, seed), nets.batches([64], seed=seed)
+    with torch.no_grad():
+        for parameter in model[2].parameters():
+            parameter *= 60
+        first, second = model(inputs).topk(2).values.T
+        inputs = inputs[(first - second - 17).abs().argsort()[:6]]
+    data = [(inputs, model(inputs).argmax(1))]
+    found = sweep(model, data, nn.CrossEntropyLoss(), curvature={"sharpness": 0.1}, **POINT)
+    assert found.data_sharpness >= 0
+
+
+def test_weight_norm_gets_its_true_second_derivative():
+    model, data = seeded(nets.mlp), nets.batches()
+    nn.utils.parametrizations.weight_norm(model[0])
+
+    def written_out(twin):
+        length, direction = twin[0].parametrizations.weight.parameters()
+        weight = length * direction / direction.norm(dim=1, keepdim=True)
+        return on_all(data)(lambda x: twin[2](twin[1](F.linear(x, weight, twin[0].bias))))
+
+    found = sweep(model, data, F.cross_entropy, curvature=ALL, **POINT)
+    assert_agrees(found, model, written_out)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_padding_row_is_held_still_unless_it_is_tied(is_tied):
+    model, data = seeded(Tied), [(torch.randint(3, (7, 5)), torch.randint(9, (7, 5)))]
+    if not is_tied:
+        model.head.weight = nn.Parameter(model.head.weight.detach().clone())
+    model.embed.padding_idx = 0
+    found = sweep(model, data, nn.CrossEntropyLoss(), curvature=ALL, **POINT)
+    model.embed.padding_idx = None if is_tied else 0
+    assert_agrees(found, model, on_all(data))
+
+
 def quadratic(model, _):
     return (model.at.square() * torch.tensor([1, 3])).sum() / 2
 
@@ -207,6 +245,23 @@ class Once(torch.autograd.Function):
         return 3 * context.saved_tensors[0] ** 2 * slope
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, slope: -slope)
+
+
+class Skewed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x.roll(1, 1)
+
+    @staticmethod
+    def backward(context, slope):
+        (x,) = context.saved_tensors
+        return slope * x.roll(1, 1).detach() + (slope * x).roll(-1, 1)
+
+
 class InNumpy(Once):
     @staticmethod
     def backward(context, slope):
@@ -221,6 +276,9 @@ class InNumpy(Once):
         (lambda z, y: InNumpy.apply(z).square().mean(), {}, "no second derivative"),
         (lambda z, y: torch.cdist(z, z + 1, p=3).mean(), {}, "second derivative"),
         (lambda z, y: z.detach().square().mean(), {}, "no derivative in"),
+        (lambda z, y: F.cross_entropy(z, y) + z.detach().square().mean(), {}, "does not show"),
+        (lambda z, y: Reversed.apply(z).square().mean(), {}, "does not show"),
+        (lambda z, y: Skewed.apply(z).mean(), {}, "not symmetric"),
         (lambda z, y: z.mean(), {"vary": ["2.weight"]}, "Hessian is zero"),
         (F.cross_entropy, {"vary": ["2.bias"], "curvature": {"eigenvalues": 4}}, "only 3 weights"),
         (F.cross_entropy, {"curvature": {"density": True}}, "is for one point"),
@@ -241,7 +299,9 @@ def test_bad_input_is_refused_before_the_sweep(loss, options, message, tmp_path)
 
 def test_a_report_is_printed_stored_plotted_and_mended(folder):
     job = folder.write(grid=None, curvature=ALL | {"density": True, "sharpness": 0.05})
-    assert "a guess" in cli("check", job).stdout
+    forecast, weights = cli("check", job).stdout, sum(p.numel() for p in nets.mlp().parameters())
+    for text in ("a guess", f"{weights} of {weights}", size(4 * weights * (64 + 4 * 4))):
+        assert text in forecast
     printed, result = cli("run", job, "--inline").stdout, xr.open_zarr(folder.store).load()
     assert_agrees(result, seeded(nets.mlp), on_all(nets.batches()), "test")
     for text in (printed, cli("status", folder.store).stdout, cli("analyze", folder.store).stdout):

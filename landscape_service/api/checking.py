@@ -159,7 +159,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footpri
         task.grid,
         task.subspace.space,
         sum(tensor.numel() for tensor in objective.model.parameters()),
-        _moving_weights(subspace),
+        sweep.curvature.weights if sweep.curvature else _moving_weights(subspace),
         {name: _reading(objective, name) for name in objective.splits},
         _combining(objective, objective.better | file.job.better),
         dict(zip(objective.columns, origin.tolist(), strict=True)),

@@ -80,7 +80,7 @@ def _run(
         raise
     status = status_of(location.address)
     if isinstance(status, MatrixStatus):
-        click.echo(f"Completed {status.complete:,} members. Stored in {location}")
+        click.echo(f"Completed {status.complete:,} member(s). Stored in {location}")
     else:
         click.echo(
             f"Measured {status.evaluated:,} of {status.points:,} points. Stored in {location}"
@@ -163,9 +163,15 @@ def _echo(lines: list[tuple[str, str]]) -> None:
 def _sizes(found: "Footprint") -> list[tuple[str, str]]:
     activations = "unknown" if found.activations is None else size(found.activations)
     parts = f"weights {size(found.weights)} and activations {activations}, on its GPU if it has one"
+    curved = "the gradient's graph on each worker" + (
+        f", and {size(found.eigenvectors)} of vectors there, or in the driver if they share a point"
+        if found.eigenvectors
+        else ""
+    )
     return [
         ("Driver", f"about {size(found.driver)} of memory"),
         ("Worker", f"about {size(found.worker)} each: {parts}"),
+        *([] if found.eigenvectors is None else [("Hessian", f"on top of that, {curved}")]),
         ("Node", f"about {size(found.node)} that its workers share, in memory or temporary files"),
         ("Store", f"up to {size(found.store)}"),
     ]

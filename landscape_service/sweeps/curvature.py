@@ -47,6 +47,14 @@ class Curvature:
         self.request = Request(split, list(origin), count, *asked, table.seed)
 
     @property
+    def weights(self) -> int:
+        return len(self._like)
+
+    @property
+    def vector_bytes(self) -> int:
+        return _vector_bytes(self.request, self._like)
+
+    @property
     def usual_passes(self) -> int:
         """For one point, roughly."""
         wanted = self.request
@@ -97,8 +105,12 @@ def warn_of_unconverged(points: int) -> None:
         )
 
 
+def _vector_bytes(request: Request, like: torch.Tensor) -> int:
+    return vectors_held(len(request.ranks)) * bool(request.ranks) * like.nbytes
+
+
 def _report(loss: Whole, request: Request, hint: torch.Tensor | None = None) -> Report:
-    needed = vectors_held(len(request.ranks)) * bool(request.ranks) * loss.like.nbytes
+    needed = _vector_bytes(request, loss.like)
     require_memory(needed, loss.like.device, "Finding eigenvalues", "Move fewer with model.vary.")
     with blame("Differentiating the loss twice"):
         return report(loss, request, hint)

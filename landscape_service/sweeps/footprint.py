@@ -17,6 +17,7 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective import tree
 from landscape_service.objective.memory import private_memory
 from landscape_service.objective.objective import Objective
+from landscape_service.sweeps.curvature import Curvature
 from landscape_service.sweeps.sweep import direction_bytes
 from landscape_service.workers.sizing import process_bytes, published_bytes
 from landscape_service.workers.worker import Worker
@@ -35,6 +36,8 @@ class Footprint:
     node: int
     """What its workers share: the origin, the directions and the data."""
     store: int
+    eigenvectors: int | None
+    """With [curvature], what its search holds on top of that."""
 
 
 def driver_bytes(objective: Objective) -> int:
@@ -61,6 +64,7 @@ def footprint(
         activations,
         published_bytes(objective) + directions + tree.byte_count(objective.splits),
         values + stacks * (not is_drawn),
+        Curvature(loaded).vector_bytes if loaded.job.curvature else None,
     )
 
 

@@ -1,24 +1,22 @@
-"""Checks that a loss has a Hessian, and finds the cheapest way to it that is right."""
+"""Finds the cheapest way to a loss's Hessian that is right."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.errors import blame
 from landscape_service.evaluate.curvature.derivatives import gaussian
 from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Piece, Sums
+from landscape_service.evaluate.curvature.soundness import require_derivatives, require_supported
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.survey import survey
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
-from landscape_service.objective.snapshot import equal
 
 _FEW = 3
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
@@ -27,13 +25,7 @@ _AGREEMENT = 1e-3
 
 def layout_of(replica: Replica, names: Sequence[str], split: str, workers: int = 1) -> Layout:
     objective = replica.objective
-    if objective.state == "carry" or objective.batchnorm_split or objective.half_weights:
-        raise JobError(
-            "The Hessian takes each batch by itself, in float32 at least and with fixed BatchNorm "
-            "statistics, so it would belong to another surface than the one measured. Set "
-            'numerics.batchnorm = "stored" or "interpolate", and remove state = "carry" and '
-            'precision = "native".'
-        )
+    require_supported(objective)
     count = len(objective.splits[split])
     plain = Layout(names, split, [Piece(range(n, n + 1)) for n in range(count)])
     if objective.loss_score.needs_whole_split:
@@ -48,7 +40,7 @@ def layout_of(replica: Replica, names: Sequence[str], split: str, workers: int =
     with blame(
         "Differentiating the loss twice", "Curvature needs a loss with a second derivative."
     ):
-        _require_derivatives(replica, trial)
+        require_derivatives(replica, trial)
     return layout or plain
 
 
@@ -106,70 +98,3 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
 def _agree(ours: Sums, theirs: Sums) -> bool:
     gap, size = float((ours.vector - theirs.vector).norm()), float(theirs.vector.norm())
     return abs(ours.loss - theirs.loss) <= 1e-5 * abs(theirs.loss) and gap <= _AGREEMENT * size
-
-
-def _require_derivatives(replica: Replica, trial: Layout) -> None:
-    """Autograd is silent about what it cannot see."""
-    local = LocalDerivatives(replica, trial)
-    with local.at():
-        graph = local.graph(0)
-        changed = [
-            name
-            for name, tensor in replica.tensors.items()
-            if isinstance(tensor, nn.Parameter)
-            and not equal(tensor, replica.original(name).to(tensor))
-        ]
-    if changed:
-        raise JobError(
-            f"The model changes {listed(changed)} by itself, by merging or clamping, so its "
-            "Hessian would not be that of the surface."
-        )
-    with local.at():
-        loss, weights = local.loss_of(trial.pieces[0])[0], [replica.tensors[n] for n in trial.names]
-        is_cut = loss.requires_grad and _has_dead_end(loss, weights)
-    if is_cut:
-        raise JobError(
-            "The loss has no second derivative: the model or the loss uses a function whose "
-            "`backward` autograd cannot follow."
-        )
-    local.sums(range(1), gaussian(local.like, torch.Generator().manual_seed(0)))
-    if unseen := [
-        name for name, slope in zip(trial.names, graph.slopes, strict=True) if slope is None
-    ]:
-        with local.at():
-            for name in unseen:
-                replica.tensors[name].data.mul_(1.5).add_(0.01)
-            moved = float(local.loss_of(trial.pieces[0])[0].detach())
-        if abs(moved - graph.loss) > 1e-6 * abs(graph.loss):
-            raise JobError(
-                f"The loss has no derivative in {listed(unseen)}, although it depends on some of "
-                "them. Remove the detach, no_grad or .item() that hides them, or leave them out "
-                "with model.vary."
-            )
-    replica.restore()
-
-
-def _nodes(tensors: Sequence[Tensor]) -> set[Any]:
-    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return seen
-
-
-def _has_dead_end(loss: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether some function's `backward` leaves autograd, or says that it does."""
-    left = []
-
-    def watch(given: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
-        before, after = (
-            [t.requires_grad for t in each if t is not None] for each in (received, given)
-        )
-        left.append(any(before) and bool(after) and not any(after))
-
-    for node in _nodes([loss]):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            node.register_hook(watch)
-    slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
-    return any(left) or any(node.name().endswith("::Error") for node in _nodes(slopes))

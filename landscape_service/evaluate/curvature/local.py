@@ -1,5 +1,6 @@
 """The derivatives of exactly the loss that a sweep measures, on some of one worker's data."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from landscape_service.core.tensors import as_vector, from_vector, vector_like
 from landscape_service.evaluate.curvature.convolution import CheaperSecondDerivatives
@@ -18,6 +21,7 @@ from landscape_service.objective.objective import Batch
 from landscape_service.objective.samples import joined, some_of
 from landscape_service.objective.seeding import seed_all
 from landscape_service.objective.snapshot import Watch
+from landscape_service.torch_internals import WEIGHT_NORM
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,24 @@ class Whole:
         return self._divided(self._sums(vector, None))[1]
 
 
+class _Mended(TorchFunctionMode):
+    """Replaces the calls whose derivatives, in torch, are not those of any one function."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self._tied = {key for key, count in uses.items() if count > 1}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is WEIGHT_NORM:  # Its second derivative takes the norm for a constant.
+            direction, length, *dim = args
+            return direction * (length / torch.norm_except_dim(direction, 2, *dim, **kwargs))
+        if func is functional.embedding and id(args[1]) in self._tied:
+            kwargs = kwargs | {"padding_idx": None}  # The other use moves that row all the same.
+        return func(*args, **kwargs)
+
+
 @contextmanager
 def _twice_differentiable(model: nn.Module) -> Iterator[None]:
     """The fused attention and recurrent kernels have no second derivative."""
@@ -190,7 +212,7 @@ def _twice_differentiable(model: nn.Module) -> Iterator[None]:
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     backends.cudnn.enabled = before and not is_recurrent
     try:
-        with sdpa_kernel(SDPBackend.MATH), tf32(False), torch.enable_grad():
+        with sdpa_kernel(SDPBackend.MATH), tf32(False), torch.enable_grad(), _Mended(model):
             yield
     finally:
         backends.cudnn.enabled = before

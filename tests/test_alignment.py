@@ -206,11 +206,23 @@ def test_a_shuffled_copy_aligns_back_to_a_flat_line(build, tmp_path):
     assert found["distance_before"] > 1
     assert found["share"] > 0.98
     np.testing.assert_allclose(result.data_loss, result.data_loss[0].item(), rtol=1e-6)
-    for name, orders in open_permutations(tmp_path / "a")[0].items():
-        tensor = twin.state_dict()[name]
-        for dim, order in orders.items():
+    orders = open_permutations(tmp_path / "a")[0]
+    for name, tensor in twin.state_dict().items():
+        for dim, order in orders.get(name, {}).items():
             tensor = tensor.index_select(dim, torch.tensor(order))
         torch.testing.assert_close(tensor, model.state_dict()[name])
+
+
+def test_permutations_cover_each_name_of_a_tied_tensor(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(9, 6), nn.Tanh(), nn.Linear(6, 9))
+        model[2].weight = model[0].weight
+        return model
+
+    data = [(torch.arange(9), torch.arange(9))]
+    line(seeded(build, 0), seeded(build, 1), data, output=tmp_path / "a")
+    orders = open_permutations(tmp_path / "a")[0]
+    np.testing.assert_array_equal(orders["2.weight"][1], orders["0.weight"][1])
 
 
 BETWEEN = {

@@ -140,6 +140,22 @@ def test_adapters_count_as_their_merged_weights(tmp_path):
         sweep(adapted, [batch], space=space, x=3, y=3)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["embed_tokens"]}, {"target_modules": ["lm_head"]}],
+)
+def test_an_adapter_on_one_of_two_tied_tensors_needs_them_untied(options, tmp_path):
+    adapted = adapt(llama(), tmp_path, 0, **options).eval()
+    batch = dict.fromkeys(["input_ids", "labels"], torch.randint(40, (3, 8)))
+    job = {"space": {"kind": "merge", "paths": [tmp_path]}, "x": (0, 1, 2), "y": None}
+    with pytest.raises(JobError, match="untied"):
+        sweep(llama(), [batch], **job)
+    (untied := llama(tie_word_embeddings=False)).load_state_dict(llama().state_dict())
+    found = sweep(untied, [batch], **job).data_loss[1]
+    assert found == pytest.approx(adapted(**batch).loss.item(), rel=1e-5)
+
+
 def test_a_wrong_fine_tune_is_refused_by_name(folder, models):
     torch.save(models["base"].state_dict(), folder.path / "B.pt")
     assert "B.pt equals the base" in folder.refusal(MERGE)

@@ -30,6 +30,7 @@ from landscape_service.spaces.library_names import is_adapted, merged_adapter
 from landscape_service.spaces.merge import merge_space
 from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.span import Span, differing_integers, span_of
+from landscape_service.spaces.state_dicts import match_state
 from landscape_service.store import permutations
 from landscape_service.store.writable import Attachment
 from landscape_service.workers.client import Client
@@ -93,7 +94,8 @@ def merge_recipe(
         )
 
     def read(path: Path) -> Mapping[str, Tensor]:
-        return merged_adapter(path, loaded.model) or read_plain(path)
+        merged = merged_adapter(path, loaded.model)
+        return match_state(merged, loaded.model, str(path)) if merged else read_plain(path)
 
     def build(client: Client) -> Subspace:
         with _span(loaded, client, paths, read) as span:

@@ -55,9 +55,14 @@ def merged_adapter(path: Path, model: nn.Module) -> dict[str, Any] | None:
         import peft
 
         twin = copy.deepcopy(model).cpu()
-        for tensor in twin.parameters():  # Or the change would be rounded to half precision.
-            tensor.data = widened(tensor.data)
+        # Each use gets its own copy, so that a change to one of two tied tensors shows.
+        for module in twin.modules():
+            for name, tensor in list(module.named_parameters(recurse=False)):
+                own = widened(tensor.data).clone()  # Or the change would be rounded to 16 bits.
+                setattr(module, name, nn.Parameter(own, tensor.requires_grad))
         adapted = peft.PeftModel.from_pretrained(twin, folder, torch_device="cpu")
+        if adapted.active_peft_config.is_prompt_learning:
+            raise JobError(f"{path} adds a prompt, which cannot be merged into the weights.")
         if not _has_keys(adapted, saved):
             raise JobError(f"{path} does not fit the model: it adapts other layers.")
         return dict(adapted.merge_and_unload().state_dict())

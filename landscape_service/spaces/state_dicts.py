@@ -88,7 +88,7 @@ def match_state(
             if any(not _equal(state[present[0]], state[name]) for name in present[1:]):
                 raise JobError(
                     f"{source} has different values for {listed(present)}, which the model ties "
-                    "together. Build the model as it was trained."
+                    "together. Build the model with them untied."
                 )
             state |= dict.fromkeys(names, state[present[0]])
     return state

@@ -80,6 +80,9 @@ def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -
         p.numel() for p in parameters.values()
     )
     before, after = (_distance(target, each) for each in (weights, permuted(weights, orders)))
+    by_tensor = {id(replica.tensors[name]): order for name, order in orders.items()}
+    named = replica.model.state_dict(keep_vars=True).items()  # With each name of a tied tensor.
+    orders |= {name: by_tensor[id(tensor)] for name, tensor in named if id(tensor) in by_tensor}
     return Alignment(orders, share, before, after, len(symmetry.groups) - len(groups))
 
 

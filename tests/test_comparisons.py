@@ -221,3 +221,21 @@ def test_the_page_has_sliders_and_overlays_lines(planes, lines, tmp_path):
         assert page.locator(".js-fill").count() == 2
         browser.close()
     assert not errors
+
+
+def test_a_slice_keeps_its_axis_and_has_a_centre_only_if_it_passes_through_it(planes, tmp_path):
+    plane = planes.sel(model="SGD", seed=0)
+    column = analyze(plane.sel(x=0))
+    assert column["centre"]["value"] == plane.a_loss.sel(x=0, y=0)
+    assert "y" in column["best"]
+    assert analyze(plane.isel(y=0))["centre"] is None
+    export(plane.isel(x=0), tmp_path / "a.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "a.csv").y, plane.y)
+    with pytest.raises(JobError, match="no point"):
+        plot(plane.sel(x=slice(5, 6)))
+
+
+def test_results_can_be_joined_along_a_new_dimension(lines):
+    joined = xr.concat([lines.a_loss.sel(model=name) for name in ("SGD", "SAM")], "optimiser")
+    rows = analyze(joined)["rows"]
+    assert rows[1]["figures"]["centre"]["mean"] == pytest.approx(joined[1].sel(x=0).mean().item())

@@ -4,6 +4,7 @@ import copy
 import csv
 import gc
 import json
+import shutil
 import signal
 import time
 
@@ -15,7 +16,17 @@ import xarray as xr
 from support import CLASSIFIER, axis, cli, finish, plain_metrics, seeded, spawn, surface_job
 from torch import nn
 
-from landscape_service import JobError, ensemble, open_landscape, run, sweep, train
+from landscape_service import (
+    JobError,
+    analyze,
+    ensemble,
+    open_landscape,
+    plot,
+    run,
+    save,
+    sweep,
+    train,
+)
 from landscape_service.api.status import status_of
 from landscape_service.store.matrix import find_matrix
 
@@ -108,6 +119,55 @@ def test_values_are_added_and_removed_without_repeating_or_deleting_anything(fol
     np.testing.assert_allclose(result.test_loss, result.scale * nets.tilted(result.x, result.y))
     assert run(scripted(folder, [2]), inline=True).scale.values.tolist() == [2]
     assert open_landscape(folder.store / "scale=3").evaluated.all()
+
+
+def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints):
+    def attempt(number, seeds, *flags):
+        shutil.copy(folder.path / f"net_{number}.pt", folder.path / "final.pt")
+        model = {"call": "nets:mlp", "checkpoint": "final.pt"}
+        job = folder.write(model=model, matrix={"space.seed": seeds})
+        code = cli("run", job, "--inline", *flags).exit_code
+        shown = open_landscape(folder.store).evaluated.all(["x", "y"])
+        return code, shown.seed[shown].values.tolist()
+
+    assert attempt(1, [0, 1]) == (0, [0, 1])
+    assert attempt(2, [0, 1]) == (2, [0, 1])
+    assert attempt(2, [2, 0, 1]) == (2, [2])
+    assert cli("status", folder.store).stdout.count("outdated") == 2
+    assert attempt(1, [0, 1, 2]) == (2, [0, 1])
+    assert attempt(2, [0, 1, 2], "--overwrite") == (0, [0, 1, 2])
+    (folder.path / "net_2.pt").write_bytes(b"damaged")
+    job = folder.write(matrix={"model.checkpoint": ["net_1.pt", "net_10.pt"]}, output="two")
+    run(job, inline=True)
+    shutil.copy(folder.path / "net_2.pt", folder.path / "net_10.pt")
+    assert cli("run", job, "--inline", "--overwrite", "--set", "space.seed=5").exit_code == 2
+    assert open_landscape(folder.path / "two").evaluated.all(["x", "y"]).values.tolist() == [1, 0]
+
+
+def test_save_keeps_the_inputs_of_every_member(folder, checkpoints):
+    folder.run(matrix={"model.checkpoint": "net_*.pt"})
+    before = (other := folder.path / "net_2.pt").read_bytes()
+    for store, select in (
+        (folder.store, {"checkpoint": "net_1.pt"}),
+        (folder.store / "checkpoint=net_1.pt", None),
+    ):
+        with pytest.raises(JobError, match="is an input"):
+            save(store, other, (0.5, 0.5), select=select)
+    assert other.read_bytes() == before
+
+
+def test_seeds_that_have_not_begun_hide_no_others(folder):
+    matrix = {"space.seed": [0, 1, 2], "data.test.args.seed": [0, 1]}
+    whole = folder.run(matrix=matrix, grid={"x": axis(-1, 1, 5)})
+    for seed in (1, 2):
+        shutil.rmtree(folder.store / f"args_seed=1,seed={seed}")
+    rows = analyze(part := open_landscape(folder.store))["rows"]
+    assert [row["seeds"] for row in rows] == [3, 1]
+    expected = whole.test_loss.sel(args_seed=1, seed=0)
+    assert rows[1]["figures"]["best"]["mean"] == expected.min()
+    np.testing.assert_array_equal(
+        plot(part, metric="test_loss").axes[0].lines[1].get_ydata(), expected
+    )
 
 
 @pytest.mark.parametrize("place", ["locally", "on S3"])

@@ -14,7 +14,7 @@ def comparison_row(name: str, findings: Sequence[Mapping[str, Any]]) -> dict[str
     figures = {}
     for key in each[0]:
         values = np.array([found.get(key) for found in each], dtype=float)
-        spread = float(values.std(ddof=1)) if len(values) > 1 else None
+        spread = float((values - values[0]).std(ddof=1)) if len(values) > 1 else None
         figures[key] = {"mean": float(values.mean()), "spread": spread}
     return {
         "name": name,

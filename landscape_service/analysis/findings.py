@@ -10,7 +10,7 @@ import xarray as xr
 from landscape_service.analysis.comparison import comparison_row
 from landscape_service.analysis.convexity import chord_test
 from landscape_service.analysis.curvature import convexity_in_full
-from landscape_service.analysis.members import SEED, Results, grouped, members_of
+from landscape_service.analysis.members import SEED, Results, grouped, members_of, own_names
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import basin, path_statistics
 from landscape_service.analysis.surface import Source, metrics_of, source_of, space_of, surface_of
@@ -45,7 +45,7 @@ def analyze(
     }
     every = [found for group in groups.values() for found in group]
     rows = [comparison_row(name, group) for name, group in groups.items()]
-    return {"metric": every[0]["metric"], "rows": _with_nulls(rows), "members": every}
+    return {"metric": every[0]["metric"], "rows": _as_json(rows, {}), "members": every}
 
 
 def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
     if not source.nodes:
         values = {name: float(source.dataset[name]) for name in metrics_of(source.dataset)}
         facts = {"metric": source.metric, "basis": source.basis, "remark": source.remark}
-        return dict(_with_nulls(facts | {"values": values}))
+        return dict(_as_json(facts | {"values": values}, {}))
     most = _MOST_POINTS[len(source.nodes)]
     surface = surface_of(source, most)
     chords = chord_test(_as_plane(surface.values), surface.axes, source.error)
@@ -87,7 +87,7 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
             for name in metrics_of(source.dataset)
         }
         findings |= {"barrier": paths[source.metric]["barrier"], "path": paths}
-    return dict(_with_nulls(findings))
+    return dict(_as_json(findings, own_names(dataset)))
 
 
 def _sign(source: Source) -> int:
@@ -171,10 +171,10 @@ def _path(source: Source, most: int) -> dict[str, Any]:
     )
 
 
-def _with_nulls(value: Any) -> Any:
-    """JSON has no NaN."""
+def _as_json(value: Any, names: Mapping[str, str]) -> Any:
+    """JSON has no NaN. Keys in `names` are renamed."""
     if isinstance(value, dict):
-        return {key: _with_nulls(inner) for key, inner in value.items()}
+        return {names.get(key, key): _as_json(inner, names) for key, inner in value.items()}
     if isinstance(value, list):
-        return list(map(_with_nulls, value))
+        return [_as_json(inner, names) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

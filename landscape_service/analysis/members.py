@@ -19,6 +19,7 @@ from landscape_service.core.space import Space
 
 SEED = "seed"
 """The dimension that figures and tables summarise."""
+_RUNS_ALONG_Y = "runs_along_y"
 _OWN_DIMENSIONS = ("x", "y", "eigenvalue")
 
 Result = xr.Dataset | xr.DataArray
@@ -72,6 +73,8 @@ def _split(
     if mean:
         counts = [f"{len(_labels(dataset, name))} values of {name}" for name in mean]
         remark, attributes = f"The mean over {' and '.join(counts)}", dataset.attrs
+        if "evaluated" in dataset.coords and not dataset["evaluated"].all():
+            remark += ", wherever they all have a value"
         dataset = dataset.mean(mean, skipna=False).assign_attrs(attributes)
     dimensions = [str(name) for name in dataset.dims if name not in _OWN_DIMENSIONS]
     dimensions.sort(key=[*dataset.coords, *dimensions].index)
@@ -101,6 +104,8 @@ def _position(dataset: xr.Dataset, name: str, wanted: Any) -> int:
     for texts in (labels, list(map(str, labels)), list(map(json.dumps, labels)), shortened(labels)):
         if wanted in texts:
             return texts.index(wanted)
+    if numbers := [n for n, label in enumerate(labels) if f"{wanted}.0" == str(label)]:
+        return numbers[0]
     raise JobError(f"{name} has no value {wanted!r}. It has: {listed(map(str, labels), 12)}.")
 
 
@@ -109,6 +114,8 @@ def _landscape(part: xr.Dataset, derived: dict[str, str], keeps_direction: bool)
     attributes, space = dict(part.attrs), _space(part, axes)
     if not set(axes) <= set(part.coords):
         raise JobError("A landscape needs coordinates for x, and for y if it has that dimension.")
+    if not all(part.sizes[name] for name in axes):
+        raise JobError("This selection holds no point.")
     numeric = [str(n) for n, array in part.data_vars.items() if array.dtype.kind in "biuf"]
     part = part[[name for name in numeric if set(axes) <= set(part[name].dims)]]
     if not part.data_vars:
@@ -141,12 +148,18 @@ def _landscape(part: xr.Dataset, derived: dict[str, str], keeps_direction: bool)
         "space": asdict(space),
         "better": {k: way for k, way in better.items() if keeps_direction or k not in derived},
         DERIVED: derived,
+        _RUNS_ALONG_Y: axes == ["y"],
     }
     part = part.drop_vars("x", errors="ignore").rename(y="x") if axes == ["y"] else part
     part = part.sortby(
         [n for n in ("x", "y") if n in part.dims and not part.indexes[n].is_monotonic_increasing]
     )
     return part.assign_attrs({key: json.dumps(value) for key, value in described.items()})
+
+
+def own_names(dataset: xr.Dataset) -> dict[str, str]:
+    """Every line is handled as one along x. This renames a column of a plane back."""
+    return {"x": "y"} if json.loads(dataset.attrs[_RUNS_ALONG_Y]) else {}
 
 
 def _space(part: xr.Dataset, axes: list[str]) -> Space:
@@ -160,9 +173,13 @@ def _space(part: xr.Dataset, axes: list[str]) -> Space:
             space,
             labels=[a if a != n else b for a, n, b in zip(labels, axes, space.labels, strict=True)],
         )
-    return Space(
-        "slice", labels, [dict(zip("xy", space.centre, strict=False)).get(n, 0.0) for n in axes]
+    centre = dict(zip("xy", space.centre, strict=False))
+    is_through = all(
+        name in part.coords and np.isclose(part[name], at, 0, 1e-9)
+        for name, at in centre.items()
+        if name not in axes
     )
+    return Space("slice", labels, [centre.get(n, 0.0) if is_through else np.nan for n in axes])
 
 
 def shortened(labels: Sequence[Any]) -> list[str]:
@@ -190,4 +207,10 @@ def grouped(members: Sequence[Member], over: str | None = None) -> dict[str, lis
     for member in members:
         name = ", ".join(names[d][label] for d, label in member.labels.items() if d != over)
         groups.setdefault(name, []).append(member)
-    return groups
+    # A seed that has not begun would hide those that have.
+    return {name: list(filter(_has_begun, group)) or group for name, group in groups.items()}
+
+
+def _has_begun(member: Member) -> bool:
+    dataset = member.dataset
+    return "member" not in dataset.coords or any(a.notnull().any() for a in dataset.values())

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,15 @@ from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.core.errors import JobError
 from landscape_service.job.drawing import packed
+from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile
 from landscape_service.job.identity import another_job
 from landscape_service.job.loading import LoadedJob, UserObjects
+from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.report.files import replacing, require_ending
 from landscape_service.store.location import Location
-from landscape_service.store.matrix import member_name
+from landscape_service.store.matrix import find_matrix, member_name
 from landscape_service.store.reading import open_landscape
 from landscape_service.store.store import Store
 from landscape_service.sweeps.run import stored_subspace
@@ -55,6 +58,8 @@ def save(
     """
     require_ending(path, ENDINGS)
     target = Path(path).expanduser().resolve()
+    if isinstance(result, xr.DataArray):
+        raise JobError("Give the whole Dataset, and name this variable as `metric`.")
     whole = result if isinstance(result, xr.Dataset) else open_landscape(result)
     member, *others = members_of(whole, select)
     if others:
@@ -62,12 +67,14 @@ def save(
     dataset = member.dataset
     points, score = _best(dataset, metric) if at == "best" else ([_point(dataset, at)], None)
     with tempfile.TemporaryDirectory() as folder:
-        file, objects, is_kept = _job_of(whole, dataset, Path(folder), job_dir)
+        file, objects, is_kept, matrix = _job_of(whole, dataset, Path(folder), job_dir)
+        for each in [member for _, member in matrix.members()] if matrix else [file]:
+            Inputs(each, each.folder).require_kept(partial(_is_replaced, target))
         store = Store.open(file.output()) if is_kept else None
         with loaded_with_workers(file, address, not address, objects) as (loaded, launcher):
             sweep, saver = Sweep.of(loaded, store, is_kept), Saver(loaded.model)
             sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
-            _require_no_input(loaded, saver, target, points[0] == space_of(dataset).centre)
+            _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
             with sweep.client(launcher) as client, replacing(target) as draft:
                 subspace = (
                     stored_subspace(sweep, client, store) if store else sweep.recipe.build(client)
@@ -127,7 +134,7 @@ def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], A
 
 def _job_of(
     whole: xr.Dataset, dataset: xr.Dataset, scratch: Path, job_dir: Place | None
-) -> tuple[JobFile[SweepJob], UserObjects | None, bool]:
+) -> tuple[JobFile[SweepJob], UserObjects | None, bool, Matrix | None]:
     if space_of(dataset).kind in ("slice", "unknown") or "fingerprints" not in dataset.attrs:
         raise JobError("Give the whole result of one sweep, and not a part or a combination.")
     name = dataset["member"].item() if "member" in dataset.coords else ""
@@ -135,7 +142,7 @@ def _job_of(
         made = job(live.Scratch(scratch))
         members = made.matrix.members() if made.matrix else [({}, made.file)]
         labels, file = next(each for each in members if member_name(each[0]) == name)
-        return file, made.objects(labels), made.is_kept
+        return file, made.objects(labels), made.is_kept, made.matrix
     if "source" not in whole.encoding:
         raise JobError("This Dataset has no store. Give the one that `sweep` or `run` returned.")
     location = Location(f"{whole.encoding['source']}/{name}")
@@ -144,16 +151,20 @@ def _job_of(
             f"{location} was made from live objects. Call sweep() again with it as `output`, and "
             "pass its result to save()."
         )
-    return recorded_job(location.address, job_dir, {}), None, True
+    parent, _, own = location.address.rpartition("/")
+    is_member = "=" in own and find_matrix(parent)
+    matrix = matrix_of(recorded_job(parent, job_dir, {})) if is_member else None
+    return recorded_job(location.address, job_dir, {}), None, True, matrix
 
 
-def _require_no_input(
+def _is_replaced(target: Path, path: Path) -> bool:
+    is_weights = target.exists() and bool(_WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
+    return path == target or (is_weights and path == target.parent)
+
+
+def _require_other_weights(
     loaded: LoadedJob[SweepJob], saver: Saver, target: Path, is_origin: bool
 ) -> None:
-    is_weights = target.exists() and bool(_WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
-    loaded.inputs.require_kept(
-        lambda path: path == target or (is_weights and path == target.parent)
-    )
     if target.exists() and not is_origin:  # The model's call may have loaded it by itself.
         held: Mapping[str, Any] = {}
         with suppress(JobError):

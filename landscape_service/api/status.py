@@ -5,14 +5,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from landscape_service.store.location import Location
-from landscape_service.store.matrix import Labels, find_matrix, member_location
-from landscape_service.store.store import Status, Store
+from landscape_service.store.matrix import Labels, find_matrix, member_name
+from landscape_service.store.store import Status, Store, stores_of
 
 
 @dataclass(frozen=True)
 class MatrixStatus:
     members: list[tuple[Labels, Status | None]]
-    """One that has not begun has no status."""
+    """One that has not begun, or is outdated, has no status."""
+    outdated: frozenset[str]
+
+    def _absence(self, labels: Labels) -> dict[str, str]:
+        return {"state": "outdated" if member_name(labels) in self.outdated else "not begun"}
 
     @property
     def complete(self) -> int:
@@ -27,7 +31,7 @@ class MatrixStatus:
             "evaluated": sum(status.evaluated for status in begun),
             "passes": sum(status.passes for status in begun),
             "members": [
-                {"labels": labels, **(asdict(status) if status else {"state": "waiting"})}
+                {"labels": labels, **(asdict(status) if status else self._absence(labels))}
                 for labels, status in self.members
             ],
         }
@@ -36,5 +40,6 @@ class MatrixStatus:
 def status_of(path: str | os.PathLike[str]) -> Status | MatrixStatus:
     if not (matrix := find_matrix(path)):
         return Store.open(path).status()
-    stores = ((k, Store.find(member_location(Location(path), k))) for k in matrix.members())
-    return MatrixStatus([(labels, store.status() if store else None) for labels, store in stores])
+    stores = stores_of(matrix, Location(path))
+    members = [(labels, store.status() if store else None) for labels, store in stores]
+    return MatrixStatus(members, frozenset(matrix.outdated))

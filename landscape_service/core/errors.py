@@ -23,6 +23,10 @@ class JobError(LandscapeError, ValueError):
     exit_status = 2
 
 
+class AnotherJob(JobError):
+    """An output was made by a different job."""
+
+
 class RunError(LandscapeError, RuntimeError):
     """A valid job could not be finished."""
 

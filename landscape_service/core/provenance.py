@@ -66,7 +66,7 @@ def is_as_stored(array: xr.DataArray) -> bool:
     if not isinstance(original := array.encoding.get(_KEY), _Original):
         return "compressors" in array.encoding  # Opened by xarray itself.
     known = original.values
-    if not set(known.dims) <= set(array.coords):
+    if not all(d in array.coords and array[d].dims in ((), (d,)) for d in known.dims):
         return False
     now = array.reset_coords(
         [c for c in array.coords if c not in {*known.dims, *array.dims}], drop=True

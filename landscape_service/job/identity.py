@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from landscape_service.core.errors import JobError
+from landscape_service.core.errors import AnotherJob
 from landscape_service.core.tensors import batchnorm_layers, named_tensors
 from landscape_service.job.data import Data
 from landscape_service.job.schema import SweepJob, Table
@@ -51,8 +51,8 @@ def settings_of(table: Table, *excluded: str) -> dict[str, Any]:
     return {k: v for k, v in table.model_dump(exclude=set(excluded)).items() if k != "align" or v}
 
 
-def another_job(output: object, difference: str) -> JobError:
-    return JobError(
+def another_job(output: object, difference: str) -> AnotherJob:
+    return AnotherJob(
         f"{output} belongs to a different job; {difference}. Choose another output, undo the "
         "change, or start afresh with --overwrite."
     )

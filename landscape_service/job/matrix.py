@@ -111,6 +111,8 @@ def _names(keys: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
         return "_".join(key.split(".")[-count:])
 
     def name(key: str) -> str:
+        if key == "space.seed":  # Figures make their bands over it, by this name.
+            return "seed"
         for count in range(1, key.count(".") + 1):
             others = [ending(other, count) for other in keys if other != key]
             if ending(key, count) not in (*others, *taken, *_RESERVED):

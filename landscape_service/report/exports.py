@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from landscape_service.analysis.members import Member, Results, members_of
+from landscape_service.analysis.members import Member, Results, members_of, own_names
 from landscape_service.analysis.surface import DERIVED, metrics_of, source_of, surface_of
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Floats
@@ -48,10 +48,14 @@ def export(
         )
         for m in members
     ]
+    shape = members[0].dataset["evaluated"].shape
+    if ending in _MESHES and (len(shape) < 2 or min(shape) < 2):
+        raise JobError(f"A {ending} file needs a plane. Export this result as .csv or .npz.")
     if ending in _MESHES and len(members) > 1:
         raise JobError(
             f"A {ending} file holds one plane. Use `select` on: {', '.join(members[0].labels)}."
         )
+    members = [replace(m, dataset=m.dataset.rename(own_names(m.dataset))) for m in members]
     first = members[0].dataset
     try:
         with replacing(path) as draft:
@@ -126,8 +130,6 @@ def _write_npz(members: Sequence[Member], path: Path) -> None:
 
 def _relief(dataset: xr.Dataset, metric: str, side: int) -> tuple[Any, Floats, str]:
     """The surface, its heights from 0 to 1 with gaps at the top, and how they were scaled."""
-    if "y" not in dataset.dims or min(dataset["evaluated"].shape) < 2:
-        raise JobError("A .vts or .stl file needs a plane. Export a line as .csv or .npz.")
     surface = surface_of(source_of(dataset, metric), side)
     shown = choose_range([surface.finite])
     scaled = np.log if shown.log else np.asarray

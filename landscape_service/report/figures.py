@@ -31,6 +31,7 @@ _ON_A_SURFACE = {"fontsize": 8, "labelpad": 12}
 _MOST_SIDE = 1100
 _MOST_PANELS = 100
 _LETTERS_PER_INCH = 11
+_LEGEND_ROW_INCHES = 0.17
 
 
 class Picture(Figure):
@@ -63,7 +64,9 @@ def figure_of(
     label = labels.pop() if len(labels) == 1 else "position along each path"
     panel.set_xlabel(look.xlabel or textwrap.fill(label, 70), parse_math=False)
     _caption(panel, look.title, remark, 6.4)
-    _legend(panel if ax else figure, entries)
+    rows = _legend(panel if ax else figure, entries)
+    if not (ax or look.size):
+        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * max(rows - 2, 0))
     return figure
 
 
@@ -146,9 +149,7 @@ def _columns(members: Sequence[Member]) -> int:
 
 def _shape(surface: Surface) -> float:
     """A panel's height over its width."""
-    width, height = map(np.ptp, surface.axes)
-    is_equal = space_of(surface.source.dataset).isometric and width and height
-    return float(np.clip(height / width, 0.5, 1.3)) if is_equal else 0.9
+    return float(np.clip(planes.true_shape(surface) or 0.9, 0.5, 1.3))
 
 
 def _colour_bar(
@@ -195,10 +196,10 @@ def _panels(
     ]
 
 
-def _legend(holder: Figure | Axes, entries: Mapping[str, Any]) -> None:
-    """Below the data."""
+def _legend(holder: Figure | Axes, entries: Mapping[str, Any]) -> int:
+    """Below the data. Returns its number of rows."""
     if not entries:
-        return
+        return 0
     options: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
     letters = 60.0
     if isinstance(holder, Figure):
@@ -215,6 +216,7 @@ def _legend(holder: Figure | Axes, entries: Mapping[str, Any]) -> None:
     # Set afterwards, since matplotlib drops a label that starts with an underscore.
     for text, label in zip(legend.get_texts(), entries, strict=True):
         text.set(text=label, parse_math=False)
+    return -(-len(entries) // columns)
 
 
 def _caption(panel: Any, title: str | None, remark: str, inches: float) -> None:

@@ -93,8 +93,10 @@ def curves_of(
 
 
 def remark_on(curves: Sequence[Curve]) -> str:
-    counts = sorted({len(curve.seeds) for curve in curves} - {1})
-    remarks = [f"The mean of {' or '.join(map(str, counts))} seeds, and their range"] * bool(counts)
+    counts = sorted({len(curve.seeds) for curve in curves})
+    remarks = [f"The mean of {' or '.join(map(str, counts))} seeds, and their range"] * (
+        counts != [1]
+    )
     own = {
         c.label: next((s.remark for s in c.seeds if s.remark), "") for c in curves if not c.on_right
     }

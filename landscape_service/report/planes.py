@@ -16,6 +16,7 @@ from landscape_service.report.marks import marks_of
 from landscape_service.report.style import Range
 
 _LEAST_CONTOUR_SIDE = 200
+_LONGEST_SHAPE = 8
 _CLEARANCE = 0.1  # Of the picture, around a label.
 _NOT_FINITE, _UNMEASURED = "#d6336c", "#d9d9d9"
 _OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="#222222")]
@@ -226,10 +227,16 @@ def _draw_measured_points(axes: Any, surface: Surface) -> list[Any]:
     return list(axes.plot(x, y, "o", label="measured", scalex=False, scaley=False, **options))
 
 
-def keep_distances(axes: Any, surface: Surface) -> None:
+def true_shape(surface: Surface) -> float | None:
+    """Its height over its width, if its axes are distances and it is no mere strip."""
     width, height = (float(np.ptp(axis)) for axis in surface.axes)
-    if space_of(surface.source.dataset).isometric and width and height:
+    is_readable = 0 < max(width, height) <= _LONGEST_SHAPE * min(width, height)
+    return height / width if space_of(surface.source.dataset).isometric and is_readable else None
+
+
+def keep_distances(axes: Any, surface: Surface) -> None:
+    if shape := true_shape(surface):
         if axes.name == "3d":
-            axes.set_box_aspect((width, height, 0.7 * max(width, height)), zoom=0.82)
+            axes.set_box_aspect((1, shape, 0.7 * max(1, shape)), zoom=0.82)
         else:
             axes.set_aspect("equal")

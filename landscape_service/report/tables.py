@@ -127,8 +127,9 @@ def _comparison(findings: Mapping[str, Any]) -> str:
         ]
         for row in findings["rows"]
     ]
+    has_seeds = any(row["seeds"] > 1 for row in findings["rows"])
     subject = "Each metric" if "values" in findings["members"][0] else findings["metric"]
-    heading = f"{subject}: the mean ± the standard deviation over seeds"
+    heading = subject + ": the mean ± the standard deviation over seeds" * has_seeds
     return f"{heading}\n{table(['', 'seeds', *keys, 'values'], rows)}"
 
 

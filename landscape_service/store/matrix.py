@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -32,10 +32,18 @@ class MatrixRecord:
     dimensions: dict[str, list[Label]]
     job: dict[str, Any] | None
     job_folder: str | None
+    outdated: Sequence[str] = ()
+    """The members whose stores may be another job's. Readers leave them out."""
 
     def members(self) -> Iterator[Labels]:
         for labels in itertools.product(*self.dimensions.values()):
             yield dict(zip(self.dimensions, labels, strict=True))
+
+    def current(self) -> Iterator[str]:
+        """The names of the members that are not outdated."""
+        return itertools.filterfalse(
+            set(self.outdated).__contains__, map(member_name, self.members())
+        )
 
     def write(self, location: Location, with_members: bool = False) -> None:
         """`with_members` adds a copy of their metadata, with which xarray need not search."""
@@ -47,7 +55,7 @@ class MatrixRecord:
         location.write(ROOT, json.dumps(group).encode())
 
     def _documents(self, location: Location) -> Iterator[tuple[str, Any]]:
-        for name in map(member_name, self.members()):
+        for name in self.current():
             with suppress(ValueError, KeyError):  # It has not begun, or is damaged.
                 root = json.loads(location.read(f"{name}/{ROOT}") or b"")
                 inner = root["consolidated_metadata"]["metadata"]

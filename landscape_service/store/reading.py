@@ -20,11 +20,10 @@ from landscape_service.store.matrix import (
     MatrixRecord,
     described,
     find_matrix,
-    member_location,
     member_name,
 )
 from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
-from landscape_service.store.store import Store
+from landscape_service.store.store import Store, stores_of
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
 _MOST_EIGENVALUES = 8192
@@ -44,7 +43,7 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
 
 
 def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
-    """A member that has not begun, or that lacks a metric, is NaN there."""
+    """A member that has not begun, is outdated, or lacks a metric, is NaN there."""
     shape, names = (
         tuple(map(len, matrix.dimensions.values())),
         list(map(member_name, matrix.members())),
@@ -52,8 +51,8 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
     arrays: dict[Any, tuple[Any, Any]] = {}
     spectra: dict[Any, xr.Dataset] = {}
     first, own, metrics = None, {}, dict[str, None]()
-    for place, labels in zip(np.ndindex(shape), matrix.members(), strict=True):
-        if not (store := Store.find(member_location(location, labels))):
+    for place, (labels, store) in zip(np.ndindex(shape), stores_of(matrix, location), strict=True):
+        if not store:
             continue
         member = _dataset(store)
         first = member if first is None else first

@@ -1,7 +1,7 @@
 """A store as any reader sees it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +14,13 @@ from landscape_service.core.scratch import scratch_array
 from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.location import Location
-from landscape_service.store.matrix import find_matrix, member_location
+from landscape_service.store.matrix import (
+    Labels,
+    MatrixRecord,
+    find_matrix,
+    member_location,
+    member_name,
+)
 from landscape_service.store.metadata import MASK, SPECTRUM, SUBGROUP, Header, Metadata, State
 from landscape_service.store.tallies import passes_on_subsets
 
@@ -173,3 +179,11 @@ class Store:
             self.header.space.facts,
             self._only_point(),
         )
+
+
+def stores_of(matrix: MatrixRecord, location: Location) -> Iterator[tuple[Labels, Store | None]]:
+    """A member that has not begun, or is outdated, has none."""
+    current = set(matrix.current())
+    for labels in matrix.members():
+        is_current = member_name(labels) in current
+        yield labels, Store.find(member_location(location, labels)) if is_current else None

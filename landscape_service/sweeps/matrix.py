@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
 from landscape_service.console.progress import outer_progress
-from landscape_service.core.errors import JobError, LandscapeError, RunError
+from landscape_service.core.errors import AnotherJob, JobError, LandscapeError, RunError
 from landscape_service.job.data import Drawn
 from landscape_service.job.fetching import inputs_of
 from landscape_service.job.file import JobFile
@@ -19,10 +20,11 @@ from landscape_service.job.matrix import Matrix
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import free_memory
 from landscape_service.store.location import Location
-from landscape_service.store.matrix import Labels, described, find_matrix
+from landscape_service.store.matrix import Labels, described, member_name
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
+from landscape_service.sweeps.roster import Roster
 from landscape_service.sweeps.run import run_sweep
 from landscape_service.sweeps.sweep import Sweep
 from landscape_service.workers.launch import Launcher
@@ -44,24 +46,26 @@ class MatrixRun:
     ) -> None:
         self._matrix, self._launcher, self._overwrite = matrix, launcher, overwrite
         self._live, self._is_kept = live, is_kept
-        self._root, self._record = Location(matrix.file.output()), matrix.record(bool(live))
+        self._root = Location(matrix.file.output())
+        self._roster = Roster(matrix.record(bool(live)), self._root, overwrite)
         self._draws: dict[str, Drawn] = {}
         self._plans: dict[str, Any] = {}
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
-        self._complete, self._fitting = 0, 1
+        self._fitting = 1
         self._tensors: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._shares_a_model = False
 
     def run(self) -> None:
         crew = self._launcher.crew
-        if not find_matrix(self._root.address):
-            self._record.write(self._root)
+        # Those that have begun come first, since they may turn out to be another job's.
+        begun = self._roster.begun
+        members = sorted(self._matrix.members(), key=lambda m: member_name(m[0]) not in begun)
         with outer_progress("members") as progress, ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
             progress.begin(0, self._matrix.size)
             self._progress = progress
             try:
-                for index, (labels, file) in enumerate(self._matrix.members()):
+                for index, (labels, file) in enumerate(members):
                     # The first runs alone, so that the others can start from its plan.
                     while len(self._running) >= (self._lanes() if index > 1 else 1):
                         self._collect()
@@ -78,8 +82,8 @@ class MatrixRun:
                     self._collect()
             finally:
                 crew.stop.set()
-        if self._complete:
-            self._record.write(self._root, with_members=True)
+                self._roster.write()
+        self._roster.write(with_members=True)
         self._require_success()
 
     def _lanes(self) -> int:
@@ -95,6 +99,8 @@ class MatrixRun:
                 loaded = held.enter_context(load(file, inputs, self._live and self._live(labels)))
                 store = None if self._overwrite else Store.find(location)
                 sweep = Sweep.of(loaded, store, self._is_kept, self._draws)
+                if store:
+                    sweep.identity.require_same(store.header.fingerprints, location)
                 self._take_note(loaded, sweep)
                 client = sweep.client(self._launcher)
                 if not self._launcher.inline:
@@ -102,8 +108,9 @@ class MatrixRun:
                 own = held.pop_all()
 
             def finish() -> None:
+                admit = partial(self._roster.admit, labels)
                 with own:
-                    run_sweep(sweep, location, client, self._overwrite, self._plans)
+                    run_sweep(sweep, location, client, self._overwrite, self._plans, admit)
 
             if self._launcher.inline:
                 finish()
@@ -139,10 +146,8 @@ class MatrixRun:
         if error:
             log.warning("The member %s failed. The others go on.", described(labels))
             self._failures.append((labels, type(error)(str(error))))  # Its frames hold the model.
-            return
-        if not self._complete:  # A job that no member can run does not replace the recorded one.
-            self._record.write(self._root)
-        self._complete += 1
+        if isinstance(error, AnotherJob):
+            self._roster.exclude(labels)
 
     def _require_success(self) -> None:
         if not self._failures:

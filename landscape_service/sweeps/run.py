@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -37,9 +37,17 @@ log = logging.getLogger(__name__)
 
 
 def run_sweep(
-    sweep: Sweep, location: Location, client: Client, overwrite: bool, plans: dict[str, Any]
+    sweep: Sweep,
+    location: Location,
+    client: Client,
+    overwrite: bool,
+    plans: dict[str, Any],
+    on_open: Callable[[], None] = lambda: None,
 ) -> None:
-    """`plans` are those of like jobs, which are tried first. This one's are added."""
+    """`plans` are those of like jobs, which are tried first. This one's are added.
+
+    `on_open` is called once the store is known to be this job's.
+    """
     with client:
         started = None
         if existing := None if overwrite else Store.find(location):
@@ -65,6 +73,7 @@ def run_sweep(
                 _store_check_point(sweep, store, cell, tally)
             else:
                 raise RunError(f"{location} was removed while this run started. Run the job again.")
+            on_open()
             _finish(sweep, evaluation, store, is_new=not existing)
             plans.update(evaluation.records())
 

@@ -341,6 +341,87 @@ def test_a_validation_step_and_a_datamodule_give_what_the_trainer_does():
     assert origin(model, Module()) == pytest.approx(expected)
 
 
+class Stepping(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.gain = nets.mlp(), 1
+
+    def loss(self, batch, gain=1):
+        return F.cross_entropy(self.net(batch[0]) * self.gain * gain, batch[1])
+
+
+class Hooked(Stepping):
+    def on_validation_start(self):
+        self.gain *= 3
+
+    def on_validation_epoch_start(self):
+        self.gain += 1
+
+    def validation_step(self, batch, number):
+        self.log("val_loss", self.loss(batch))
+
+
+class Chatty(Stepping):
+    def validation_step(self, batch, number):
+        for gain in (1, 5):
+            self.log("val_loss", self.loss(batch, gain))
+        self.log("test_loss", self.loss(batch, 2), batch_size=int(batch[1].sum()) + 1)
+        self.log("val_weight", batch[0][0, 0].exp())
+        if number < 2:
+            self.log("val_early", self.loss(batch))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        (Hooked, {"loss": "val_loss"}),
+        (Chatty, {"loss": "val_loss", "test_loss": "test_loss", "val_weight": "val_weight"}),
+    ],
+)
+def test_hooks_and_untidy_logging_give_what_the_trainer_does(kind, names):
+    model, batches = kind(), nets.batches()
+    found = origin(model, batches)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    (theirs,) = trainer.validate(model, DataLoader(batches, None), verbose=False)
+    assert found == pytest.approx({ours: theirs[name] for ours, name in names.items()})
+
+
+@pytest.mark.parametrize(
+    ("gain", "message"),
+    [
+        (lambda model, number: number + 1, "depends on the batch's index"),
+        (lambda model, number: model.trainer.max_epochs, "No Trainer is attached"),
+    ],
+)
+def test_a_step_that_needs_the_trainer_is_refused(gain, message):
+    class Needy(Stepping):
+        def validation_step(self, batch, number):
+            return self.loss(batch, gain(self, number))
+
+    with pytest.raises(JobError, match=message):
+        origin(Needy(), nets.batches())
+
+
+def test_a_model_that_returns_a_distribution():
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Categorical(logits=super().forward(x))
+
+    model, ((x, y),) = Policy(4, 3), nets.batches([16])
+    found = origin(model, nets.batches(), lambda policy, y: -policy.log_prob(y).mean())
+    assert found["loss"] == close(F.cross_entropy(model(x).logits, y))
+
+
+def test_a_loss_that_draws_noise_must_say_how_it_combines():
+    def denoising(model, batch):
+        noise = torch.randn_like(batch[0])
+        return F.mse_loss(model(batch[0] + noise), noise)
+
+    with pytest.raises(JobError, match=r'random numbers are drawn.*combine = "mean"'):
+        origin(nn.Linear(4, 4), nets.batches(), measure=denoising)
+
+
 class TestAMeasureBesideALoss:
     def test_beside_a_given_loss(self):
         model, ((x, y),) = nets.mlp(), nets.batches([16])

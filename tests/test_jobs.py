@@ -281,6 +281,14 @@ def test_reading_imports_neither_torch_nor_ray(folder):
         {"urls": ["https://b.invalid/d.npz?X-Amz-Signature=made-up"]},
         {"headers": {"Authorization": "Bearer made-up"}},
         {"connection": "host=db.invalid password=made-up"},
+        {"passwd": "made-up"},
+        {"hfToken": "made-up"},
+        {"auth": ["me", "made-up"]},
+        {"argv": ["--api-key", "made-up"]},
+        {"overrides": ["logger.wandb_key=made-up"]},
+        {"settings": '{"token": "made-up"}'},
+        {"azure": "AccountName=a;AccountKey=made-up"},
+        {"dsn": "me:made-up@db.invalid/x"},
     ],
 )
 def test_a_secret_is_refused_and_not_repeated(folder, args):
@@ -295,6 +303,8 @@ def test_a_tokenizers_tokens_and_a_plain_url_are_no_secrets(folder):
         "image_token": "<image>",
         "url": "https://b.invalid/d.npz",
         "max_token": 5,
+        "instance_token": "sks",
+        "overrides": ["max_token=5", "--sort-key", "length"],
     }
     code = "import nets\ndef batches(**_):\n    return nets.batches()"
     assert folder.run(
@@ -323,6 +333,36 @@ def test_a_training_script_that_parses_arguments_and_lives_under_src(folder, mon
 def test_a_module_named_like_a_standard_one_is_named(folder):
     shutil.copy(nets.__file__, folder.path / "random.py")
     assert "random.py has the name of a module" in folder.refusal(model={"call": "random:mlp"})
+
+
+def test_a_change_that_shows_only_far_out_is_noticed(tmp_path):
+    model = seeded(nets.mlp)
+    options = {"x": (-9, 9, 19), "y": (-9, 9, 19), "output": tmp_path / "a.zarr"}
+    model[1] = torch.nn.ReLU()
+    sweep(model, nets.batches(), torch.nn.CrossEntropyLoss(), **options)
+    model[1] = torch.nn.ReLU6()
+    with pytest.raises(JobError, match=r"at x = -?9, y = -?9 the code .* gives data_loss"):
+        sweep(model, nets.batches(), torch.nn.CrossEntropyLoss(), **options)
+
+
+def test_rounding_in_a_network_that_is_chaotic_far_out_does_not_bar_a_resume(tmp_path):
+    class Chaotic(torch.nn.Linear):
+        error = 0.0
+
+        def forward(self, x):
+            x = x * (1 + self.error)
+            for _ in range(300):
+                x = super().forward(x).tanh()
+            return x
+
+    model, data = seeded(lambda: Chaotic(64, 64)), [(torch.randn(4, 64), torch.arange(4))]
+    options = {"x": (0, 5, 2), "y": None}
+    stored = sweep(model, data, torch.nn.CrossEntropyLoss(), **options, output=tmp_path / "a.zarr")
+    model.error = 2e-7
+    fresh = sweep(model, data, torch.nn.CrossEntropyLoss(), **options)
+    assert abs(fresh.data_loss[1] / stored.data_loss[1] - 1) > 2e-3
+    again = sweep(model, data, torch.nn.CrossEntropyLoss(), **options, output=tmp_path / "a.zarr")
+    assert again.data_loss.equals(stored.data_loss)
 
 
 @pytest.mark.parametrize("is_complete", [True, False])

@@ -1,3 +1,4 @@
+import copy
 import json
 import tracemalloc
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
 
 from landscape_service import JobError, RunError, open_directions, sweep
+from landscape_service.spaces.anchor import Anchor
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 from landscape_service.spaces.span import span_of
@@ -258,7 +260,7 @@ def test_the_memory_of_a_span_does_not_grow_with_its_checkpoints():
     def peak(count):
         tracemalloc.start()
         states = ({"weight": torch.randn(1000, 1000)} for _ in range(count))
-        with span_of(model, select(model), states, False) as span:
+        with span_of(Anchor(model, select(model)), states) as span:
             span.gram()
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -387,6 +389,97 @@ def test_integer_buffers_that_differ_between_checkpoints(tmp_path, is_used):
         assert found.data_loss[1] == pytest.approx(plain_metrics(models[1], nets.batches())[0])
 
 
+def line(models, model=None, **options):
+    """The loss at the ends of the line through two models."""
+    space = {"kind": "checkpoints", "paths": [copy.deepcopy(m.state_dict()) for m in models]}
+    model = model or copy.deepcopy(models[1])
+    found = sweep(
+        model, {"train": nets.batches()}, F.cross_entropy, space=space, x=2, y=None, **options
+    )
+    return found.train_loss.values
+
+
+def own_losses(models):
+    return pytest.approx([plain_metrics(model, nets.batches())[0] for model in models], rel=1e-5)
+
+
+def test_a_float_buffer_moves_while_a_counter_is_shown_to_be_harmless():
+    class Counted(nn.Linear):
+        def __init__(self, steps):
+            super().__init__(4, 3)
+            self.register_buffer("scale", 5 * torch.rand(4))
+            self.register_buffer("steps", torch.tensor(steps))
+
+        def forward(self, x):
+            return super().forward(x * self.scale)
+
+    models = [Counted(1), Counted(2)]
+    assert line(models) == own_losses(models)
+
+
+class Tempered(nn.Linear):
+    def __init__(self, temperature):
+        super().__init__(4, 3)
+        self.temperature, self.note = temperature, float(torch.rand(()))
+
+    def get_extra_state(self):
+        return {"temperature": self.temperature, "note": self.note}
+
+    def set_extra_state(self, state):
+        vars(self).update(state)
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+class Mixing(nn.Linear):
+    def __init__(self, strength):
+        super().__init__(4, 3)
+        self.register_buffer("adjacency", (strength * torch.eye(4)).to_sparse())
+
+    def forward(self, x):
+        return super().forward(torch.sparse.mm(self.adjacency, x.T).T)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Tempered, "_extra_state"), (Mixing, "adjacency")])
+def test_what_cannot_change_along_a_line_is_refused_only_if_it_matters(kind, name):
+    models = [kind(2.0), kind(2.0)]
+    assert line(models, kind(1.0)) == own_losses(models)
+    with pytest.raises(JobError, match=f"differs from the other checkpoints in {name}"):
+        line([kind(2.0), kind(3.0)], kind(1.0))
+
+
+def test_the_buffers_of_a_layer_that_vary_leaves_out_stay():
+    models = [nets.mlp(), nets.mlp()]
+    for model in models:
+        nn.utils.parametrizations.spectral_norm(model[0])
+    mixed = nn.Sequential(*models[0][:2], models[1][2])
+    assert line(models, vary=["2.*"]) == own_losses([models[0], mixed])
+
+
+def test_batchnorm_that_the_model_keeps_frozen_is_not_recomputed():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[1].eval()
+            return self
+
+    models = [Frozen(*nets.batchnorm_net()[:3], nn.BatchNorm1d(8), nn.Linear(8, 3)) for _ in "ab"]
+    for model in models:
+        model[1].running_var.uniform_(4, 9)
+    found = line(models)
+    for model in models:
+        model[3].momentum = None
+        for x, _ in nets.batches():
+            model.train()(x)
+    assert found == own_losses(models)
+
+
+def test_lazy_parameters_without_values_are_refused():
+    with pytest.raises(JobError, match="lazy parameters"):
+        sweep(nn.LazyLinear(3), nets.batches(), F.cross_entropy, **SMALL)
+
+
 def test_a_live_model_in_half_precision_meets_its_checkpoints(tmp_path):
     models, paths = [nets.mlp(), nets.mlp()], [tmp_path / "a.pt", tmp_path / "b.pt"]
     for model, path in zip(models, paths, strict=True):
@@ -400,5 +493,5 @@ def test_a_live_model_in_half_precision_meets_its_checkpoints(tmp_path):
 def test_no_room_for_temporary_files_is_explained(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda: open("/dev/full", "w+b"))  # noqa: SIM115
     model = nets.mlp()
-    with pytest.raises(RunError, match="TMPDIR"), span_of(model, select(model), [{}], False):
+    with pytest.raises(RunError, match="TMPDIR"), span_of(Anchor(model, select(model)), [{}]):
         pass

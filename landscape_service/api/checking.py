@@ -39,7 +39,7 @@ from landscape_service.sweeps.footprint import (
 )
 from landscape_service.sweeps.subsampling import usable_subsets
 from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers
-from landscape_service.sweeps.task import evaluate_origin, time_points
+from landscape_service.sweeps.task import time_points
 from landscape_service.workers.sizing import local_workers
 
 _RAY_START_SECONDS = 7.0
@@ -135,7 +135,7 @@ def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footpri
             ):
                 left = sweep.points_left(task.grid, evaluated, subsets.costs)
             setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
-            origin = client.once(evaluation.computation(evaluate_origin)).values[0]
+            origin = evaluation.at(task.centre, "the origin").values[0]
             hardware, choice = next(iter(evaluation.verified.items()))
             cost = _cost(evaluation, choice)
             if sweep.curvature:

@@ -17,6 +17,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
+def is_extra_state(name: str) -> bool:
+    """Whether this entry of a state dict is what a module's `get_extra_state` returned."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """Half precision as float32, in which a small step is not rounded away."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
@@ -48,10 +53,10 @@ def batchnorm_layers(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def statistics_names(model: nn.Module) -> list[str]:
+def statistics_names(model: nn.Module, layers: Iterable[str] | None = None) -> list[str]:
     return [
         f"{layer}.{statistic}".removeprefix(".")
-        for layer in batchnorm_layers(model)
+        for layer in (batchnorm_layers(model) if layers is None else layers)
         for statistic in ("running_mean", "running_var")
     ]
 
@@ -93,7 +98,10 @@ def is_zero(tensor: Tensor) -> bool:
 
 def write(tensor: Tensor, value: Tensor | Blocks) -> None:
     for rows, block in [(..., value)] if isinstance(value, Tensor) else value:
-        tensor.data[rows].copy_(block)
+        if tensor.layout == torch.strided:
+            tensor.data[rows].copy_(block)
+        else:
+            tensor.data = block.to(tensor, copy=True)
 
 
 def overlapped(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from landscape_service.core.tensors import (
     Blocks,
     batchnorm_layers,
+    is_extra_state,
     named_tensors,
     statistics_names,
     widened,
@@ -21,7 +22,7 @@ from landscape_service.core.tensors import (
 from landscape_service.evaluate.device import current
 from landscape_service.evaluate.feed import Feed, Room, Splits
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
-from landscape_service.objective import tree
+from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
 from landscape_service.objective.memory import free_memory, require_memory
 from landscape_service.objective.objective import Batch, Inferred, Objective
@@ -42,6 +43,7 @@ class Replica:
         self._memory_share = memory_share
         self.tensors = named_tensors(self.model)
         self.originals = {id(t): m for t, m in zip(original.tensors, original.memory, strict=True)}
+        self._batchnorm = self._learning = batchnorm_layers(self.model)
         self._handed_over = Snapshot(objective.modules)
         self._versioned = [t for t in self._handed_over.tensors if version(t) is not None]
         self.on_load: Callable[[], None] = lambda: None
@@ -84,16 +86,28 @@ class Replica:
         """What a user's script does before it evaluates."""
         self.restore()
         for name, value in weights:
-            write(self.tensors[name], value)
+            if is_extra_state(name):
+                self.model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+            else:
+                write(self.tensors[name], value)
         for module in self.objective.modules:
             module.to(self.device)
             module.train()  # Some models drop what they have cached when they start to train.
+        self._learning = {name: layer for name, layer in self._batchnorm.items() if layer.training}
+        for module in self.objective.modules:
             module.eval()
+        if self.objective.tried and self.objective.tried.is_lightning_step:
+            lightning.start(self.model)
         self.on_load()
 
+    @property
+    def recomputed_statistics(self) -> list[str]:
+        """Not those of layers that the model keeps frozen while it trains. `load` must have run."""
+        return statistics_names(self.model, self._learning)
+
     def known(self, state: Mapping[str, Any]) -> Weights:
-        """The entries of a state dict that are this model's tensors."""
-        return [(name, state[name]) for name in self.tensors if name in state]
+        """The entries of a state dict that are this model's tensors, or its extra state."""
+        return [(n, value) for n, value in state.items() if n in self.tensors or is_extra_state(n)]
 
     def forward(self, inputs: Any, batch_number: int = 0, part: int | None = None) -> Any:
         """The outputs for `inputs`, which the model is free to change."""
@@ -111,7 +125,7 @@ class Replica:
         self, batches: Iterable[Batch], channels_last: bool = False
     ) -> list[tuple[str, Tensor]]:
         """What `torch.optim.swa_utils.update_bn` does, with everything else in eval mode."""
-        layers = batchnorm_layers(self.model).values()
+        layers = self._learning.values()
         for layer in layers:
             layer.reset_running_stats()
             layer.momentum, layer.training = None, True
@@ -126,7 +140,7 @@ class Replica:
                 watch.rewind()
         for layer in layers:
             layer.training = False
-        return [(n, self.model.get_buffer(n).clone()) for n in statistics_names(self.model)]
+        return [(n, self.model.get_buffer(n).clone()) for n in self.recomputed_statistics]
 
 
 def private_copy(inputs: Any, channels_last: bool = False) -> Any:

@@ -149,6 +149,11 @@ def load(
             loaded.load_state(
                 read_state(inputs.path(table.checkpoint), live.model, table.checkpoint_key)
             )
+        if any(map(nn.parameter.is_lazy, given.model.parameters())):
+            raise JobError(
+                "The model has lazy parameters, without values. Run it once before you hand it "
+                "over, or give a checkpoint."
+            )
         yield loaded
 
 
@@ -220,9 +225,4 @@ def _model(job: Job, inputs: Inputs) -> nn.Module:
                 tensor.data = widened(tensor.data)
     if table.checkpoint:
         load_checkpoint(model, inputs.path(table.checkpoint), table.checkpoint_key, job.widens)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise JobError(
-            f"model.call: {table.call} returned lazy parameters, without values. Run the model "
-            "once inside the call, or give a checkpoint."
-        )
     return model

@@ -1,22 +1,25 @@
 """A job is recorded in its store, so it may hold no secret."""
 
 import re
+from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
 from landscape_service.store.urls import is_url
 
 _NAME = re.compile(
-    r"(.*[_-])?token|.*(secret(_access)?(_key)?|pass(wor)?d|passphrase|credentials?|authorization"
-    r"|(api|access|private|account)[_-]?key)",
-    re.IGNORECASE,
+    r".*(token|secret(_?access)?(_?key)?|pass(wd|word|phrase)|credentials?|authorization|cookie"
+    r"|(api|access|private|account|wandb|license)_?key)|(.*_)?(pwd|auth)"
 )
-# A tokenizer's special tokens are no secret.
+# Those of tokenizers and prompts are no secret.
 _SPECIAL_TOKEN = re.compile(
-    r"(bos|eos|pad|unk|sep|cls|mask|start|end|stop|blank|.*delimiter)_token"
+    r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|blank|delimiter|class|instance|special"
+    r"|placeholder|initializer|image|max|num|per|next|first|last)_token"
 )
 _MARKUP = re.compile(r"<.*>|\[.*\]")
-_VALUE = re.compile(r"\b(hf_|ghp_|sk-)[\w-]{20,}|\bBearer \S|\b(password|pwd)=\S", re.IGNORECASE)
+_VALUE = re.compile(r"\b(hf_|ghp_|sk-|sig=)[\w%-]{20,}|\bBearer \S|^[\w.-]+:[^\s/@]+@[\w.-]+[:/]")
+# As in an override, a connection string or JSON.
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(?:\s*=\s*|["']\s*:\s*["'])([^\s;&,"']+)""")
 
 
 def require_no_secrets(value: Any, key: str = "") -> Any:
@@ -24,8 +27,9 @@ def require_no_secrets(value: Any, key: str = "") -> Any:
         for name, inner in value.items():
             require_no_secrets(inner, name)
     elif isinstance(value, list):
-        for inner in value:
-            require_no_secrets(inner, key)
+        for before, inner in pairwise(["", *value]):
+            is_option = isinstance(before, str) and re.fullmatch(r"--[\w.-]+", before)
+            require_no_secrets(inner, before if is_option else key)
     elif isinstance(value, str) and _is_secret(key, value):
         raise ValueError(
             f"'{key}' looks like a secret, and the job is recorded in the store. Let your code "
@@ -34,9 +38,15 @@ def require_no_secrets(value: Any, key: str = "") -> Any:
     return value
 
 
+def _is_named_so(key: str, text: str) -> bool:
+    name = re.sub(r"[.-]", "_", key.lower())
+    is_harmless = _SPECIAL_TOKEN.fullmatch(name) or _MARKUP.fullmatch(text)
+    return bool(text and _NAME.fullmatch(name) and not is_harmless)
+
+
 def _is_secret(key: str, text: str) -> bool:
-    if _NAME.fullmatch(key) and not (_SPECIAL_TOKEN.fullmatch(key) or _MARKUP.fullmatch(text)):
-        return bool(text)
+    if any(_is_named_so(*pair) for pair in [(key, text), *_ASSIGNMENT.findall(text)]):
+        return True
     urls = (
         urlsplit(word) for word in re.findall(r"[a-z][a-z0-9+]+://[^\s\[\]]+", text) if is_url(word)
     )

@@ -85,9 +85,9 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> 
 
             return Recipe(digest([settings, split]), build)
         case schema.CurveSpace():
-            curve = load_curve(loaded, table.path, axes)
+            curve, anchor = load_curve(loaded, table.path, axes)
             fingerprint = digest([settings, curve.contents()])
-            return Recipe(fingerprint, lambda _: curve_subspace(loaded, curve, axes))
+            return Recipe(fingerprint, lambda _: curve_subspace(loaded, curve, anchor, axes))
         case schema.MergeSpace(seed=seed):
             return merge_recipe(loaded, inputs.paths(table.paths), settings, seed)
         case _:

@@ -58,7 +58,7 @@ def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
         except JobError:
             if "loss" in scoring.metrics or not lightning.step_of(objective.model):
                 raise
-        measured = trial().measured()
+        measured = trial().stepped()
         return _side_by_side(trial().supervised(False), measured) if scoring.metrics else measured
     measured = trial().measured()
     has_loss = "loss" in measured.scores[0].reductions
@@ -100,6 +100,7 @@ def _side_by_side(supervised: Inferred, measured: Inferred) -> Inferred:
         scores=[*(replace(score, part=0) for score in ours), replace(measured.scores[0], part=1)],
         random=supervised.random or measured.random,
         notes=measured.notes,
+        is_lightning_step=measured.is_lightning_step,
     )
 
 

@@ -3,15 +3,21 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
+from landscape_service.objective.objective import weight_of
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test"}
 _SYNONYMS = {"training": "train", "valid": "val", "validation": "val", "dev": "val"}
+_PREFIXES = {
+    "validation": re.compile(r"^(val|valid|validation)[_/ -]"),
+    "test": re.compile(r"^test[_/ -]"),
+}
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
@@ -62,7 +68,11 @@ def loader_of(source: Any, split: str) -> Any:
 
 @dataclass
 class Logged:
-    values: dict[str, Any] = field(default_factory=dict)
+    """What one step has logged, under the names that are stored."""
+
+    stage: re.Pattern[str]
+    calls: dict[str, list[tuple[Any, int | None]]] = field(default_factory=dict)
+    """Each name's values, with their batch sizes where those were given."""
     summed: set[str] = field(default_factory=set)
     left_out: list[str] = field(default_factory=list)
     """What is neither a mean nor a sum, such as a metric that keeps its own state."""
@@ -80,40 +90,81 @@ class Logged:
         if isinstance(value, nn.Module) or how not in ("mean", "sum"):
             self.left_out.append(name)
             return
-        name = re.sub(r"[^\w.@-]", "_", re.sub(r"^(val|valid|validation|test)[_/ -]", "", name))
-        self.values[name] = value
+        self.calls.setdefault(name, []).append((value, batch_size))
         self.summed |= {name} if how == "sum" else set()
-        if batch_size is not None and self.values.setdefault("weight", batch_size) != batch_size:
-            raise JobError("The step logs with several values of batch_size. Use a [measure].")
 
     def log_dict(self, values: Mapping[str, Any], *args: Any, **options: Any) -> None:
         for name, value in values.items():
             self.log(name, value, **options)
 
+    def stored_names(self) -> dict[str, str]:
+        """Without the stage in front, unless two would then be one."""
+        names: dict[str, str] = {}
+        for name in self.calls:
+            short = self.stage.sub("", name)
+            is_taken = short in self.calls or _plain(short) in (*names.values(), "weight")
+            names[name] = _plain(name if is_taken else short)
+        return names | ({"weight": "logged_weight"} if "weight" in names else {})
+
+    def values(self) -> dict[str, Any]:
+        found = {}
+        for name, stored in self.stored_names().items():
+            calls, is_sum = self.calls[name], name in self.summed
+            sizes = [1 if is_sum or size is None else size for _, size in calls]
+            total = sum(value * size for (value, _), size in zip(calls, sizes, strict=True))
+            found[stored] = total if is_sum else total / sum(sizes)
+            if not is_sum and calls[0][1] is not None:
+                found[weight_of(stored)] = sum(sizes)
+        return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.@-]", "_", name)
+
 
 def step_of(model: nn.Module) -> str | None:
-    steps = (step for step in ("validation_step", "test_step") if _has_own(model, step))
+    steps = (f"{stage}_step" for stage in _PREFIXES if _has_own(model, f"{stage}_step"))
     return next(steps, None) if hasattr(model, "log") else None
 
 
-def run_step(model: nn.Module, batch: Any) -> Logged:
-    step, logged = getattr(model, step_of(model) or ""), Logged()
-    # Not batch 0, on which many steps also write pictures to a logger.
-    number = [1][: len(inspect.signature(step).parameters) - 1]
+@contextmanager
+def _logging(model: nn.Module) -> Iterator[tuple[str, Logged]]:
+    stage = str(step_of(model)).removesuffix("_step")
+    logged = Logged(_PREFIXES[stage])
     vars(model).update(log=logged.log, log_dict=logged.log_dict)
     try:
-        returned = step(_hooked(model, batch), *number)
+        yield stage, logged
     finally:
         del vars(model)["log"], vars(model)["log_dict"]
+
+
+def _call_hook(model: nn.Module, hook: str, *args: Any) -> None:
+    if _has_own(model, hook):
+        getattr(model, hook)(*args)
+
+
+def start(model: nn.Module) -> None:
+    """What the Trainer does before the first batch."""
+    with _logging(model) as (stage, _):
+        for hook in ("model_eval", "start", "epoch_start"):
+            _call_hook(model, f"on_{stage}_{hook}")
+
+
+def run_step(model: nn.Module, batch: Any, number: int = 1) -> Logged:
+    """Not as batch 0, on which many steps also write pictures to a logger."""
+    with _logging(model) as (stage, logged):
+        step, batch = getattr(model, f"{stage}_step"), _hooked(model, batch)
+        _call_hook(model, f"on_{stage}_batch_start", batch, number)
+        returned = step(batch, *[number][: len(inspect.signature(step).parameters) - 1])
     loss = (
         returned.get("loss", returned.get("val_loss"))
         if isinstance(returned, Mapping)
         else returned
     )
-    if isinstance(loss, Tensor) and loss.ndim == 0:
-        logged.values.setdefault("loss", loss)
+    if isinstance(loss, Tensor) and loss.ndim == 0 and "loss" not in logged.stored_names().values():
+        logged.log("loss", loss)
     return logged
 
 
 def step_values(model: nn.Module, batch: Any) -> dict[str, Any]:
-    return run_step(model, batch).values
+    return run_step(model, batch).values()

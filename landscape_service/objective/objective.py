@@ -26,6 +26,11 @@ Reduction = Count | Literal["sum", "whole", "weight"]
 """How a metric's batches combine. Under "weight" the score itself returns the count."""
 
 
+def weight_of(metric: str) -> str:
+    """The key for a count that applies to one metric alone."""
+    return f"weight of {metric}"
+
+
 class Batch(NamedTuple):
     inputs: Any
     targets: Any
@@ -99,6 +104,7 @@ class Inferred:
     on_host: frozenset[int] = frozenset()
     """Which of a batch's tensors must not go to the GPU, such as the lengths of sequences."""
     notes: Sequence[str] = ()
+    is_lightning_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -208,7 +214,8 @@ class Objective:
             if reduction in ("sum", "whole"):
                 yield name, scalars[name].double(), 1
             else:
-                count = reduction(targets) if callable(reduction) else scalars["weight"].double()
+                key = "weight" if "weight" in scalars else weight_of(name)
+                count = reduction(targets) if callable(reduction) else scalars[key].double()
                 yield name, _weighted(scalars[name].double(), count), count
 
     def loss_share(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor | int]:

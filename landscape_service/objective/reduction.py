@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
@@ -24,7 +25,7 @@ _IGNORED = -100
 _MOST_BATCHES = 6
 _MOST_DISTURBED = 1 << 24  # Weights.
 _TOLERANCE = 2e-5
-_ADVICE = (
+ADVICE = (
     'Say combine = "mean" (each batch weighted by its samples), "sum" or "whole" (once, on all '
     'outputs), or return a dict whose "weight" is the number of items that it averages.'
 )
@@ -69,7 +70,9 @@ class Experiment:
 
     def _is_by_sample(self, batch: Batch, outputs: Any) -> bool:
         rows = self.samples(batch.targets)
-        return all(tensor.shape[:1] == (rows,) for tensor in tree.tensors(outputs))
+        # A distribution keeps its shape apart from its tensors.
+        found = tree.flatten(outputs, Tensor | Distribution)[0]
+        return all(isinstance(each, Tensor) and each.shape[:1] == (rows,) for each in found)
 
     def on(self, batch: Batch, outputs: Any, size: int, cut: int) -> tuple[_Part, list[_Part]]:
         """On the first `size` samples."""
@@ -156,7 +159,7 @@ def verify_reductions(
         ):
             raise JobError(
                 f"'{name}' is {describe(reduction)} in the batches that were tried first, but not "
-                f"in {where}, so its value over several batches is not defined. {_ADVICE}"
+                f"in {where}, so its value over several batches is not defined. {ADVICE}"
             )
 
 
@@ -251,7 +254,7 @@ def _only_reduction(name: str, evidence: Evidence, counts: Mapping[Count, Floats
     if fitting:
         finding = "could combine in more than one way"
     raise JobError(
-        f"'{name}' {finding}, so its value over several batches is not defined. {_ADVICE}"
+        f"'{name}' {finding}, so its value over several batches is not defined. {ADVICE}"
     )
 
 

@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, blame, listed
 from landscape_service.core.tensors import widened
@@ -25,12 +25,13 @@ from landscape_service.objective.objective import (
     Objective,
     Reduction,
     Score,
+    weight_of,
 )
-from landscape_service.objective.reduction import Experiment, infer_reductions
+from landscape_service.objective.reduction import ADVICE, Experiment, infer_reductions
 from landscape_service.objective.samples import Samples, find_samples
 from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, scalars
 from landscape_service.objective.seeding import random_state, seed_all
-from landscape_service.objective.snapshot import Watch
+from landscape_service.objective.snapshot import Watch, equal
 from landscape_service.objective.torch_losses import torch_scores
 
 
@@ -57,10 +58,12 @@ class Trial:
         self.forward: Callable[[Objective, Any], Any] = ModelCall()
         self.formats: dict[str, Callable[[Any], Batch]] = {}
         self.is_random, self.notes = False, list[str]()
+        self.on_rewind: Callable[[nn.Module], None] = lambda _: None
 
     def run(self, inputs: Any, forward: Callable[[Objective, Any], Any] | None = None) -> Any:
         """Each time from the same state and seed, so that two runs can be compared."""
         self.watch.rewind()  # Not afterwards: a loss may read what the pass has left behind.
+        self.on_rewind(self.objective.model)
         seed_all(0)
         before = random_state()
         with torch.set_grad_enabled(self.scoring.gradients):
@@ -76,30 +79,53 @@ class Trial:
             self.formats, self.forward, scores, self.is_random, self.on_host, self.notes
         )
 
-    def measured(self) -> Inferred:
-        measure, model = self.scoring.measure, self.objective.model
-        who = "the measure" if measure else str(lightning.step_of(model))
+    def _on_whole_batch(self, who: str, advice: str) -> Any:
         self.formats = dict.fromkeys(self.objective.splits, _WholeBatch(who))
         marks = [tensor.requires_grad for tensor in tree.tensors(self.batches[0])]
         name = "measure" if "loss" in self.scoring.metrics else "loss"
         self.forward = partial(_measure, name, marks if any(marks) else [])
+        with blame(f"Evaluating {who} at the model's own weights", advice):
+            return self.run(self.first)
+
+    def measured(self) -> Inferred:
+        measure = self.scoring.measure
+        assert measure
         advice = "" if self.scoring.gradients else "If it needs autograd, set gradients = true."
-        with blame(f"Evaluating {who} at the model's own weights", advice if measure else ""):
-            found = self.run(self.first)
-        combine = (
-            "mean" if not measure else "sum" if measure.combine == "whole" else measure.combine
-        )
-        score = self._score("measure", _as_they_are, found, combine)
-        if not measure:  # Lightning has said how each combines.
-            logged = self.run(self.first, lambda _, batch: lightning.run_step(model, batch))
-            score = replace(
-                score, reductions={**score.reductions, **dict.fromkeys(logged.summed, "sum")}
+        found = self._on_whole_batch("the measure", advice)
+        combine = "sum" if measure.combine == "whole" else measure.combine
+        return self._result([self._score("measure", _as_they_are, found, combine)])
+
+    def stepped(self) -> Inferred:
+        """By a Lightning module's step, which says how each of its metrics combines."""
+        model, self.on_rewind = self.objective.model, lightning.start
+        who = str(lightning.step_of(model))
+        advice = "No Trainer is attached. If the step or its hooks need one, use a [measure]."
+        found = self._on_whole_batch(who, advice)
+        logged = self.run(self.first, lambda _, batch: lightning.run_step(model, batch))
+        names, numbered = logged.stored_names(), self._by_batch_number(found)
+        if "loss" in numbered:
+            raise JobError(
+                f"The loss of {who} depends on the batch's index. Put the index in each batch, "
+                "and use a [measure]."
             )
-            if logged.left_out:
-                self.notes.append(
-                    f"Not measured: {listed(logged.left_out)}. Add each under [metrics]."
-                )
-        return self._result([score])
+        kept = {name: stored for name, stored in names.items() if stored not in numbered}
+        said: dict[str, Reduction] = {n: "weight" for n in kept.values() if weight_of(n) in found}
+        said |= {stored: "sum" for name, stored in kept.items() if name in logged.summed}
+        combine: Combine = "sum" if said.keys() == set(kept.values()) else "mean"
+        score = self._score("measure", _as_they_are, {n: found[n] for n in kept.values()}, combine)
+        if left_out := [*logged.left_out, *(name for name in names if name not in kept)]:
+            self.notes.append(f"Not measured: {listed(left_out)}. Add each under [metrics].")
+        score = replace(score, reductions={**score.reductions, **said})
+        return replace(self._result([score]), is_lightning_step=True)
+
+    def _by_batch_number(self, found: Mapping[str, Tensor]) -> set[str]:
+        """The metrics that the step logs otherwise, or not at all, for another batch index."""
+        last, differing = max(map(len, self.objective.splits.values())) - 1, set()
+        for number in {0, min(2, last), last} - {1}:
+            with suppress(Exception):  # Such as a picture for a logger.
+                other = self.run(self.first, partial(_step, number))
+                differing |= {n for n in found if n not in other or not equal(found[n], other[n])}
+        return differing
 
     def supervised(self, with_loss: bool = True) -> Inferred:
         given, is_plain, shifted = self.scoring.metrics, False, False
@@ -242,7 +268,13 @@ class Trial:
             try:
                 return self._by_trial(score, names, several)
             except JobError:
-                if not hasattr(function, "higher_is_better"):
+                is_torchmetric = hasattr(function, "higher_is_better")
+                if self.is_random and not is_torchmetric:
+                    raise JobError(
+                        f"{listed(names)}: random numbers are drawn, so parts of a batch cannot "
+                        f"show how its value combines over several batches. {ADVICE}"
+                    ) from None
+                if not is_torchmetric:
                     raise
                 reduction = "whole"  # Which is what its own `compute` means.
         return replace(score, reductions=dict.fromkeys(names, reduction))
@@ -297,6 +329,10 @@ def _measure(name: str, requires_grad: list[bool], objective: Objective, batch: 
     return scalars(
         (measure.function if measure else lightning.step_values)(objective.model, batch), name
     )
+
+
+def _step(number: int, objective: Objective, batch: Any) -> Any:
+    return scalars(lightning.run_step(objective.model, batch, number).values(), "loss")
 
 
 def _as_they_are(function: Any, outputs: Any, targets: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.core.grid import Floats
@@ -19,35 +19,25 @@ from landscape_service.core.tensors import (
     as_vector,
     from_vector,
     is_zero,
-    named_tensors,
     row_blocks,
-    statistics_names,
     widened,
 )
-from landscape_service.spaces.selection import Direction
+from landscape_service.spaces.anchor import Anchor
 
 _BLOCK_ENTRIES = 1 << 21
 
 
 class Span:
-    """Each checkpoint's offset from the model's present weights, kept in a temporary file.
+    """Each checkpoint's offset from an anchor, kept in a temporary file.
 
     Distances are between parameters. Buffers move too, so that each checkpoint is met in full;
-    BatchNorm's do so only under `interpolate`.
+    of BatchNorm's, only those that are `interpolated`.
     """
 
-    def __init__(
-        self, file: IO[bytes], model: nn.Module, origin: Direction, interpolate: bool
-    ) -> None:
-        statistics, saved = statistics_names(model), model.state_dict()
-        self._logarithmic = frozenset(n for n in statistics if interpolate and n.endswith("_var"))
-        buffers = {
-            name: self._encoded(name, widened(buffer).cpu())
-            for name, buffer in model.named_buffers()
-            if buffer.is_floating_point()
-            and name in saved
-            and (interpolate or name not in statistics)
-        }
+    def __init__(self, file: IO[bytes], anchor: Anchor, interpolated: Collection[str]) -> None:
+        origin = anchor.parameters
+        self._logarithmic = frozenset(name for name in interpolated if name.endswith("_var"))
+        buffers = {n: self._encoded(n, b) for n, b in anchor.buffers(interpolated).items()}
         self._file, self._origin, self.count = file, {**origin, **buffers}, 0
         self.parameters = frozenset(origin)
         self._measured = sum(as_vector(tensor).numel() for tensor in origin.values())
@@ -108,28 +98,10 @@ class Span:
 
 @contextmanager
 def span_of(
-    model: nn.Module, origin: Direction, states: Iterable[Mapping[str, Tensor]], interpolate: bool
+    anchor: Anchor, states: Iterable[Mapping[str, Tensor]], interpolated: Collection[str] = ()
 ) -> Iterator[Span]:
     with scratch_space(), tempfile.TemporaryFile() as file:
-        span = Span(file, model, origin, interpolate)
+        span = Span(file, anchor, interpolated)
         for state in states:
             span.add(state)
         yield span
-
-
-def differing_integers(
-    model: nn.Module, first: Mapping[str, Any], second: Mapping[str, Any]
-) -> list[str]:
-    """Masks, permutations and counters, which no line can pass through."""
-    return [
-        name
-        for name, tensor in named_tensors(model).items()
-        if name in first
-        and name in second
-        and not (
-            tensor.is_floating_point()
-            or tensor.is_complex()
-            or name.endswith("num_batches_tracked")
-        )
-        and not torch.equal(first[name].cpu(), second[name].cpu())
-    ]

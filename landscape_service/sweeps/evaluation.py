@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from landscape_service.core.grid import Grid, Integers, nodes_with
+from landscape_service.core.grid import Floats, Grid, Integers, nodes_with
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.plan import Choice, Plan
@@ -100,6 +100,12 @@ class Evaluation:
 
         computation.on_setup = on_setup
         return computation
+
+    def at(self, point: Floats, where: str) -> Tally:
+        """For a point that need not be on the grid."""
+        function = self.client.bound(on_worker.evaluate_at, point, where)
+        found: Tally = self.client.once(self.computation(function))
+        return found
 
     def on_parts(self, subsets: Subsets, function: Callable[..., Any]) -> list[Computation]:
         """A computation for what each subset adds."""

@@ -1,9 +1,11 @@
 """Whether a job still computes what its store holds. Behaviour tells what no digest can."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from landscape_service.core.errors import RunError
-from landscape_service.core.grid import Floats
+from landscape_service.core.grid import Floats, Integers, Mask
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.verify import reproduces
 from landscape_service.job.data import Loader
@@ -12,6 +14,8 @@ from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
 from landscape_service.sweeps.task import evaluate_draw
 
+_NUDGES = (-0.01, 0.01, 0.02)  # Times the rounding that is allowed.
+_CHAOS = 30
 _MOST_DRAWS = 10
 _RANGES = 1.5  # Beyond ten draws' extremes, that is about six standard deviations in all.
 
@@ -19,7 +23,7 @@ _RANGES = 1.5  # Beyond ten draws' extremes, that is about six standard deviatio
 def require_same_values(
     evaluation: Evaluation, store: WritableStore, unrepeatable: dict[str, Loader]
 ) -> None:
-    """Measures a stored point again, in every metric."""
+    """Measures stored points again: one near the middle, in every metric, and one far out."""
     # Curvature rests on these, and its own settings are part of the job's identity.
     cell, stored = _stored_point(store, len(evaluation.client.objective.columns))
     found, first, objective = (
@@ -33,19 +37,54 @@ def require_same_values(
         or (store.header.known_point or {}).get("device") == first.device
     )
     is_same = reproduces(found, stored, first.tolerance, first.hardware in store.state.plans)
-    if is_comparable and not is_same.all():
-        rows = zip(objective.columns, found.values[0], stored, is_same, strict=True)
-        changes = ", ".join(
-            f"{n} = {now:.8g} where it gave {then:.8g}" for n, now, then, same in rows if not same
-        )
-        where = store.grid.describe(cell)
-        raise another_job(store.location, f"at {where} the code or a library now gives {changes}")
+    if is_comparable:
+        _require(is_same, found, stored, evaluation, store, cell)
+        _require_same_far_out(evaluation, store, cell)
     for split, loader in unrepeatable.items():
         if not _is_a_likely_draw(evaluation, cell, found, split, loader):
             raise another_job(
                 store.location,
                 f"these differ: data.{split}, by more than its draws differ from each other",
             )
+
+
+def _require(
+    is_same: Mask,
+    found: Tally,
+    stored: Sequence[float],
+    evaluation: Evaluation,
+    store: WritableStore,
+    cell: int,
+) -> None:
+    point, where = store.grid.coordinates(np.array([cell]))[0], store.grid.describe(cell)
+    for nudge in _NUDGES:  # Where a network is chaotic, rounding alone explains a difference.
+        if not is_same.all():
+            nudged = evaluation.at(point * (1 + nudge * evaluation.first.tolerance), where)
+            is_same |= (
+                abs(found.values - stored)[0] <= _CHAOS * abs(nudged.values - found.values)[0]
+            )
+    rows = zip(evaluation.client.objective.columns, found.values[0], stored, is_same, strict=True)
+    if changes := ", ".join(
+        f"{n} = {now:.8g} where it gave {then:.8g}" for n, now, then, same in rows if not same
+    ):
+        raise another_job(store.location, f"at {where} the code or a library now gives {changes}")
+
+
+def _require_same_far_out(evaluation: Evaluation, store: WritableStore, checked: int) -> None:
+    """A changed clamp or activation may show only where the loss is high."""
+    objective, rounding = evaluation.client.objective, evaluation.first.tolerance
+    is_loss = np.isin(objective.columns, objective.loss_columns)
+    filled = np.flatnonzero(store.counts)[[0, -1]].tolist()
+    ends = [_stored_points(store, chunk, len(is_loss)) for chunk in filled]
+    cells, values = map(np.concatenate, zip(*ends, strict=True))
+    losses = values[:, is_loss].sum(1)
+    if not (usable := np.flatnonzero(np.isfinite(losses) & (cells != checked))).size:
+        return
+    index = usable[losses[usable].argmax()]
+    cell, stored = int(cells[index]), values[index].tolist()
+    found = evaluation.at(store.grid.coordinates(cells[[index]])[0], store.grid.describe(cell))
+    is_same = reproduces(found, stored, rounding, is_alike=False) | ~is_loss
+    _require(is_same, found, stored, evaluation, store, cell)
 
 
 def _is_a_likely_draw(
@@ -69,6 +108,13 @@ def _is_a_likely_draw(
     return False
 
 
+def _stored_points(store: WritableStore, chunk: int, columns: int) -> tuple[Integers, Floats]:
+    mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [np.zeros(0)] * columns)
+    offsets = np.flatnonzero(mask)
+    values = np.stack([array[offsets] for array in arrays[:columns]], 1)
+    return offsets + chunk * store.grid.chunk_size, values
+
+
 def _stored_point(store: WritableStore, columns: int) -> tuple[int, list[float]]:
     """The stored point that serves best as a check point, with its values."""
     grid, best = store.grid, None
@@ -77,15 +123,13 @@ def _stored_point(store: WritableStore, columns: int) -> tuple[int, list[float]]
         np.flatnonzero(store.counts).tolist(), key=lambda c: abs(c - wanted // grid.chunk_size)
     )
     for chunk in chunks:
-        mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [])
-        arrays = arrays[:columns]
-        if not len(offsets := np.flatnonzero(mask)):
+        cells, values = _stored_points(store, chunk, columns)
+        if not len(cells):
             continue
-        cells, values = offsets + chunk * grid.chunk_size, np.stack([a[offsets] for a in arrays], 1)
         faults = (~np.isfinite(values)).sum(1)  # Any two wrong values can both be NaN.
         ranks = 10 * faults + (cells != wanted) * unfitness(grid, store.header.space.centre, cells)
         best = int(cells[index := ranks.argmin()]), values[index].tolist()
-        if faults[index] < len(arrays):
+        if faults[index] < columns:
             break
     if best is None:
         raise RunError(f"Part of {store.location} was damaged during the run. Run the job again.")

@@ -212,13 +212,15 @@ def _evaluate(grid: Grid, evaluator: Evaluator, cells: Integers, span: range | N
     return Tally.stacked(tallies)
 
 
-def evaluate_origin(worker: Worker, _: Integers, span: range | None) -> Tally:
+def evaluate_at(
+    worker: Worker, point: Floats, where: str, _: Integers, span: range | None
+) -> Tally:
     held: _Held = worker.held
     try:
-        return held.evaluator(held.task.centre[None], span)
+        return held.evaluator(point[None], span)
     except PointError as error:
         cause = error.__cause__ or error
-        raise JobError(f"Evaluation failed at the origin:\n{user_traceback(cause)}") from cause
+        raise JobError(f"Evaluation failed at {where}:\n{user_traceback(cause)}") from cause
 
 
 def time_points(worker: Worker, cells: Integers, span: range | None) -> float:

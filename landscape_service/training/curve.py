@@ -11,8 +11,8 @@ from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.tensors import named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
+from landscape_service.spaces.anchor import differing_entries
 from landscape_service.spaces.curve_file import FILE, Curve
-from landscape_service.spaces.span import differing_integers
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
 
@@ -20,6 +20,7 @@ State = Mapping[str, Tensor]
 
 
 def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Collection[str]) -> None:
+    tensors = named_tensors(model)
     differing = [
         n
         for n, _ in model.named_parameters()
@@ -29,7 +30,7 @@ def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Colle
         raise JobError(
             f"The ends differ in {listed(fixed)}, which model.vary leaves out. Widen it."
         )
-    if masks := [n for n in differing_integers(model, *ends) if ends[0][n].ndim]:
+    if masks := [n for n, v in differing_entries(*ends).items() if n in tensors and v.ndim]:
         raise JobError(
             f"The ends differ in {listed(masks)}, and integers cannot change along a curve."
         )

@@ -72,7 +72,7 @@ def _members(loaded: LoadedJob[EnsembleJob]) -> tuple[list[str], Callable[[int],
     """Their names, and a way to get each one's weights."""
     table = loaded.job.ensemble
     if table.curve:  # The very points that a sweep along it has.
-        subspace = curve_subspace(loaded, load_curve(loaded, table.curve))
+        subspace = curve_subspace(loaded, *load_curve(loaded, table.curve))
         rows = subspace.rows((places := np.linspace(0, 1, table.points))[:, None])
         return [f"t = {t:.4g}" for t in places], lambda index: {
             name: subspace.weight(name, rows[index]) for name in subspace.stacks

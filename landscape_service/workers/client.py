@@ -114,6 +114,9 @@ class Client:
         """Every metric for each of some checkpoints."""
         return self.map(_measure, lambda index: (state(index),), count)
 
+    def recomputed_statistics(self) -> list[str]:
+        return self.call(_recomputed_statistics)
+
     def align(self, state: Mapping[str, Tensor], moving: Sequence[str], name: str) -> Alignment:
         """To the model's own weights."""
         found = self.call(_align, state, moving)
@@ -123,6 +126,11 @@ class Client:
 
 def _align(worker: Worker, state: Mapping[str, Tensor], moving: Sequence[str]) -> Alignment:
     return align(worker.replica, state, moving)
+
+
+def _recomputed_statistics(worker: Worker) -> list[str]:
+    worker.replica.load()
+    return worker.replica.recomputed_statistics
 
 
 def _infer(worker: Worker) -> Inferred:

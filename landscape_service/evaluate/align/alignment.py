@@ -42,7 +42,7 @@ class Alignment:
 
 
 def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -> Alignment:
-    own = {name: state[name].to(replica.device) for name, _ in replica.known(state)}
+    own = {name: state[name].to(replica.device) for name in replica.tensors if name in state}
     parameters, first = (
         dict(replica.model.named_parameters()),
         next(iter(replica.splits.values()))[0],

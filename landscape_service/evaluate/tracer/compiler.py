@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from landscape_service.core.subspace import Stack, Subspace
-from landscape_service.core.tensors import statistics_names
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.standing import StandingWeights
@@ -46,7 +45,7 @@ class Compiler:
     def __init__(self, replica: Replica, subspace: Subspace, standing: StandingWeights) -> None:
         self._replica, self.standing = replica, standing
         is_recomputed = replica.objective.batchnorm_split
-        self._statistics = statistics_names(replica.model) if is_recomputed else []
+        self._statistics = replica.recomputed_statistics if is_recomputed else []
         self.moving = {k: replica.tensors[k] for k in (*subspace.stacks, *self._statistics)}
         self._linear = {
             name: stack

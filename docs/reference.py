@@ -31,7 +31,9 @@ def _row(key: str, field: Any) -> str:
         else f"`{json.dumps(field.default)}`"
     )
     choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
-    meaning = " ".join(filter(None, [choices and f"One of {choices}.", field.description]))
+    most = next((rule.le for rule in field.metadata if hasattr(rule, "le")), None)
+    parts = [choices and f"One of {choices}.", field.description, most and f"At most {most:,}."]
+    meaning = " ".join(" ".join(filter(None, parts)).split())
     return f"| `{key}` | {default} | {meaning} |"
 
 
@@ -87,7 +89,10 @@ def _signature(name: str, function: Any) -> str:
 
 
 def api_reference() -> str:
-    parts = ["# Python API", "Import these from `landscape_service`. `Look` only lists options."]
+    parts = [
+        "# Python API",
+        "Import these from `landscape_service`, except `Look`, which documents `plot`'s keywords.",
+    ]
     public = {name: getattr(landscape_service, name) for name in landscape_service.__all__}
     for name, item in sorted((public | {"Look": Look}).items(), key=lambda pair: pair[0].lower()):
         is_error = isinstance(item, type) and issubclass(item, Exception)

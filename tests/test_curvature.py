@@ -15,7 +15,6 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
-from simulated_gpu import simulated_gpu
 from support import CLASSIFIER, axis, cli, finish, moved, seeded, spawn, stored_count
 from test_report import texts
 from torch import nn
@@ -273,6 +272,8 @@ class InNumpy(Once):
     ("loss", "options", "message"),
     [
         (lambda z, y: Once.apply(z).square().mean(), {}, "no second derivative"),
+        (lambda z, y: Once.apply(z).mean(), {}, "no second derivative"),
+        (lambda z, y: InNumpy.apply(z).sum(), {}, "no second derivative"),
         (lambda z, y: InNumpy.apply(z).square().mean(), {}, "no second derivative"),
         (lambda z, y: torch.cdist(z, z + 1, p=3).mean(), {}, "second derivative"),
         (lambda z, y: z.detach().square().mean(), {}, "no derivative in"),
@@ -333,14 +334,6 @@ def test_a_hessian_spaces_eigenvalues_are_printed(folder):
     top = json.loads(open_landscape(folder.store).space)["facts"]["eigenvalues"][0]
     for text in (printed, cli("status", folder.store).stdout, cli("analyze", folder.store).stdout):
         assert f"{top:.6g} along x" in text
-
-
-def test_on_a_gpu():
-    model, data = nets.batchnorm_net(), nets.batches()
-    with simulated_gpu() as card:
-        found = sweep(model, data, F.cross_entropy, curvature=ALL | {"sharpness": 0.1}, **POINT)
-    assert card.kernels
-    assert_agrees(found, model, on_all(data))
 
 
 DYING = """

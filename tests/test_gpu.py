@@ -14,6 +14,7 @@ import torch
 from servers import HAS_GPU, Cluster
 from simulated_gpu import simulated_gpu
 from support import CLASSIFIER, assert_bowl, cli, seeded
+from test_curvature import ALL, POINT, assert_agrees, on_all
 from test_paths import PLANS, POINTS, accepted_plans, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
@@ -106,6 +107,7 @@ SWEEPS = {
         "numerics": {"batchnorm": "interpolate"},
     },
     "pca": {"space": {"kind": "pca", "paths": "e?.pt"}, "grid": PLANE},
+    "merge": {"space": {"kind": "merge", "paths": ["e1.pt", "e2.pt"]}, "grid": PLANE},
     "hessian": {"space": {"kind": "hessian"}},
     "gradients": {"loss": None, "measure": {"call": "mine:slope", "gradients": True}},
     "class weights": {"loss": {"call": "torch.nn:CrossEntropyLoss", "args": {"weight": [1, 2, 9]}}},
@@ -159,6 +161,33 @@ def both(request, folder, monkeypatch):
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep(both, name):
     assert_same(*both(run, **SWEEPS[name]))
+
+
+def devices_of(model):
+    """Fills with those that it runs on."""
+    seen = set()
+    model.register_forward_pre_hook(lambda _, given: seen.add(given[0].device.type))
+    return seen
+
+
+def test_curvature():
+    model, data = nets.batchnorm_net(), nets.batches()
+    devices = devices_of(model)
+    with gpu():
+        found = sweep(model, data, F.cross_entropy, curvature=ALL | {"sharpness": 0.1}, **POINT)
+    assert devices == {"cuda"}
+    assert_agrees(found, model, on_all(data))
+
+
+def test_alignment():
+    models = [seeded(nets.mlp, seed) for seed in (1, 2)]
+    given = nets.mlp(), nets.batches(), F.cross_entropy
+    options = {"space": {"kind": "checkpoints", "paths": models, "align": True}, "x": 5, "y": None}
+    devices = devices_of(given[0])
+    with gpu():
+        found = sweep(*given, **options)
+    assert devices == {"cuda"}
+    assert_same(found, sweep(*given, **options, gpus_per_worker=0))
 
 
 def test_training_a_curve_sweeping_it_and_its_ensemble(both, folder):

@@ -536,3 +536,19 @@ def test_an_autoencoder_on_labelled_data_needs_only_its_targets_named():
     model, x = nn.Linear(4, 4), torch.randn(6, 4)
     found = origin(model, [(x, torch.randint(3, (6,)))], F.mse_loss, targets=0)
     assert found["loss"] == pytest.approx(F.mse_loss(model(x), x).item(), 1e-5)
+
+
+def test_live_objects_take_the_execution_table():
+    threads = set()
+
+    def loss(outputs, targets):
+        threads.add(torch.get_num_threads())
+        return F.cross_entropy(outputs, targets)
+
+    origin(nets.mlp(), nets.batches(), loss, execution={"cpus_per_worker": 2})
+    assert threads == {2}
+
+
+def test_combine_alone_needs_a_model_with_a_loss_of_its_own():
+    with pytest.raises(JobError, match="returns no `loss` of its own"):
+        origin(nets.mlp(), nets.batches(), combine="mean")

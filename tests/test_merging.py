@@ -219,3 +219,8 @@ def test_a_live_result_is_not_saved_once_its_model_has_changed(tmp_path):
     model[0].bias.data += 1
     with pytest.raises(JobError, match="weights"):
         save(result, tmp_path / "b.pt", 1)
+
+
+def test_a_seed_that_would_do_nothing_is_refused(folder):
+    space = {"kind": "merge", "paths": ["a.pt", "b.pt"], "seed": 1}
+    assert "Remove space.seed" in folder.refusal(space=space)

@@ -13,7 +13,7 @@ from landscape_service import open_landscape, run, sweep
 from landscape_service.core.grid import Axis, Grid
 from landscape_service.sweeps import filling
 from landscape_service.sweeps.refine.refinement import refine
-from landscape_service.sweeps.refine.sampler import Source
+from landscape_service.sweeps.refine.sampler import Measurements
 
 CLUSTERS = np.random.default_rng(0).normal([-0.5, 0.4], 0.1, (20, 2)).ravel()
 
@@ -59,7 +59,7 @@ def refined(surface, shape, tolerance=0.01):
         measured[grid.indices(cells)] = True
         return truth[grid.indices(cells)][:, None]
 
-    result = refine(grid, Source(measure, [0]), tolerance)
+    result = refine(grid, Measurements(measure, [0]), tolerance)
     estimate = truth.copy()
     for window in map(grid.window, grid.chunks):
         np.copyto(estimate[window], result.fit.estimate(window, 0), where=~measured[window])

@@ -19,7 +19,7 @@ from landscape_service.core.grid import Axis, Grid
 from landscape_service.objective.subsets import Dealt, _Split
 from landscape_service.store.store import Store
 from landscape_service.sweeps.refine.refinement import refine
-from landscape_service.sweeps.refine.sampler import Source
+from landscape_service.sweeps.refine.sampler import Measurements
 
 SIZES = [58, 234, 937, 3750, 15000, 60000]
 
@@ -39,7 +39,7 @@ def refined(surface, wobble, side=513):
         depth[at] = np.maximum(depth[at], SIZES[subset] / SIZES[-1])
         return (truth[at] * (1 + wobble(x[at], y[at], subset) * (subset < 5)))[:, None]
 
-    result = refine(grid, Source(measure, [0], [], SIZES), 0.01)
+    result = refine(grid, Measurements(measure, [0], [], SIZES), 0.01)
     estimate = np.where(depth == 1, truth, result.fit.estimate((slice(0, side),) * 2, 0))
     finite = np.isfinite(truth)
     np.testing.assert_array_equal(estimate[~finite], truth[~finite])
@@ -74,7 +74,7 @@ def test_a_failed_audit_spends_more_only_where_it_failed():
             whole.extend(zip(x, y, strict=True))
         return (surface(x, y) if subset == 5 else 2 + 0 * x)[:, None]
 
-    assert refine(grid, Source(measure, [0], [], SIZES), 0.01).audits > 1
+    assert refine(grid, Measurements(measure, [0], [], SIZES), 0.01).audits > 1
     x, y = np.unique(whole, axis=0).T
     assert corner(x, y).sum() > 100
     assert ((x < -0.1) | (y < -0.1)).sum() == 81 - 25

@@ -313,7 +313,7 @@ def test_half_precision_weights_are_moved_in_float32():
         (nets.batches(), nn.CrossEntropyLoss(reduction="none"), "reduction"),
         (nets.batches(), lambda z, y: z, r"one number.*\[7, 3\]"),
         ([(torch.zeros(3, 4), torch.zeros(3))], nn.MSELoss(), "broadcast"),
-        (nets.batches(), None, r"no \[loss\]"),
+        (nets.batches(), None, "names no loss"),
     ],
 )
 def test_unusable_data_and_losses_are_refused(batches, loss, message):

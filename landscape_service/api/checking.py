@@ -1,77 +1,20 @@
-"""A dry run: what a job would sweep, and what that would cost."""
+"""`check`, for a job file or a matrix."""
 
-import math
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from landscape_service.api.running import loaded_with_workers
-from landscape_service.core.errors import JobError
-from landscape_service.core.execution import usable_cores
-from landscape_service.core.grid import Grid, Integers
-from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.plan import Choice
-from landscape_service.job.data import fixed_data
-from landscape_service.job.drawing import DrawnSubspace
 from landscape_service.job.file import JobFile
-from landscape_service.job.loading import is_on_meta
 from landscape_service.job.matrix import matrix_of
 from landscape_service.job.schema import SweepJob
-from landscape_service.objective.objective import Objective
-from landscape_service.objective.reduction import describe
-from landscape_service.objective.samples import find_samples
-from landscape_service.objective.scores import Classes
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import described, require_matrix_place
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
-from landscape_service.sweeps.evaluation import Evaluation
-from landscape_service.sweeps.filling import tolerance_advice
 from landscape_service.sweeps.footprint import (
     Footprint,
-    activations_on,
-    activations_on_meta,
-    driver_bytes,
-    footprint,
 )
-from landscape_service.sweeps.subsampling import usable_subsets
-from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers
-from landscape_service.sweeps.task import time_points
-from landscape_service.workers.sizing import local_workers
-
-_RAY_START_SECONDS = 7.0
-_WRITE_SECONDS_PER_VALUE = 2e-8
-_MEMBER_SECONDS = 0.5
-_TIMING_SECONDS = 1.5
-
-
-@dataclass(frozen=True)
-class Forecast:
-    grid: Grid
-    space: Space
-    weights: int
-    moving_weights: int
-    data: dict[str, str]
-    """How each split is read."""
-    metrics: dict[str, str]
-    """How each combines, and which way is better."""
-    origin: dict[str, float]
-    choice: Choice
-    seconds_per_point: float
-    workers: int
-    device: str
-    points_left: int
-    seconds: float
-    footprint: Footprint
-    warnings: list[str]
-
-    def total_seconds(self, members: int) -> float:
-        """For this many like it, which start their workers only once."""
-        each = self.points_left * self.seconds_per_point / self.workers + _MEMBER_SECONDS
-        return self.seconds + max(members - 1, 0) * each
+from landscape_service.sweeps.forecast import Forecast, forecast
 
 
 @dataclass(frozen=True)
@@ -90,130 +33,16 @@ def first_member(file: JobFile[SweepJob]) -> tuple[JobFile[SweepJob], Members | 
 
     def is_left(member: JobFile[SweepJob]) -> bool:
         store = Store.find(Location(member.output()))
-        return not (store and store.satisfies(member.job.grid.tolerance, store.sound_count()))
+        return not (store and store.satisfies(member.job.grid.tolerance))
 
     left = [member for member in matrix.members() if is_left(member[1])]
     labels, first = left[0] if left else next(matrix.members())
     return first, Members(matrix.size, len(left), described(labels))
 
 
-def forecast(file: JobFile[SweepJob], address: str | None) -> Forecast | Footprint:
-    """Without an `address`, this process stands in for one of the workers of a `run`.
-
-    Of a model on the meta device, only the memory can be told.
-    """
-    started, notes = time.perf_counter(), []
+def check_file(file: JobFile[SweepJob], address: str | None) -> Forecast | Footprint:
+    started = time.perf_counter()
     require_ours(location := Location(file.output()))
     store = Store.find(location)
     with loaded_with_workers(file, address, not address, needs_values=False) as (loaded, launcher):
-        if is_on_meta(loaded.model):
-            bare = loaded.objective(fixed_data(loaded.given.loaders, None, is_kept=False).splits)
-            is_drawn = is_drawn_by_workers(loaded, None, is_kept=True)
-            return footprint(loaded, bare, driver_bytes(bare), activations_on_meta(bare), is_drawn)
-        sweep, evaluated, workers = Sweep.of(loaded, store), 0, None
-        driver = driver_bytes(sweep.objective)
-        if not address:
-            workers, cpus, gpus = local_workers(launcher.execution, sweep.objective)
-            execution = replace(launcher.execution, cpus_per_worker=cpus, gpus_per_worker=gpus)
-            launcher = replace(launcher, execution=execution)
-        if store:
-            try:
-                sweep.identity.require_same(store.header.fingerprints, location)
-                evaluated = store.status().evaluated
-            except JobError as error:
-                notes.append(str(error))
-        with sweep.client(launcher) as client:
-            task = sweep.task(subspace := sweep.recipe.build(client))
-            left, objective = sweep.points_left(task.grid, evaluated), client.objective
-            evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
-            sweep.better(objective)
-            evaluation.check()
-            if (
-                subsets := usable_subsets(evaluation)
-                if sweep.tolerance and not sweep.curvature
-                else None
-            ):
-                left = sweep.points_left(task.grid, evaluated, subsets.costs)
-            setup = time.perf_counter() - started + _RAY_START_SECONDS * (not address)
-            origin = evaluation.at(task.centre, "the origin").values[0]
-            hardware, choice = next(iter(evaluation.verified.items()))
-            cost = _cost(evaluation, choice)
-            if sweep.curvature:
-                sweep.curvature.prepare(client)
-                cost *= sweep.curvature.usual_passes
-                notes.append(
-                    "The time for curvature is a guess, from the usual number of products."
-                )
-            activations = client.call(activations_on)
-            parallel = workers = workers or client.scheduler.workers
-        memory = footprint(loaded, objective, driver, activations, sweep.is_drawn)
-    if not (address or gpus):
-        parallel = min(workers, max(1, usable_cores() // math.ceil(cpus)))
-    seconds = setup + left * (cost / parallel + len(origin) * _WRITE_SECONDS_PER_VALUE)
-    if sweep.tolerance:
-        data = f"{len(subsets)} nested subsets of the data" if subsets else "all the data"
-        notes.append(f"Refinement uses {data}. This is the least: a rough surface needs more.")
-    elif advice := tolerance_advice(task.grid, objective, seconds):
-        notes.append(advice)
-    return Forecast(
-        task.grid,
-        task.subspace.space,
-        sum(tensor.numel() for tensor in objective.model.parameters()),
-        sweep.curvature.weights if sweep.curvature else _moving_weights(subspace),
-        {name: _reading(objective, name) for name in objective.splits},
-        _combining(objective, objective.better | file.job.better),
-        dict(zip(objective.columns, origin.tolist(), strict=True)),
-        choice,
-        cost,
-        workers,
-        hardware,
-        left,
-        seconds,
-        memory,
-        notes,
-    )
-
-
-def _moving_weights(subspace: Subspace) -> int:
-    if isinstance(subspace, DrawnSubspace):
-        return subspace.moving_weights
-    stacks = subspace.stacks.values()
-    return sum(
-        s[0].numel() if isinstance(s, tuple) else int(s[1:].ne(0).any(0).sum()) for s in stacks
-    )
-
-
-def _cost(evaluation: Evaluation, choice: Choice) -> float:
-    """Seconds per point, measured at points spread over the grid."""
-    grid, unit = evaluation.task.grid, choice.plan.points
-    calls = max(1, int(min(_TIMING_SECONDS / choice.seconds_per_point, grid.size, 1 << 20) / unit))
-    generator = np.random.default_rng(0)
-    cells: Integers = grid.cells(*(generator.integers(n, size=calls * unit) for n in grid.shape))
-    computation = evaluation.computation(time_points)
-    computation.call = lambda tile: (time_points, cells, tile.batches)
-    return float(evaluation.client.once(computation)) / len(cells)
-
-
-def _reading(objective: Objective, split: str) -> str:
-    form, batches = objective.inferred.formats[split], objective.splits[split]
-    targets = [objective.loss_score.own(form(batch).targets) for batch in batches]
-    samples = find_samples(batches, targets, None)
-    count = f"{sum(map(samples, targets)):,} samples in " if samples else ""
-    return f"{count}{len(batches):,} batch{'es' * (len(batches) > 1)}; {form}"
-
-
-def _combining(objective: Objective, better: Mapping[str, str]) -> dict[str, str]:
-    has_several = any(len(split) > 1 for split in objective.splits.values())
-    found = {}
-    for score in objective.inferred.scores:
-        for name, reduction in score.reductions.items():
-            how = describe(reduction) if has_several else "of the one batch"
-            if isinstance(classes := getattr(score.call, "__self__", score.call), Classes):
-                how = classes.describe(is_mean=reduction != "sum")
-            way = (
-                f"{better[name]} is better"
-                if name in better
-                else "[better] does not say which way is"
-            )
-            found[name] = f"{how}; {way}"
-    return found
+        return forecast(loaded, launcher, store, not address, started)

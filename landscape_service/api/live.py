@@ -112,6 +112,10 @@ def document_of(
     return {"model": CALL | plain(model), "data": dict.fromkeys(splits, CALL | keys)}
 
 
+def execution_of(table: Mapping[str, Any] | None, **keywords: Any) -> dict[str, Any]:
+    return dict(table or {}) | {key: value for key, value in keywords.items() if value is not None}
+
+
 def scoring_of(
     loss: Function | None,
     metrics: Mapping[str, Function] | None = None,

@@ -53,6 +53,7 @@ def sweep(
     workers: int | None = None,
     gpus_per_worker: float | None = None,
     address: str | None = None,
+    execution: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Sweep a model that is in memory, and leave it as it was.
 
@@ -62,8 +63,8 @@ def sweep(
       and may use autograd if `gradients` is set.
     - `x`, `y`: (min, max, points), or only the points where the space has landmarks. `y=None` gives
       a line, and `x=None` with it only the model itself, for `curvature`.
-    - `space`, `curvature`, `numerics`, `better`: the job file's tables. `directions` gives your
-      own in place of `space`.
+    - `space`, `curvature`, `numerics`, `better`, `execution`: the job file's tables.
+      `directions` gives your own in place of `space`.
     - `matrix`: lists of values by key, as in `{"space.seed": range(5)}`. A dict in place of a list
       labels the values.
     - `checkpoint`, and each of a space's `paths`: a path, a module or a state dict. A dict of
@@ -84,6 +85,7 @@ def sweep(
     if not objects:
         raise JobError("The dict of models is empty.")
     keys = checkpoint_key, vary, state, inputs, targets
+    resources = live.execution_of(execution, workers=workers, gpus_per_worker=gpus_per_worker)
 
     def job(scratch: Scratch) -> LiveJob:
         lists, labels = _lists(matrix or {}, scratch)
@@ -95,7 +97,7 @@ def sweep(
             "grid": {"x": _axis(x), "y": _axis(y), "tolerance": tolerance},
             "curvature": plain(curvature),
             "numerics": dict(numerics or {}),
-            "execution": {"workers": workers, "gpus_per_worker": gpus_per_worker},
+            "execution": resources,
             "output": os.fspath(output or scratch.folder / "result"),
             "matrix": lists,
         }
@@ -109,7 +111,7 @@ def sweep(
     with tempfile.TemporaryDirectory() as folder:
         made, how = (
             job(Scratch(Path(folder))),
-            (address, workers is None and address is None, overwrite),
+            (address, resources.get("workers") is None and address is None, overwrite),
         )
         if made.matrix:
             location = run_matrix(made.matrix, *how, made.objects, made.is_kept)

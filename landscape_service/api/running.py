@@ -122,7 +122,7 @@ def run_file(
     location.require_writable()
     store = None if overwrite else Store.find(location)
     is_finished = False
-    if store and not address and store.satisfies(file.job.grid.tolerance, store.sound_count()):
+    if store and not address and store.satisfies(file.job.grid.tolerance):
         # One point is measured again, which takes less than starting Ray.
         is_finished = inline = True
     with loaded_with_workers(file, address, inline, live) as (loaded, workers):

@@ -1,7 +1,6 @@
 """`save`: from a point of a landscape to a model that the user keeps."""
 
 import json
-import math
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,9 +13,9 @@ import numpy as np
 import torch
 import xarray as xr
 
-from landscape_service.analysis.findings import optima_of
+from landscape_service.analysis.choosing import candidates_for
 from landscape_service.analysis.members import members_of
-from landscape_service.analysis.surface import parts_of_mean, source_of, space_of
+from landscape_service.analysis.surface import space_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.core.errors import JobError
@@ -36,7 +35,6 @@ from landscape_service.sweeps.run import stored_subspace
 from landscape_service.sweeps.saving import ENDINGS, Saver
 from landscape_service.sweeps.sweep import Sweep
 
-_MOST_SIDE = 2049
 _WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")
 
 
@@ -65,71 +63,28 @@ def save(
     if others:
         raise JobError(f"Choose one member with `select`, by: {', '.join(member.labels)}.")
     dataset = member.dataset
-    points, score = _best(dataset, metric) if at == "best" else ([_point(dataset, at)], None)
+    points, score = candidates_for(dataset, at, metric)
     with tempfile.TemporaryDirectory() as folder:
         file, objects, is_kept, matrix = _job_of(whole, dataset, Path(folder), job_dir)
         for each in [member for _, member in matrix.members()] if matrix else [file]:
             Inputs(each, each.folder).require_kept(partial(_is_replaced, target))
         store = Store.open(file.output()) if is_kept else None
-        with loaded_with_workers(file, address, not address, objects) as (loaded, launcher):
+        with (
+            replacing(target) as draft,
+            loaded_with_workers(file, address, not address, objects) as (loaded, launcher),
+        ):
             sweep, saver = Sweep.of(loaded, store, is_kept), Saver(loaded.model)
             sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
-            with sweep.client(launcher) as client, replacing(target) as draft:
+            with sweep.client(launcher) as client:
                 subspace = (
                     stored_subspace(sweep, client, store) if store else sweep.recipe.build(client)
                 )
-                subspace = packed(subspace, sweep.tensors)
-                # An estimated best must prove better than the best that was measured.
-                found = [saver.write(client, subspace, point, draft) for point in points]
-                index = (
-                    int(np.argmin(np.nan_to_num(list(map(score, found)), nan=np.inf)))
-                    if score
-                    else 0
+                point, values = saver.write_best(
+                    client, packed(subspace, sweep.tensors), points, score, draft
                 )
-                if index != len(points) - 1:
-                    saver.write(client, subspace, points[index], draft)
-                _require_as_stored(
-                    dataset, points[index], found[index], file.job.numerics.precision
-                )
-    return {"at": dict(zip("xy", points[index], strict=False)), "values": found[index]}
-
-
-def _point(dataset: xr.Dataset, at: Any) -> list[float]:
-    space = space_of(dataset)
-    with suppress(ValueError, TypeError):
-        parts = at.split(",") if isinstance(at, str) else np.atleast_1d(at)
-        point = [float(part) for part in parts if part != ""]
-        if len(point) == len(space.labels) and all(map(math.isfinite, point)):
-            if space.curve and not 0 <= point[0] <= 1:
-                at = f"{at}, which lies beyond the curve's ends"
-            else:
-                return point
-    raise JobError(
-        f"`at` is best, or {len(space.labels)} number(s) such as 0.5 or 0.5,1, not {at}."
-    )
-
-
-def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], Any]:
-    """The candidates, the likeliest last, and a score of their values that is lower if better."""
-    source = source_of(dataset, metric)
-    if not source.better:
-        raise JobError(
-            f"Whether a higher or a lower {source.metric} is better is not known, so there is no "
-            "best point. Say which under [better] and run the job again, or give coordinates."
-        )
-    if not source.nodes:
-        return [[]], None
-    sources = [source_of(dataset, metric, measured_only=True), source]
-    optima = [best for each in sources for best in optima_of(each, _MOST_SIDE)[:1]]
-    if not optima:
-        raise JobError(f"No value of {source.metric} is finite, so there is no best point.")
-    points = dict.fromkeys(tuple(best[name] for name in source.dimensions) for best in optima)
-    names, sign = (
-        parts_of_mean(dataset, source.metric) or [source.metric],
-        -1 if source.better == "higher" else 1,
-    )
-    return list(map(list, points)), lambda values: sign * sum(values.get(name, 0) for name in names)
+            _require_as_stored(dataset, point, values, file.job.numerics.precision)
+    return {"at": dict(zip("xy", point, strict=False)), "values": values}
 
 
 def _job_of(

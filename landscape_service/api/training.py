@@ -106,13 +106,14 @@ def _job(
     loaders = live.loaders_of(loader, "train")
     scoring = live.scoring_of(loss, **{k: keys.pop(k) for k in _OF_THE_SCORING if k in keys})
     own = {key: keys.pop(key) for key in _OF_THE_MODEL if key in keys}
+    resources = {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")}
     with tempfile.TemporaryDirectory() as folder:
         scratch, output = Scratch(Path(folder)), keys.pop("output", None)
         own["checkpoint"] = scratch.file(own.get("checkpoint"), "checkpoint")
         document = live.document_of(loaders, **own) | {
             "output": output and os.fspath(output),
             "numerics": dict(keys.pop("numerics", {})),
-            "execution": {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")},
+            "execution": live.execution_of(keys.pop("execution", None), **resources),
             "metrics": dict.fromkeys(scoring.metrics.keys() - {"loss"}, live.CALL),
             table: scratch.table(keys),
         }

@@ -39,7 +39,8 @@ def status(store: str, as_json: bool) -> None:
         f"{found.state}: {found.evaluated:,} of {found.points:,} points measured "
         f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape)) or 1})"
     )
-    click.echo(f"Cost: {found.passes:,.0f} passes over the data")
+    if not any(name.endswith("_gradient_norm") for name in found.metrics):  # That costs many more.
+        click.echo(f"Cost: {found.passes:,.0f} passes over the data")
     click.echo(f"Metrics: {', '.join(found.metrics)}")
     if found.writer:
         click.echo(f"Writer: {found.writer}")

@@ -101,11 +101,12 @@ def check(
 ) -> None:
     """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
     file = read_sweep(job, settings, output, workers)
-    from landscape_service.api.checking import Forecast, first_member, forecast
+    from landscape_service.api.checking import check_file, first_member
+    from landscape_service.sweeps.forecast import Forecast
 
     file, members = first_member(file)
     with options.results_only():
-        found = forecast(file, address)
+        found = check_file(file, address)
     if members:
         _echo(
             [
@@ -126,7 +127,7 @@ def check(
         ),
         *(("Data", f"{split}: {reading}") for split, reading in found.data.items()),
         *(("Metric", f"{name}: {how}") for name, how in found.metrics.items()),
-        ("Space", f"{found.space.kind}, {grid.size:,} points"),
+        ("Space", f"{found.space.kind}, {grid.size:,} point{'s' * (grid.size > 1)}"),
         *(
             (f"  {name}", f"{axis.min:g} to {axis.max:g} in {axis.points:,} points: {label}")
             for name, axis, label in zip(
@@ -162,7 +163,10 @@ def _echo(lines: list[tuple[str, str]]) -> None:
 
 def _sizes(found: "Footprint") -> list[tuple[str, str]]:
     activations = "unknown" if found.activations is None else size(found.activations)
-    parts = f"weights {size(found.weights)} and activations {activations}, on its GPU if it has one"
+    parts = (
+        f"weights {size(found.weights)} and activations {activations}, on its GPU if it has one; "
+        "the rest is Python, and room for the largest tensor"
+    )
     curved = "the gradient's graph on each worker" + (
         f", and {size(found.eigenvectors)} of vectors there, or in the driver if they share a point"
         if found.eigenvectors
@@ -199,10 +203,11 @@ def submit(
     python: str,
 ) -> None:
     """Run any job on a cluster through the Ray Jobs API. Submitting again resumes it."""
+    from landscape_service.api.running import changes
     from landscape_service.api.submitting import submit
 
-    flags = {"output": output, "execution.workers": workers}
-    settings = [*settings, *(f"{k}={json.dumps(v)}" for k, v in flags.items() if v is not None)]
+    flags = changes({}, output, workers)
+    settings = [*settings, *(f"{key}={json.dumps(value)}" for key, value in flags.items())]
     jobs, name, store = submit(job, address, settings, overwrite, python)
     there = ["--address", jobs.address]
     again = [job, *there, *(word for setting in settings for word in ("--set", setting))]

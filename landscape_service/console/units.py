@@ -5,7 +5,7 @@ def size(byte_count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if byte_count >= scale:
             return f"{byte_count / scale:,.1f} {unit}"
-    return f"{byte_count / 1e3:.1f} kB"
+    return f"{max(byte_count / 1e3, 0.1 * (byte_count > 0)):.1f} kB"
 
 
 def duration(seconds: float) -> str:

@@ -25,7 +25,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Group:
+class BatchGroup:
     """One batch, or several of one form that go through the model together."""
 
     split: str
@@ -68,7 +68,7 @@ def blocks(
             yield Block(split, range(start, min(start + size, len(batches)))), wanted
 
 
-def groups(splits: Splits, block: Block, objective: Objective) -> Iterator[tuple[Group, Any]]:
+def groups(splits: Splits, block: Block, objective: Objective) -> Iterator[tuple[BatchGroup, Any]]:
     """Each with its inputs."""
     start, batches = block.numbers.start, [splits[block.split][n] for n in block.numbers]
     for _, run in groupby(batches, tree.form if len(batches) > 1 else id):
@@ -77,7 +77,7 @@ def groups(splits: Splits, block: Block, objective: Objective) -> Iterator[tuple
             inputs, targets = zip(*members, strict=True)
             together = tree.joined(targets) if _is_additive(objective, members) else None
             numbers = range(start, start := start + len(members))
-            yield Group(block.split, numbers, list(targets), together), tree.joined(inputs)
+            yield BatchGroup(block.split, numbers, list(targets), together), tree.joined(inputs)
 
 
 def _can_be_joined(batches: Sequence[Batch]) -> bool:

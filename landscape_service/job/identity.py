@@ -53,8 +53,8 @@ def settings_of(table: Table, *excluded: str) -> dict[str, Any]:
 
 def another_job(output: object, difference: str) -> AnotherJob:
     return AnotherJob(
-        f"{output} belongs to a different job; {difference}. Choose another output, undo the "
-        "change, or start afresh with --overwrite."
+        f"{output} belongs to a different job; {difference}. Undo the change, or run the job "
+        "afresh, with another output or with --overwrite."
     )
 
 

@@ -80,7 +80,9 @@ class ModelTable(Call):
     checkpoint_key: str | None = None
     """Which of several sets of weights in a file, such as `"ema"` or `"state_dict.model"`."""
     vary: Strings | None = None
-    """Only parameters that match one of these patterns move, such as `["layer3.*"]`."""
+    """Only parameters that match one of these patterns move, such as `["layer3.*"]`. The files of
+    a space or an ensemble may then hold those alone.
+    """
     state: Literal["reset", "carry"] | None = None
     """For a model that keeps state: reset it before each batch, or carry it through a split."""
 
@@ -98,7 +100,9 @@ class LossTable(Call):
     """`(outputs, targets) -> scalar`. A class is built with `args`; a function is passed them."""
 
     combine: Literal["mean", "sum", "whole"] | None = None
-    """How batches combine. It is found by trial where the value is a sum or a mean."""
+    """How batches combine. It is found by trial where the value is a sum or a mean. Under `[loss]`
+    it may stand without `call`, for the model's own loss.
+    """
 
 
 def _or_own_loss(table: Any) -> Any:
@@ -183,7 +187,7 @@ class HessianSpace(Table):
     seed: Seed = 0
     """For the starting vectors."""
     restarts: Annotated[int, Field(ge=1)] = 50
-    """Give up after this many times 20 Hessian-vector products."""
+    """The search gives up after 20 x `restarts` Hessian-vector products."""
 
 
 class CurveSpace(Table):
@@ -374,6 +378,8 @@ class SweepJob(Job):
             raise ValueError("space.names already says what moves. Remove model.vary")
         if isinstance(space, CheckpointSpace) and len(space.paths) != axes + 1:
             raise ValueError("two checkpoints need a grid with x alone, and three need x and y")
+        if isinstance(space, MergeSpace) and space.seed and len(space.paths) == axes:
+            raise ValueError("each axis has its fine-tune, so nothing is random. Remove space.seed")
         if not self.has_landmarks:
             for name, axis in zip("xy", self.grid.axes, strict=False):
                 if axis.min is None or axis.max is None:

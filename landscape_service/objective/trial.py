@@ -145,10 +145,11 @@ class Trial:
             is_torch_loss = is_plain if function is None else as_torch_loss(function) is function
             if is_torch_loss and not (name in given and given[name].combine):
                 return torch_scores(name, function, outputs, targets, shifted, classes_last)
-            if function is None and own_loss(outputs) is None:
+            if (function is None or function is own_loss) and own_loss(outputs) is None:
                 raise NoLoss(
-                    "The job has no [loss], and the model returns no `loss` of its own. Add [loss] "
-                    "or [measure], or put `labels` in the batches of a Hugging Face model."
+                    "The job names no loss, and the model returns no `loss` of its own. Add a "
+                    "[loss] with a `call`, or a [measure], or put `labels` in the batches of a "
+                    "Hugging Face model."
                 )
             return [Score(name, _fitting(Custom(name), function, outputs, targets), {})]
 

@@ -22,7 +22,7 @@ _STYLES = ("-", "--", "-.", ":")
 
 
 @dataclass(frozen=True)
-class Curve:
+class LossCurve:
     """One metric of one model."""
 
     label: str
@@ -58,7 +58,7 @@ def colours(count: int) -> list[str]:
 
 def curves_of(
     groups: Mapping[str, Sequence[Member]], look: Look, most: int = _MOST_POINTS
-) -> list[Curve]:
+) -> list[LossCurve]:
     """A single model shows its accuracies too, on the right."""
     if len(groups) > _MOST_COLOURS:
         raise JobError(f"{len(groups):,} lines cannot be told apart. Use `select` or `mean`.")
@@ -81,7 +81,7 @@ def curves_of(
                 )
                 seeds = [look.surface(member, name, most) for member in members]
                 curves.append(
-                    Curve(
+                    LossCurve(
                         label,
                         seeds,
                         to_hex("C1") if on_right else colour,
@@ -92,7 +92,7 @@ def curves_of(
     return curves
 
 
-def remark_on(curves: Sequence[Curve]) -> str:
+def remark_on(curves: Sequence[LossCurve]) -> str:
     counts = sorted({len(curve.seeds) for curve in curves})
     remarks = [f"The mean of {' or '.join(map(str, counts))} seeds, and their range"] * (
         counts != [1]
@@ -108,7 +108,7 @@ def remark_on(curves: Sequence[Curve]) -> str:
 
 
 def draw_lines(
-    axes: Any, curves: Sequence[Curve], look: Look, shown: Range | None
+    axes: Any, curves: Sequence[LossCurve], look: Look, shown: Range | None
 ) -> tuple[dict[str, Any], str]:
     """Returns the legend's entries, and what a reader must know."""
     left = [seed for curve in curves if not curve.on_right for seed in curve.seeds]
@@ -139,7 +139,7 @@ def draw_lines(
     return entries, remark_on(curves)
 
 
-def _draw(axes: Any, curve: Curve, show_measured: bool) -> Any:
+def _draw(axes: Any, curve: LossCurve, show_measured: bool) -> Any:
     x, values = curve.x, curve.values
     dots = (
         {"marker": ".", "markersize": 4}

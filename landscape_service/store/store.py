@@ -137,7 +137,8 @@ class Store:
             return False
         return evaluated == self.grid.size or bool(estimate and estimate["evaluated"] == evaluated)
 
-    def satisfies(self, tolerance: float | None, evaluated: int) -> bool:
+    def satisfies(self, tolerance: float | None, evaluated: int | None = None) -> bool:
+        evaluated = self.sound_count() if evaluated is None else evaluated
         """Whether a job with this tolerance has nothing left to do."""
         if not self.is_finished(evaluated):
             return False

@@ -1,6 +1,7 @@
 """Runs the members of a matrix on one set of workers, side by side where there are several."""
 
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -92,6 +93,8 @@ class MatrixRun:
         return min(self._launcher.crew.places, self._fitting, _MOST_AT_ONCE)
 
     def _start(self, threads: ThreadPoolExecutor, labels: Labels, file: JobFile[SweepJob]) -> None:
+        if not self._live:  # Ray may have replaced a submitted job's folder, as a node joined.
+            os.chdir(file.folder)
         try:
             with ExitStack() as held:
                 require_ours(location := Location(file.output()))

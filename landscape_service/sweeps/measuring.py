@@ -14,7 +14,7 @@ from landscape_service.sweeps.curvature import Curvature
 from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
-from landscape_service.sweeps.refine.sampler import Source
+from landscape_service.sweeps.refine.sampler import Measurements
 from landscape_service.sweeps.subsampling import ByCell, Subsampling
 from landscape_service.workers.scheduler import Computation
 
@@ -73,7 +73,7 @@ class Measuring:
 
     def to_tolerance(self, tolerance: float) -> Refined:
         sizes = self._subsampling.sizes if self._subsampling else [1]
-        source = Source(self._values_on, self._losses, self._objective.share_columns, sizes)
+        source = Measurements(self._values_on, self._losses, self._objective.share_columns, sizes)
         return refine(self._store.grid, source, tolerance)
 
     def _begun(self, cells: Integers) -> Integers:

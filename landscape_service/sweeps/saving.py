@@ -1,6 +1,6 @@
 """The whole model's weights at one point of a sweep's space, as a file that has been evaluated."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,32 @@ class Saver:
             k: names.get(id(v)) for k, v in model.state_dict(keep_vars=True).items()
         }
 
-    def write(
+    def write_best(
+        self,
+        client: Client,
+        subspace: Subspace,
+        points: Sequence[list[float]],
+        score: Callable[[Mapping[str, float]], float],
+        path: Path,
+    ) -> tuple[list[float], dict[str, float]]:
+        """The point with the lowest score, and its values."""
+        found = [self._write(client, subspace, point, path) for point in points]
+        best = int(np.argmin(np.nan_to_num(list(map(score, found)), nan=np.inf)))
+        if best != len(points) - 1:
+            self._write(client, subspace, points[best], path)
+        return points[best], found[best]
+
+    def _write(
         self, client: Client, subspace: Subspace, point: list[float], path: Path
     ) -> dict[str, float]:
         """Returns every metric of what the file then holds."""
         changed = client.call(_changed_tensors, subspace, point)
         state = {k: changed.get(self._first_names[k] or "", v) for k, v in self.state.items()}
-        _write({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}, path)
+        _write_file({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}, path)
         return client.call(_measure, read_weight_file(path))
 
 
-def _write(state: Mapping[str, Any], path: Path) -> None:
+def _write_file(state: Mapping[str, Any], path: Path) -> None:
     if path.suffix == ".pt":
         with path.open("wb") as file:
             torch.save(state, file)

@@ -97,7 +97,7 @@ def require_repeatable(loader: Any, epochs: int) -> None:
 
 
 @dataclass
-class Report:
+class Update:
     """What has happened since the last one."""
 
     steps: int = 0
@@ -120,9 +120,9 @@ def start(worker: Worker, training: Training, loader: Iterable[Any], saved: Any)
     worker.held = _reports(worker.replica, training, loader, saved)
 
 
-def advance(worker: Worker) -> Report:
-    report: Report = next(worker.held)
-    return report
+def advance(worker: Worker) -> Update:
+    update: Update = next(worker.held)
+    return update
 
 
 def _on_host(contents: Any) -> Any:
@@ -131,7 +131,7 @@ def _on_host(contents: Any) -> Any:
 
 def _reports(
     replica: Replica, training: Training, loader: Iterable[Any], saved: Any
-) -> Iterator[Report]:
+) -> Iterator[Update]:
     is_channels_last = takes_channels_last(replica, replica.splits["train"][0], training=True)
     replica.restore()
     objective, model, epochs = replica.objective, replica.model, training.epochs
@@ -176,21 +176,21 @@ def _reports(
             else:  # A cache that has grown.
                 tensor.data = saved["tensors"][name].to(tensor.device, copy=True)
     else:
-        yield Report(progress=progress(0))
+        yield Update(progress=progress(0))
     for epoch in range(saved["epoch"] if saved else 0, epochs.count):
         watch.begin(epoch)
-        report, reported = Report(), time.monotonic()
+        update, reported = Update(), time.monotonic()
         try:
             for number, batch in enumerate(epochs.seeded(loader, epoch)):
                 # A loader whose length varies must not shift the schedule.
                 take_step(step := epoch * epochs.steps + min(number, epochs.steps - 1), batch)
-                report.steps += 1
+                update.steps += 1
                 if files := method.files(step):
                     watch.require_sound()
-                    report.files = _on_host(files)
+                    update.files = _on_host(files)
                 if files or time.monotonic() - reported > _REPORT_SECONDS:
-                    yield report
-                    report, reported = Report(), time.monotonic()
+                    yield update
+                    update, reported = Update(), time.monotonic()
         except LandscapeError:
             raise
         except Exception as error:
@@ -205,14 +205,14 @@ def _reports(
         watch.require_sound()
         mean = float(torch.stack(watch.losses).mean())
         message = f"Epoch {epoch + 1} of {epochs.count}: mean loss {mean:.5g}"
-        yield Report(report.steps, progress=progress(epoch + 1), message=message)
-    yield Report(files=_on_host(method.final_files()), is_last=not training.is_evaluated)
+        yield Update(update.steps, progress=progress(epoch + 1), message=message)
+    yield Update(files=_on_host(method.final_files()), is_last=not training.is_evaluated)
     name, outcome = _on_host(method.outcome())
     with blame(f"Evaluating {name}"):
         values = ", ".join(
             f"{k} = {v:.6g}" for k, v in measure(replica, replica.known(outcome)).items()
         )
-    yield Report(message=f"At {name}: {values}", is_last=True)
+    yield Update(message=f"At {name}: {values}", is_last=True)
 
 
 class _Divergence:

@@ -89,16 +89,16 @@ def _follow(
                 loader = epochs.loader(make_loader, first) if first < epochs.count else ()
             return (partial(_with_arguments, start, loader, saved),)
 
-        computation, report = Computation(lambda _: (loop.advance,), setup), loop.Report()
-        while not report.is_last:
-            report = client.once(computation)
-            for name, contents in report.files.items():
+        computation, update = Computation(lambda _: (loop.advance,), setup), loop.Update()
+        while not update.is_last:
+            update = client.once(computation)
+            for name, contents in update.files.items():
                 folder.write(name, contents)
-            if report.progress:
-                folder.save_progress(report.progress)
-            if report.message:
-                log.info("%s", report.message)
-            progress.advance(report.steps)
+            if update.progress:
+                folder.save_progress(update.progress)
+            if update.message:
+                log.info("%s", update.message)
+            progress.advance(update.steps)
             progress.show()
 
 

@@ -19,16 +19,16 @@ Kind = Literal["sum", "product"]
 
 
 @dataclass(eq=False)
-class Axis:
+class UnitAxis:
     size: int
     pinned: str | None = None
     """What keeps its units in place, if anything does."""
     kind: Kind | None = None
-    parts: Sequence["Axis"] = ()
-    same: "Axis | None" = None
+    parts: Sequence["UnitAxis"] = ()
+    same: "UnitAxis | None" = None
 
     @property
-    def root(self) -> "Axis":
+    def root(self) -> "UnitAxis":
         axis = self
         while axis.same:
             axis = axis.same
@@ -36,22 +36,22 @@ class Axis:
         return axis
 
 
-def joined(parts: Sequence[Axis], kind: Kind) -> Axis:
+def joined(parts: Sequence[UnitAxis], kind: Kind) -> UnitAxis:
     total = sum if kind == "sum" else math.prod
     kept = [part for part in parts if part.size != total([])]
     if len(kept) <= 1:
-        return kept[0] if kept else Axis(total([]))
-    return Axis(total([part.size for part in kept]), kind=kind, parts=kept)
+        return kept[0] if kept else UnitAxis(total([]))
+    return UnitAxis(total([part.size for part in kept]), kind=kind, parts=kept)
 
 
-def pin(axis: Axis, cause: str) -> None:
+def pin(axis: UnitAxis, cause: str) -> None:
     if not (axis := axis.root).pinned:
         axis.pinned = cause
         for part in axis.parts:
             pin(part, cause)
 
 
-def tie(first: Axis, second: Axis, cause: str) -> None:
+def tie(first: UnitAxis, second: UnitAxis, cause: str) -> None:
     """They must be permuted alike. Where their structures clash, `cause` pins them."""
     first, second = sorted((first.root, second.root), key=lambda axis: bool(axis.parts))
     if first is second or first.size <= 1:
@@ -68,7 +68,9 @@ def tie(first: Axis, second: Axis, cause: str) -> None:
         tie(ours, theirs, cause)
 
 
-def regrouped(axes: Sequence[Axis], sizes: Sequence[int], kind: Kind, cause: str) -> list[Axis]:
+def regrouped(
+    axes: Sequence[UnitAxis], sizes: Sequence[int], kind: Kind, cause: str
+) -> list[UnitAxis]:
     """The same units in axes of other sizes, as `split` or `reshape` gives them."""
     waiting, found, is_sum = deque(axes), [], kind == "sum"
     for size in sizes:
@@ -85,21 +87,21 @@ def regrouped(axes: Sequence[Axis], sizes: Sequence[int], kind: Kind, cause: str
                 waiting.extendleft(reversed(_split(axis, (size, rest), kind, cause)))
             else:
                 pin(both := joined([axis, waiting.popleft()], kind), cause)
-                waiting.appendleft(Axis(both.size, cause))
+                waiting.appendleft(UnitAxis(both.size, cause))
         found.append(joined(taken, kind))
     return found
 
 
-def _split(axis: Axis, sizes: Sequence[int], kind: Kind, cause: str) -> list[Axis]:
+def _split(axis: UnitAxis, sizes: Sequence[int], kind: Kind, cause: str) -> list[UnitAxis]:
     if axis.kind:
         pin(axis, cause)
-    parts = [Axis(size, axis.pinned) for size in sizes]
+    parts = [UnitAxis(size, axis.pinned) for size in sizes]
     if not axis.pinned:
         axis.kind, axis.parts = kind, parts
     return parts
 
 
-def groups_in(axis: Axis, is_inner: bool = False) -> Iterator[tuple[Axis, Integers, bool]]:
+def groups_in(axis: UnitAxis, is_inner: bool = False) -> Iterator[tuple[UnitAxis, Integers, bool]]:
     """Each group with its units' indices [units, places], and whether it repeats inside another."""
     if not (axis := axis.root).parts:
         if axis.size > 1:

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 from landscape_service.core.grid import Integers
-from landscape_service.evaluate.align.axes import Axis, groups_in, pin
+from landscape_service.evaluate.align.axes import UnitAxis, groups_in, pin
 from landscape_service.evaluate.align.rules import Axes, Step, rule_for
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
@@ -59,12 +59,15 @@ class _Follower(DispatchMode):
         self.used: set[Any] = set()
 
     def label(self, tensor: Tensor, cause: str | None) -> Axes:
-        self.known[_key(tensor)] = tensor, (axes := [Axis(size, cause) for size in tensor.shape])
+        self.known[_key(tensor)] = (
+            tensor,
+            (axes := [UnitAxis(size, cause) for size in tensor.shape]),
+        )
         return axes
 
     def axes_of(self, tensor: Tensor) -> Axes:
         if tensor.layout != torch.strided:
-            return [Axis(size, _GIVEN) for size in tensor.shape]
+            return [UnitAxis(size, _GIVEN) for size in tensor.shape]
         self.used.add(key := _key(tensor))
         return self.known[key][1] if key in self.known else self.label(tensor, _GIVEN)
 
@@ -131,7 +134,7 @@ def find_symmetry(replica: Replica, inputs: Any, names: Collection[str]) -> Symm
     with _in_plain_operations(), follower:
         follower.pin(replica.forward(inputs), _GIVEN)
     used = [name for name in axes if _key(replica.tensors[name]) in follower.used]
-    groups: dict[Axis, Group] = {}
+    groups: dict[UnitAxis, Group] = {}
     obstacles: Counter[str] = Counter()
     for name in used:
         for dim, axis in enumerate(axes[name]):

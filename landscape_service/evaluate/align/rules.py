@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.align.axes import Axis, Kind, joined, pin, regrouped, tie
+from landscape_service.evaluate.align.axes import Kind, UnitAxis, joined, pin, regrouped, tie
 from landscape_service.objective import tree
 
-Axes = list[Axis]
+Axes = list[UnitAxis]
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,20 @@ class Step:
         named = [given] if isinstance(given, int) else given or range(len(self.first))
         return [dim % count for dim in named]
 
-    def pinned(self, axes: Sequence[Axis], sizes: Sequence[int] = ()) -> Axes:
+    def pinned(self, axes: Sequence[UnitAxis], sizes: Sequence[int] = ()) -> Axes:
         """Pins `axes`, and returns new ones that are pinned too."""
         for axis in axes:
             pin(axis, self.name)
-        return [Axis(size, self.name) for size in sizes]
+        return [UnitAxis(size, self.name) for size in sizes]
 
-    def tie(self, first: Axis, second: Axis) -> None:
+    def tie(self, first: UnitAxis, second: UnitAxis) -> None:
         tie(first, second, self.name)
 
-    def regrouped(self, axes: Sequence[Axis], sizes: Sequence[int], kind: Kind) -> Axes:
+    def regrouped(self, axes: Sequence[UnitAxis], sizes: Sequence[int], kind: Kind) -> Axes:
         return regrouped(axes, sizes, kind, self.name)
 
     def broadcast(self, operands: Sequence[Axes]) -> Axes:
-        found = [Axis(size) for size in self.shape]
+        found = [UnitAxis(size) for size in self.shape]
         for axes in operands:
             for ours, theirs in zip(found[::-1], axes[::-1], strict=False):
                 if ours.size == theirs.size:
@@ -74,7 +74,7 @@ def _pointwise(step: Step) -> list[Axes]:
 
 
 def _uniform(step: Step) -> list[Axes]:
-    return [[Axis(size) for size in step.shape]]
+    return [[UnitAxis(size) for size in step.shape]]
 
 
 def _reshape(step: Step) -> list[Axes]:
@@ -88,13 +88,16 @@ def _transpose(step: Step) -> list[Axes]:
 
 
 def _repeat(step: Step) -> list[Axes]:
-    axes = [*(Axis(1) for _ in step.shape), *step.first][-len(step.shape) :]
+    axes = [*(UnitAxis(1) for _ in step.shape), *step.first][-len(step.shape) :]
     return [
-        [joined([Axis(n // a.size), a], "product") for n, a in zip(step.shape, axes, strict=True)]
+        [
+            joined([UnitAxis(n // a.size), a], "product")
+            for n, a in zip(step.shape, axes, strict=True)
+        ]
     ]
 
 
-def _along(step: Step, axes: Axes, new: Sequence[Axis]) -> Axes:
+def _along(step: Step, axes: Axes, new: Sequence[UnitAxis]) -> Axes:
     (dim,) = step.dims
     return [*axes[:dim], *new, *axes[dim + 1 :]]
 
@@ -130,8 +133,8 @@ def _cat(step: Step) -> list[Axes]:
         [step.axes_of(t) for t in step.operands if t.numel()],
     )
     if step.name == "stack":
-        parts = [[*axes[:dim], Axis(1), *axes[dim:]] for axes in parts]
-    found = step.broadcast([[*axes[:dim], Axis(1), *axes[dim + 1 :]] for axes in parts])
+        parts = [[*axes[:dim], UnitAxis(1), *axes[dim:]] for axes in parts]
+    found = step.broadcast([[*axes[:dim], UnitAxis(1), *axes[dim + 1 :]] for axes in parts])
     found[dim] = joined([axes[dim] for axes in parts], "sum")
     return [found]
 
@@ -142,14 +145,16 @@ def _pad(step: Step) -> list[Axes]:
         if min(before, after) < 0:
             (axes[-dim],) = step.pinned([axes[-dim]], [step.shape[-dim]])
         else:
-            axes[-dim] = joined([Axis(before), axes[-dim], Axis(after)], "sum")
+            axes[-dim] = joined([UnitAxis(before), axes[-dim], UnitAxis(after)], "sum")
     return [axes]
 
 
 def _product(step: Step) -> list[Axes]:
     *bias, left, right = map(step.axes_of, step.operands)
     step.tie(left[-1], right[-2])
-    return [step.broadcast([*bias, [*left[:-1], Axis(1)], [*right[:-2], Axis(1), right[-1]]])]
+    return [
+        step.broadcast([*bias, [*left[:-1], UnitAxis(1)], [*right[:-2], UnitAxis(1), right[-1]]])
+    ]
 
 
 def _convolution(step: Step) -> list[Axes]:
@@ -181,7 +186,7 @@ def _spatial(step: Step) -> list[Axes]:
 def _reduction(step: Step) -> list[Axes]:
     if len(step.results) > 1 and not step.results[1].is_floating_point():  # It has positions.
         step.pinned([step.first[dim] for dim in step.dims])
-    kept = [Axis(1) if dim in step.dims else axis for dim, axis in enumerate(step.first)]
+    kept = [UnitAxis(1) if dim in step.dims else axis for dim, axis in enumerate(step.first)]
     return [step.regrouped(kept, step.shape, "product")] * len(step.results)
 
 

@@ -53,7 +53,9 @@ def require_derivatives(replica: Replica, trial: Layout) -> None:
         )
     with local.at():
         loss, weights = local.loss_of(trial.pieces[0])[0], [replica.tensors[n] for n in trial.names]
-        is_cut = loss.requires_grad and _has_dead_end(loss, weights)
+        # A factor with a gradient of its own shows a dead end in the very last step too.
+        factor = loss.new_ones(()).requires_grad_()
+        is_cut = loss.requires_grad and _has_dead_end(loss * factor, weights)
     if is_cut:
         raise JobError(
             "The loss has no second derivative: the model or the loss uses a function whose "

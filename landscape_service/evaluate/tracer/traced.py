@@ -14,14 +14,14 @@ from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import add_up
-from landscape_service.evaluate.regroup import Block, Group, blocks, groups, pooled
+from landscape_service.evaluate.regroup import BatchGroup, Block, blocks, groups, pooled
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.evaluate.tracer.compiler import Compiler, Slice
 from landscape_service.evaluate.tracer.graphs import ROW
 from landscape_service.evaluate.tracer.program import Program
 from landscape_service.objective import tree
 
-_Work = list[tuple[Group, list[Slice], range]]
+_Work = list[tuple[BatchGroup, list[Slice], range]]
 """Each group, its slices, and the batches of its split that are wanted."""
 
 
@@ -48,7 +48,7 @@ class TracedPath:
         self._replica, self._subspace, self._splits = replica, subspace, splits
         self._plan, self._compiler, self._budget = plan, compiler, budget
         self._standing = compiler.standing
-        self._blocks: dict[Block, list[tuple[Group, list[Slice]]]] = {}
+        self._blocks: dict[Block, list[tuple[BatchGroup, list[Slice]]]] = {}
         self._every: _Work = []
         self._used: dict[str, None] = {}
         self.seconds_on_weights = 0.0
@@ -78,7 +78,7 @@ class TracedPath:
         self._every = work if span is None else self._every
         return work
 
-    def _prepare(self, block: Block) -> Iterator[tuple[Group, list[Slice]]]:
+    def _prepare(self, block: Block) -> Iterator[tuple[BatchGroup, list[Slice]]]:
         for group, inputs in groups(self._splits, block, self._replica.objective):
             self._budget -= 2 * len(group.numbers) * tree.byte_count(group.targets[0])
             yield group, list(map(self._slice, tree.pieces(inputs, self._plan.samples)))
@@ -89,7 +89,7 @@ class TracedPath:
         batches = self._splits.get(self._replica.objective.batchnorm_split or "", ())
         return [self._slice(batch.inputs, for_statistics=True) for batch in batches]
 
-    def _scores_read_weights(self, group: Group, slices: list[Slice], row: Tensor) -> bool:
+    def _scores_read_weights(self, group: BatchGroup, slices: list[Slice], row: Tensor) -> bool:
         """Whether the loss has a term, such as weight decay, that bypasses the outputs."""
         replica = self._replica
         if replica.objective.has_only_torch_losses:

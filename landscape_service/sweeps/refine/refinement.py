@@ -10,7 +10,12 @@ import numpy as np
 
 from landscape_service.core.grid import Floats, Grid, Integers, level_with, levels
 from landscape_service.sweeps.refine.fit import STARTING_NODES, Fit
-from landscape_service.sweeps.refine.sampler import EXACT_NODES, Sampler, Source, least_subsets
+from landscape_service.sweeps.refine.sampler import (
+    EXACT_NODES,
+    Measurements,
+    Sampler,
+    least_subsets,
+)
 from landscape_service.sweeps.refine.strictness import Strictness
 
 _EVEN_AUDIT_POINTS = {False: 400, True: 120}  # With subsets, the audit is much of the cost.
@@ -51,7 +56,7 @@ def least_passes(grid: Grid, costs: Sequence[float] = (1.0,)) -> float:
     return grid.size if grid.size - passes <= 2 * points else passes + points
 
 
-def refine(grid: Grid, source: Source, tolerance: float) -> Refined:
+def refine(grid: Grid, source: Measurements, tolerance: float) -> Refined:
     """Which cells are asked for depends only on their values, so a rerun asks for the same."""
     strict, audited, audits = Strictness(grid), np.empty(0, dtype=np.int64), 0
     whole, points = len(source.sizes) - 1, audit_points(len(source.sizes))

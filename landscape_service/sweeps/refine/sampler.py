@@ -32,7 +32,7 @@ Measure = Callable[[Integers, int, str], Floats]
 
 
 @dataclass(frozen=True)
-class Source:
+class Measurements:
     """Where values come from."""
 
     measure: Measure
@@ -65,7 +65,9 @@ def least_subsets(subsets: int, level: Integers | int, starting_level: int) -> I
 
 
 class Sampler:
-    def __init__(self, grid: Grid, source: Source, tolerance: float, strict: Strictness) -> None:
+    def __init__(
+        self, grid: Grid, source: Measurements, tolerance: float, strict: Strictness
+    ) -> None:
         self._grid, self._source, self._tolerance, self._strict = grid, source, tolerance, strict
         self._subsets, self._scales = len(source.sizes), list[Scale]()
         base = level_with(grid.shape, EXACT_NODES)

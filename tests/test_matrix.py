@@ -144,6 +144,29 @@ def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints)
     assert open_landscape(folder.path / "two").evaluated.all(["x", "y"]).values.tolist() == [1, 0]
 
 
+def test_an_interrupted_overwrite_is_resumed_without_losing_what_it_finished(folder):
+    code = """
+import os, nets
+def model(hidden):
+    if hidden == 5 and os.path.exists("interrupt"):
+        raise KeyboardInterrupt
+    return nets.mlp(hidden=hidden)
+"""
+    tables = {"model": {"call": "mine:model"}, "matrix": {"model.args.hidden": [4, 5, 6]}}
+    folder.run(code=code, **tables)
+    job = folder.write(**tables, data={"test": {"call": "nets:batches", "args": {"seed": 1}}})
+    (folder.path / "interrupt").touch()
+    assert cli("run", job, "--inline", "--overwrite").exit_code == 130
+    (folder.path / "interrupt").unlink()
+    written = (first := folder.store / "hidden=4/test_loss/c/0/0").stat().st_mtime_ns
+    assert cli("resume", folder.store, "--inline").exit_code == 0
+    assert first.stat().st_mtime_ns == written
+    expected = run(job, inline=True, output=folder.path / "fresh")
+    np.testing.assert_array_equal(open_landscape(folder.store).test_loss, expected.test_loss)
+    assert "holds a matrix" in cli("run", folder.write(), "--inline", "--overwrite").stderr
+    assert cli("run", folder.write(**tables), "--inline").exit_code == 2
+
+
 def test_save_keeps_the_inputs_of_every_member(folder, checkpoints):
     folder.run(matrix={"model.checkpoint": "net_*.pt"})
     before = (other := folder.path / "net_2.pt").read_bytes()

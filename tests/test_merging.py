@@ -224,3 +224,10 @@ def test_a_live_result_is_not_saved_once_its_model_has_changed(tmp_path):
 def test_a_seed_that_would_do_nothing_is_refused(folder):
     space = {"kind": "merge", "paths": ["a.pt", "b.pt"], "seed": 1}
     assert "Remove space.seed" in folder.refusal(space=space)
+
+
+def test_a_single_task_beside_train_chooses_the_best_point(folder, models):
+    result = folder.run(MERGE, data={name: TASKS[name] for name in ("train", "a")})
+    found = save(result, folder.path / "best.pt")
+    assert found["metric"] == "a_loss"
+    assert found["values"]["a_loss"] == pytest.approx(float(result.a_loss.min()))

@@ -146,7 +146,7 @@ def test_any_kind_of_job_can_be_submitted(folder, job, cluster):
     matrix = job(matrix={"space.seed": [0, 1]}, output=str(store := folder.path.parent / "m.zarr"))
     finish(spawn("submit", matrix, "--address", cluster.url))
     expected = run(matrix, inline=True, output=folder.store)
-    np.testing.assert_allclose(open_landscape(store).test_loss, expected.test_loss, rtol=1e-5)
+    np.testing.assert_allclose(open_landscape(store).train_loss, expected.train_loss, rtol=1e-5)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can use a GPU")

@@ -148,9 +148,13 @@ def source_of(
 
 
 def tasks_of(dataset: xr.Dataset) -> list[str]:
-    """Of a merge with several tasks: each one's accuracy, or else its loss, and last their mean."""
-    means = ("mean_accuracy", "mean_loss") if space_of(dataset).kind == "merge" else ()
-    return next(([*parts, m] for m in means if len(parts := parts_of_mean(dataset, m)) > 1), [])
+    """Of a merge: each task's accuracy, or else its loss, and their mean. Of one task, its loss."""
+    if space_of(dataset).kind != "merge":
+        return []
+    for mean in ("mean_accuracy", "mean_loss"):
+        if len(parts := parts_of_mean(dataset, mean)) > 1:
+            return [*parts, mean]
+    return parts
 
 
 def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:

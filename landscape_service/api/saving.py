@@ -15,7 +15,7 @@ import xarray as xr
 
 from landscape_service.analysis.choosing import candidates_for
 from landscape_service.analysis.members import members_of
-from landscape_service.analysis.surface import space_of
+from landscape_service.analysis.surface import source_of, space_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.core.errors import JobError
@@ -51,8 +51,8 @@ def save(
     """Write the whole model's weights at a point, as .safetensors or .pt, and evaluate that file.
 
     `result` is a store, or a Dataset that came from one or from `sweep`. `at` is the point's
-    coordinates, or "best" by `metric`. `select` picks a member of a matrix. It returns the point
-    and each metric's measured value, as `at` and `values`.
+    coordinates, or "best" by `metric`. `select` picks a member of a matrix. It returns the point,
+    the metric that chose it and each metric's measured value, as `at`, `metric` and `values`.
     """
     require_ending(path, ENDINGS)
     target = Path(path).expanduser().resolve()
@@ -84,7 +84,8 @@ def save(
                     client, packed(subspace, sweep.tensors), points, score, draft
                 )
             _require_as_stored(dataset, point, values, file.job.numerics.precision)
-    return {"at": dict(zip("xy", point, strict=False)), "values": values}
+    chosen_by = source_of(dataset, metric).metric if at == "best" else None
+    return {"at": dict(zip("xy", point, strict=False)), "metric": chosen_by, "values": values}
 
 
 def _job_of(

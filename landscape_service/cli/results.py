@@ -160,7 +160,8 @@ def save(store: str, output: str, at: str, **how: Any) -> None:
     with options.results_only():
         found = save(store, output, at, **how)
     where = ", ".join(f"{name} = {value:.10g}" for name, value in found["at"].items())
-    click.echo(f"Wrote {output}, the weights at {where or 'the origin'}. Measured on that file:")
+    why = f", where {found['metric']} is best" if where and found["metric"] else ""
+    click.echo(f"Wrote {output}, the weights at {where or 'the origin'}{why}. On that file:")
     click.echo(describe_point(found["values"]))
 
 

@@ -88,7 +88,8 @@ def _planes(members: Sequence[Member], look: Look, ax: Axes | None, shown: Range
             f"That would be {len(members):,} panels, and the limit is {_MOST_PANELS}. Use `select` "
             f"or `mean` on one of: {', '.join(members[0].labels)}. Or make a .gif or .html file."
         )
-    if not (look.metric or ax) and len(members) == 1 and (tasks := tasks_of(members[0].dataset)):
+    tasks = tasks_of(members[0].dataset)
+    if not (look.metric or ax) and len(members) == 1 and len(tasks) > 1:
         surfaces = [look.surface(members[0], task, _MOST_SIDE) for task in tasks]
         members = [replace(members[0], labels={"task": task}) for task in tasks]
     else:

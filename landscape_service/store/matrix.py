@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from landscape_service.core.errors import JobError, listed
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import FORMAT, ROOT, require_known_format
+from landscape_service.store.metadata import FORMAT, ROOT, SUBGROUP, require_known_format
 
 _MARK = "landscape_matrix"
 _LONGEST_NAME = 200
@@ -34,6 +34,8 @@ class MatrixRecord:
     job_folder: str | None
     outdated: Sequence[str] = ()
     """The members whose stores may be another job's. Readers leave them out."""
+    superseded: Sequence[str] = ()
+    """Those of them that an interrupted `--overwrite` had yet to replace."""
 
     def members(self) -> Iterator[Labels]:
         for labels in itertools.product(*self.dimensions.values()):
@@ -74,13 +76,19 @@ def find_matrix(address: str | os.PathLike[str]) -> MatrixRecord | None:
     except (ValueError, KeyError, TypeError):
         return None
     require_known_format(location, version)
-    return MatrixRecord(*(json.loads(attributes[key]) for key in MatrixRecord.__dataclass_fields__))
+    keys = attributes.keys() & MatrixRecord.__dataclass_fields__
+    return MatrixRecord(**{key: json.loads(attributes[key]) for key in keys})
 
 
 def require_matrix_place(location: Location) -> None:
     if not find_matrix(location.address) and (
         names := [n for n in location.names() if n[0] != "." and not n.endswith(".partial")]
     ):
+        if SUBGROUP in names:
+            raise JobError(
+                f"{location} holds a single sweep, which a matrix never replaces. Choose another "
+                "output, or remove it."
+            )
         raise JobError(
             f"{location} is not a matrix, and is not empty ({listed(names, 4)}). It is left as it "
             "is, also with --overwrite. Choose another output."

@@ -1,6 +1,7 @@
 """What a store says about itself. `docs/store.md` describes the format."""
 
 import json
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from landscape_service.core.grid import Axis, Grid
 from landscape_service.core.space import Space
 from landscape_service.store.chunks import CODECS
 from landscape_service.store.location import Guard, Location
+
+_FILTERS = threading.Lock()  # Those of warnings are shared by all threads.
 
 FORMAT = 1
 ROOT = "zarr.json"
@@ -144,7 +147,7 @@ class Metadata:
         }
         memory = MemoryStore(files)
         yield zarr.open_group(memory, mode="a", use_consolidated=False)
-        with warnings.catch_warnings():
+        with _FILTERS, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
             zarr.consolidate_metadata(memory)
         for key in sorted(files, key=ROOT.__eq__):

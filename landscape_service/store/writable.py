@@ -16,6 +16,7 @@ from landscape_service.core.grid import Floats, Grid, Integers
 from landscape_service.store.chunks import Chunks
 from landscape_service.store.lease import FOLDER, Lease
 from landscape_service.store.location import Guard, Location
+from landscape_service.store.matrix import find_matrix
 from landscape_service.store.metadata import (
     MASK,
     ROOT,
@@ -46,6 +47,11 @@ def require_ours(location: Location) -> None:
     """Refuse a place that holds anything but a store, or the start of one."""
     if Store.find(location) or not (names := [n for n in location.names() if n[0] != "."]):
         return
+    if find_matrix(location.address):
+        raise JobError(
+            f"{location} holds a matrix, which a single sweep never replaces. Choose another "
+            "output, or remove it."
+        )
     being_created = "lease" in location.names(SUBGROUP) or (
         names == [SUBGROUP] and not location.names(SUBGROUP)
     )

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
@@ -53,12 +53,12 @@ class MatrixRun:
         self._plans: dict[str, Any] = {}
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
+        self._to_replace: set[str] = set()
         self._fitting = 1
         self._tensors: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._shares_a_model = False
 
     def run(self) -> None:
-        crew = self._launcher.crew
         # Those that have begun come first, since they may turn out to be another job's.
         begun = self._roster.begun
         members = sorted(self._matrix.members(), key=lambda m: member_name(m[0]) not in begun)
@@ -66,26 +66,32 @@ class MatrixRun:
             progress.begin(0, self._matrix.size)
             self._progress = progress
             try:
-                for index, (labels, file) in enumerate(members):
-                    # The first runs alone, so that the others can start from its plan.
-                    while len(self._running) >= (self._lanes() if index > 1 else 1):
-                        self._collect()
-                    crew.waiting = self._matrix.size - index - 1
-                    crew.running = min(
-                        self._lanes() if index else 1, len(self._running) + 1 + crew.waiting
-                    )
-                    log.info(
-                        "Member %d of %d: %s.", index + 1, self._matrix.size, described(labels)
-                    )
-                    self._start(threads, labels, file)
-                while self._running:
-                    crew.running = len(self._running)
-                    self._collect()
+                self._run_all(threads, members)
+                self._overwrite = True
+                self._run_all(
+                    threads, [m for m in members if member_name(m[0]) in self._to_replace]
+                )
             finally:
-                crew.stop.set()
+                self._launcher.crew.stop.set()
                 self._roster.write()
         self._roster.write(with_members=True)
         self._require_success()
+
+    def _run_all(
+        self, threads: ThreadPoolExecutor, members: Sequence[tuple[Labels, JobFile[SweepJob]]]
+    ) -> None:
+        crew = self._launcher.crew
+        for index, (labels, file) in enumerate(members):
+            # The first runs alone, so that the others can start from its plan.
+            while len(self._running) >= (self._lanes() if index > 1 else 1):
+                self._collect()
+            crew.waiting = len(members) - index - 1
+            crew.running = min(self._lanes() if index else 1, len(self._running) + 1 + crew.waiting)
+            log.info("Member %d of %d: %s.", index + 1, len(members), described(labels))
+            self._start(threads, labels, file)
+        while self._running:
+            crew.running = len(self._running)
+            self._collect()
 
     def _lanes(self) -> int:
         if self._launcher.inline or self._shares_a_model:
@@ -144,6 +150,14 @@ class MatrixRun:
         self._progress.show()
 
     def _ended(self, labels: Labels, error: LandscapeError | None) -> None:
+        if (
+            isinstance(error, AnotherJob)
+            and not self._overwrite
+            and self._roster.may_replace(labels)
+        ):
+            log.info("An earlier --overwrite was to replace %s. That follows.", described(labels))
+            self._to_replace.add(member_name(labels))
+            return
         self._progress.advance(1)
         self._progress.show()
         if error:

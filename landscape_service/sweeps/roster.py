@@ -21,12 +21,19 @@ class Roster:
         self._outdated = self.begun.difference(
             earlier.current() if earlier and not overwrite else ()
         )
+        self._superseded = self._outdated.intersection(
+            self.begun if overwrite else earlier.superseded if earlier else ()
+        )
         self._has_member, self._written = False, 0.0
+
+    def may_replace(self, labels: Labels) -> bool:
+        return member_name(labels) in self._superseded
 
     def admit(self, labels: Labels) -> None:
         with self._lock:
             is_news = (name := member_name(labels)) in self._outdated
             self._outdated.discard(name)
+            self._superseded.discard(name)
             is_first, self._has_member = not self._has_member, True
             if is_first or (is_news and time.monotonic() > self._written + _SECONDS_BETWEEN_WRITES):
                 self.write()
@@ -39,6 +46,10 @@ class Roster:
     def write(self, with_members: bool = False) -> None:
         with self._lock:
             if self._has_member:
-                record = replace(self._record, outdated=sorted(self._outdated))
+                record = replace(
+                    self._record,
+                    outdated=sorted(self._outdated),
+                    superseded=sorted(self._superseded),
+                )
                 record.write(self._root, with_members)
                 self._written = time.monotonic()

@@ -21,16 +21,17 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, depth: int = 20) -> None:
+    def __init__(self, depth: int = 20, widen: int = 1) -> None:
         super().__init__()
 
         def stage(inputs: int, outputs: int) -> nn.Module:
             rest = (Block(outputs, outputs) for _ in range((depth - 2) // 6 - 1))
             return nn.Sequential(Block(inputs, outputs), *rest)
 
-        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = stage(16, 16), stage(16, 32), stage(32, 64)
-        self.linear = nn.Linear(64, 10)
+        a, b, c = 16 * widen, 32 * widen, 64 * widen
+        self.conv1, self.bn1 = nn.Conv2d(3, a, 3, 1, 1, bias=False), nn.BatchNorm2d(a)
+        self.layer1, self.layer2, self.layer3 = stage(a, a), stage(a, b), stage(b, c)
+        self.linear = nn.Linear(c, 10)
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.relu(self.bn1(self.conv1(x)))

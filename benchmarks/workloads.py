@@ -47,9 +47,13 @@ def mlp() -> Workload:
 
 
 def resnet(
-    depth: int = 20, images: int = 512, side: int = 21, moving: tuple[str, ...] = ("",)
+    depth: int = 20,
+    images: int = 512,
+    side: int = 21,
+    moving: tuple[str, ...] = ("",),
+    widen: int = 1,
 ) -> Workload:
-    model, inputs = ResNet(depth), torch.randn(images, 3, 32, 32)
+    model, inputs = ResNet(depth, widen), torch.randn(images, 3, 32, 32)
     torch.optim.swa_utils.update_bn([inputs[:256]], model)
     return Workload(
         model, nn.CrossEntropyLoss(), inputs, torch.randint(10, (images,)), side, 2, moving
@@ -81,6 +85,7 @@ ON_ANY_DEVICE: dict[str, Callable[[], Workload]] = {
     "mlp": mlp,
     "resnet": resnet,
     "resnet-head": partial(resnet, side=31, moving=("layer3", "linear")),
+    "resnet-wide": partial(resnet, images=128, side=7, widen=4),
     "lm": lm,
 }
 ON_A_GPU: dict[str, Callable[[], Workload]] = {

@@ -91,6 +91,40 @@ def signal_cnn() -> nn.Module:
     return nn.Sequential(*stages, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(32, 10))
 
 
+class DenseNet(nn.Module):
+    def __init__(self, growth: int = 12) -> None:
+        super().__init__()
+
+        def layer(inputs: int, outputs: int, kernel: int) -> nn.Module:
+            convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+            return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(), convolution)
+
+        self.stem, self.head = nn.Conv2d(3, 24, 3, 2, 1), nn.Linear(24, 10)
+        self.blocks = nn.ModuleList(
+            nn.ModuleList(layer(24 + n * growth, growth, 3) for n in range(4)) for _ in range(2)
+        )
+        self.transitions = nn.ModuleList(layer(24 + 4 * growth, 24, 1) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        for block, transition in zip(self.blocks, self.transitions, strict=True):
+            for layer in block:
+                x = torch.cat([x, layer(x)], 1)
+            x = functional.avg_pool2d(transition(x), 2)
+        return self.head(x.mean((2, 3)))
+
+
+class TextCNN(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(5000, 64), nn.Linear(96, 10)
+        self.filters = nn.ModuleList(nn.Conv1d(64, 32, width) for width in (3, 4, 5))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.words(tokens).mT
+        return self.head(torch.cat([each(x).relu().amax(2) for each in self.filters], 1))
+
+
 class Recurrent(nn.Module):
     def __init__(self, kind: type[nn.RNNBase]) -> None:
         super().__init__()
@@ -227,12 +261,16 @@ TUNED_ON = {
     "pinn": Case(
         pinn, lambda n: (torch.rand(n, 2),), 4096, (128, 4096), None, burgers_residual, True
     ),
+    "graph-net": Case(GraphNet, molecules, 512),
 }
 KEPT_ASIDE = {
     "vgg": Case(vgg, classified(3, 32, 32), 64, (8, 64)),
     "signal-cnn": Case(signal_cnn, classified(4, 256), 256),
     "mixer": Case(Mixer, classified(3, 32, 32), 256),
     "lora": Case(lora, text, 32, (2, 32), None, moving="lora"),
-    "graph-net": Case(GraphNet, molecules, 512),
+    "densenet": Case(DenseNet, classified(3, 32, 32), 32, (4, 32)),
+    "text-cnn": Case(
+        TextCNN, lambda n: (torch.randint(5000, (n, 64)), torch.randint(10, (n,))), 256
+    ),
 }
 CASES = TUNED_ON | KEPT_ASIDE

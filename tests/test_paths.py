@@ -322,6 +322,13 @@ def test_the_tallies_of_ranges_add_up_to_the_whole(plan):
     np.testing.assert_allclose((first + rest).values[:, 0], expected, rtol=1e-4)
 
 
+def test_a_plan_that_is_tried_in_miniature_still_shows_coupled_samples(monkeypatch):
+    monkeypatch.setattr("landscape_service.evaluate.candidates._CORNER_SECONDS", (0, 0))
+    for name, is_coupled in (("convolution", False), ("batch statistics", True)):
+        with evaluating(network(name), images([64, 64])) as (evaluator, _):
+            assert evaluator.try_to_adopt(Plan(traced=True, samples=32), "") != is_coupled
+
+
 def test_the_check_sees_outputs_that_the_loss_does_not():
     shifted = Apply(lambda m, x: m.a(x) + x.mean(), a=network("convolution"))  # Softmax hides it.
     assert all(plan.samples is None for plan in accepted_plans(shifted))

@@ -10,18 +10,22 @@ from landscape_service.console.units import duration
 from landscape_service.core.subspace import stack_bytes
 from landscape_service.evaluate.candidates import Candidates
 from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.padding import padding_share
 from landscape_service.evaluate.path import EvaluationPath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.survey import survey
+from landscape_service.evaluate.tracer.onednn import BLAS_IS_LEVEL
 
-SHARE_OF_RUN = 0.05
+SHARE_OF_RUN = 0.04
 _LEAST_RUN_SECONDS = 0.5
 _LEAST_POINTS = 6
 _LEAST_TRIALS = 40  # One plan takes half as many to try. A large model gains less from it.
 _SECONDS_TO_TRACE = 2e-4  # One operation.
 _MOST_FUSED_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
+_MOST_TRANSFORMED_BYTES = 1 << 28  # Winograd's filters take four times as much.
 _VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
+_MUCH_PADDING = 0.2
 _NOISE = 0.97
 _FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
@@ -71,11 +75,28 @@ class _Search:
             objective.inferred.random or objective.state == "carry"
         )
         self._weight_bytes = stack_bytes(subspace.stacks) // (subspace.directions + 1)
+        self._may_trim = (
+            self._may_regroup
+            and not objective.half_weights
+            and padding_share(objective, *next(iter(candidates.splits.values()))[0]) > _MUCH_PADDING
+        )
+        self._may_transform = (
+            self._survey.suits_winograd
+            and self._device == "cpu"
+            and objective.working_bytes
+            < min(_MOST_TRANSFORMED_BYTES, candidates.replica.budget() / 4)
+        )
         self._costs: dict[Plan, float] = {}
         self._refused: dict[Plan, str] = {}
         self._trial_seconds = math.inf
 
     def guesses(self) -> Iterator[Plan]:
+        for plan in self._untrimmed_guesses():
+            if self._may_trim:
+                yield replace(plan, trimmed=True)
+            yield plan
+
+    def _untrimmed_guesses(self) -> Iterator[Plan]:
         """A plan whose activations fit the cache, then plainer ones for models that defeat it."""
         if self._candidates.replica.objective.half_weights:  # Any other would round differently.
             yield Plan(standing=True)
@@ -97,15 +118,19 @@ class _Search:
             channels_last=found.convolutional,
             linear=True,
             fused=is_cpu and self._candidates.forms <= _MOST_FUSED_FORMS,
+            winograd=self._may_transform and BLAS_IS_LEVEL and points == 1,
             cuda_graph=not (is_cpu or self._candidates.subspace.is_streamed),
         )
         simpler = replace(plan, points=1, samples=self._samples(fitting), cuda_graph=False)
         if self._repays_tracing:
             yield plan
             yield simpler
+            yield (simpler := replace(simpler, winograd=False))
             yield replace(simpler, samples=None)
             yield replace(simpler, fused=False, linear=False)
-        yield (plan := replace(simpler, traced=False, standing=True, fused=False, linear=False))
+        yield (
+            plan := Plan(standing=True, samples=simpler.samples, channels_last=found.convolutional)
+        )
         yield replace(plan, channels_last=False)
         yield replace(plan, samples=None)
         yield Plan(standing=True)
@@ -132,8 +157,13 @@ class _Search:
 
         def sized(samples: int, points: int) -> Plan:
             points = self._allowed(points) if plan.traced and not self._survey.is_recurrent else 1
-            return replace(plan, samples=self._samples(samples), points=points)
+            winograd = plan.winograd and points == 1
+            return replace(plan, samples=self._samples(samples), points=points, winograd=winograd)
 
+        if self._may_transform and plan.traced and plan.points == 1 and not plan.winograd:
+            yield replace(plan, winograd=True)
+        if plan.trimmed:  # Fewer samples have more padding in common.
+            yield sized(samples // 2, plan.points)
         yield sized(samples * 2, plan.points)
         if plan.points < _FEW_POINTS:  # With more, fewer points shrink a call at no cost.
             yield sized(samples // 2, plan.points)
@@ -151,6 +181,7 @@ class _Search:
         if self._survey.convolutional:
             yield replace(plan, fused=False, channels_last=not plan.channels_last)
         if plan.traced:
+            yield replace(plan, winograd=False)
             yield replace(plan, linear=not plan.linear)
             yield replace(plan, cuda_graph=self._device == "cuda" and not plan.cuda_graph)
 
@@ -183,7 +214,7 @@ class _Search:
         has_compiler = shutil.which("c++") is not None
         repays = self._costs[best] * self._points > _LEAST_COMPILED_RUN_SECONDS
         if best.traced and best.points == 1 and has_compiler and repays:
-            self.attempt(replace(best, compiled=True, fused=False))
+            self.attempt(replace(best, compiled=True, fused=False, winograd=False))
 
     def winner(
         self, reference: float, verified: Callable[[Plan], EvaluationPath]
@@ -192,7 +223,7 @@ class _Search:
         while self._costs:
             plan = min(self._costs, key=self._costs.__getitem__)
             cost = self._costs[plan]
-            if cost > reference:
+            if cost > _NOISE * reference:
                 break
             try:
                 path = verified(plan)

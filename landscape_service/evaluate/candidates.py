@@ -4,9 +4,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +30,9 @@ from landscape_service.objective.objective import Batch
 _TRIAL_SECONDS = 0.03
 _TRIAL_SHARE = 0.0004  # Of the run, where that is less.
 _CALL_SHARE = 0.02
+_CORNER_SHARE = 0.01
+_CORNER_SECONDS = 0.05, 2.0
+_FEWEST_SAMPLES = 4
 _FORMS_SAMPLED = 256
 _SIZES_SAMPLED = 4096
 _ON_ALL_DATA = 4  # Among many more samples, the worst rounding is that much worse.
@@ -127,7 +132,8 @@ class Candidates:
             return min(self._extrapolated(d, s, len(d) * self._loading_seconds) for d, s in timings)
         # A whole call's worth, unless that is too much of the run.
         affordable = _CALL_SHARE * self.total * self.points / plan.points
-        data = self.head(int(min(plan.samples or self.batch_size, affordable)))
+        sorted_among = self.batch_size if plan.trimmed else 0
+        data = self.head(int(min(max(plan.samples or self.batch_size, sorted_among), affordable)))
         path = self._build(data, plan)
         seconds = self._time_call(path, plan.points)
         return self._extrapolated(data, seconds, path.seconds_on_weights / plan.points)
@@ -145,18 +151,29 @@ class Candidates:
 
     def setup_seconds(self, plan: Plan) -> float:
         """What is still to be paid for tracing batches of other forms than the first."""
-        return (self.forms - 1) * self._compiler.trace_seconds if plan.traced else 0.0
+        if not plan.traced:
+            return 0.0
+        traces = max(self.forms, self.total / max(self._compiler.rows_per_trace, 1))
+        return (traces - 1) * self._compiler.trace_seconds
 
     def path(self, plan: Plan) -> EvaluationPath:
         """The plan's path over all the data. Raises unless it is right on the start of it."""
         if plan != Plan():
-            # Enough for the plan to cut a batch, or to join two.
-            data = self.head(2 * min(plan.samples or 0, self.batch_size))
+            data, tried = self._for_the_corners(plan)
             if (count := sample_count(data)) not in self._expectations:
                 reference = ReferencePath(self.replica, self.subspace, data)
                 self._expectations[count] = Expectation(reference, self._probes)
-            self._expectations[count].verify(self._build(data, plan), plan.points, self.tolerance)
+            self._expectations[count].verify(self._build(data, tried), plan.points, self.tolerance)
         return self._build(self.splits, plan)
+
+    def _for_the_corners(self, plan: Plan) -> tuple[Splits, Plan]:
+        """Enough for the plan to cut a batch or to join two, or else the plan in miniature."""
+        wanted, point = 2 * min(plan.samples or 0, self.batch_size), self.cost(Plan())
+        seconds = np.clip(_CORNER_SHARE * point * self.points, *_CORNER_SECONDS)
+        half = max(_FEWEST_SAMPLES, int(seconds / point * self.total / (4 * len(self._probes))))
+        if wanted <= 4 * half:
+            return self.head(wanted), plan
+        return first_samples(self.splits, 2 * half), replace(plan, samples=half)
 
     def verify(self, plan: Plan, path: EvaluationPath, expected: Expectation) -> None:
         """On the job's own batches. The path comes from another point, as it will in the sweep."""

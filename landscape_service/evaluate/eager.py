@@ -10,12 +10,12 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.padding import slices
 from landscape_service.evaluate.path import summarise
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.regroup import blocks, groups, pooled
+from landscape_service.evaluate.regroup import BatchGroup, blocks, groups, pooled
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.evaluate.standing import StandingWeights
-from landscape_service.objective import tree
 
 
 class EagerPath:
@@ -60,11 +60,12 @@ class EagerPath:
                 if block.split != loaded_for or replica.objective.state == "reset":
                     self._load(row, statistics)
                 loaded_for = block.split
-                yield from group.predictions(self._outputs(inputs, group.numbers[0]), wanted)
+                yield from group.predictions(self._outputs(inputs, group), wanted)
 
-    def _outputs(self, inputs: Any, number: int) -> Any:
+    def _outputs(self, inputs: Any, group: BatchGroup) -> Any:
         replica, plan = self._replica, self._plan
-        copies = (private_copy(p, plan.channels_last) for p in tree.pieces(inputs, plan.samples))
+        pieces, join = slices(replica.objective, inputs, group.joined_targets, plan)
+        copies = (private_copy(piece, plan.channels_last) for piece in pieces)
         is_inference = plan.standing and not replica.objective.scoring.gradients
         with torch.inference_mode(is_inference), torch.no_grad():
-            return tree.joined([replica.forward(each, number) for each in copies])
+            return join([replica.forward(each, group.numbers[0]) for each in copies])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.padding import scored_lengths
 from landscape_service.evaluate.reference import Predictions, add_up, reference
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
@@ -38,20 +39,26 @@ def summarise(replica: Replica, predictions: Predictions, excerpts: bool) -> lis
 
     def watched() -> Iterator[tuple[str, Any, Any]]:
         for split, outputs, targets in predictions:
+            lengths = scored_lengths(replica.objective, targets)
             for position, output in enumerate(tree.tensors(outputs)):
-                seen[position].append(_excerpt(output).to(replica.device))
+                excerpt = _excerpt(output, lengths if output.ndim == 3 else None)
+                seen[position].append(excerpt.to(replica.device))
             yield split, outputs, targets
 
     tally = add_up(replica.objective, watched() if excerpts else predictions, replica.device)
     return [*tally, *map(torch.cat, seen.values())]
 
 
-def _excerpt(output: Tensor) -> Tensor:
-    """Some evenly spaced entries from every sample."""
-    if output.numel() < _EXCERPT:
+def _excerpt(output: Tensor, lengths: Tensor | None) -> Tensor:
+    """Some evenly spaced entries from every sample, within the `lengths` that are scored."""
+    if output.numel() < _EXCERPT and lengths is None:
         return output.flatten().clone()
     by_sample = output.reshape(len(output), -1)
-    return by_sample[:, :: by_sample.shape[1] // _EXCERPT + 1].clone().flatten()
+    step = by_sample.shape[1] // _EXCERPT + 1
+    if lengths is None:
+        return by_sample[:, ::step].clone().flatten()
+    places = torch.arange(0, by_sample.shape[1], step, device=output.device)
+    return by_sample.gather(1, places % (lengths[:, None] * output.shape[2])).flatten()
 
 
 @dataclass(frozen=True)

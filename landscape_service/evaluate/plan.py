@@ -16,6 +16,9 @@ class Plan:
     channels_last: bool = False
     linear: bool = False
     fused: bool = False
+    winograd: bool = False
+    trimmed: bool = False
+    """Sort padded sequences by length, and leave out the padding that a slice has in common."""
     compiled: bool = False
     cuda_graph: bool = False
 
@@ -30,6 +33,8 @@ class Plan:
             "channels-last": self.channels_last,
             "linear caching": self.linear,
             "CPU kernels": self.fused,
+            "Winograd": self.winograd,
+            "padding trimmed": self.trimmed,
             "compiled": self.compiled,
             "CUDA graph": self.cuda_graph,
         }

@@ -1,5 +1,6 @@
 """Turns some inputs into a program and its cached values, with as few traces as will do."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -56,7 +57,9 @@ class Compiler:
         self._plan = Plan()
         self._programs: dict[Hashable, _Built] = {}
         self.trace_seconds = 0.0
-        """What the last one took."""
+        """What the last input of a new form took."""
+        self.rows_per_trace = math.inf
+        """Where a trace is unlikely to serve other inputs of its form."""
 
     def trace(self, function: Callable[[], Any], inputs: Any = ()) -> tuple[Trace, dict[str, Any]]:
         fixed, objective = list(self._replica.tensors.values()), self._replica.objective
@@ -64,7 +67,8 @@ class Compiler:
         return trace(function, given, self.moving, fixed, objective.scoring.gradients)
 
     def __call__(self, inputs: Any, plan: Plan, for_statistics: bool = False) -> Slice:
-        traced, data = self._traced(inputs)
+        started = time.perf_counter()
+        traced, data, is_new = self._traced(inputs)
         if (rewrites := replace(plan, points=min(plan.points, 2), samples=None)) != self._plan:
             self._plan, self._programs = rewrites, {}
         # Kernels are chosen by size, so one program serves sizes within a factor of four.
@@ -73,22 +77,27 @@ class Compiler:
         if not (built and all(traced.sizes[name] == size for name, size in built.sizes.items())):
             common = built.sizes if built else traced.sizes
             fixed = {name: size for name, size in common.items() if traced.sizes[name] == size}
+            building = time.perf_counter()
             built = self._programs[key] = self._build(traced, fixed, for_statistics)
+            started += time.perf_counter() - building
         cached = built.program.per_data(data | traced.sizes)
+        self.trace_seconds = time.perf_counter() - started if is_new else self.trace_seconds
         return Slice(built.program, cached, built.assemble or traced.assemble)
 
-    def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any]]:
+    def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any], bool]:
+        """With its data, and whether it had to be recorded."""
         form = tree.form(inputs)
         for known in self._traces.get(form, ()):
             if (data := known.tape.replay(tree.tensors(private_copy(inputs)))) is not None:
-                return known, data
-        started, own = time.perf_counter(), private_copy(inputs)
+                return known, data, False
+        own = private_copy(inputs)
         self.standing.reset()
         traced, data = self.trace(partial(self._replica.forward, own), own)
         if traced.tape.is_replayable and len(self._traces) < _MOST_FORMS:
             self._traces[form] = [traced, *self._traces[form]][:_MOST_BRANCHES]
-        self.trace_seconds = time.perf_counter() - started
-        return traced, data
+        if not (traced.tape.is_replayable and traced.tape.has_fixed_shapes):
+            self.rows_per_trace = tree.rows(inputs)
+        return traced, data, True
 
     def _build(self, traced: Trace, sizes: dict[str, Any], for_statistics: bool) -> _Built:
         graph = copied(traced.graph)

@@ -36,7 +36,7 @@ from landscape_service.torch_internals import (
 
 _LEAST_PRODUCTS = 1 << 20  # Below this, the call costs more than it saves.
 # oneDNN wins by using AVX-512 where BLAS does not. Without it, BLAS is up to a fifth faster.
-_BLAS_IS_LEVEL = torch.backends.cpu.get_cpu_capability() == "AVX2"
+BLAS_IS_LEVEL = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _LEAST_GROUP = 32
 _POINTWISE = [[0, 0], [1, 1], [1, 1]]
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
@@ -44,7 +44,7 @@ _ONLY_A_SUM: tuple[Any, ...] = ("add", None, None, [], None)
 
 
 def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_level = _BLAS_IS_LEVEL and source.dtype == torch.float32
+    is_level = BLAS_IS_LEVEL and source.dtype == torch.float32
     if is_level or source.numel() * len(weight) < _LEAST_PRODUCTS:
         return functional.linear(source, weight, bias)
     # It silently takes a bias to be dense, and is slow unless the weight is, in either order.

@@ -12,8 +12,10 @@ from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, rewrite
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
 from landscape_service.evaluate.tracer.kernels import use_cpu_kernels
+from landscape_service.evaluate.tracer.messages import fuse_message_passing
 from landscape_service.evaluate.tracer.onednn import use_onednn
 from landscape_service.evaluate.tracer.pushdown import push_selections_up
+from landscape_service.evaluate.tracer.winograd import use_winograd
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,16 @@ class Program:
             rewrite.cache_linear_layers(graph, stacks)
         rewrite.fold_batchnorm(graph)
         rewrite.pool_before_activations(graph)
+        layout.spell_out_padding(graph)
+        if plan.winograd and plan.points == 1:
+            use_winograd(graph)
         if plan.channels_last:
-            layout.spell_out_padding(graph)
             layout.signals_as_images(graph)
             if plan.points > 1:
                 layout.points_as_channels(graph)
             layout.use_channels_last(graph)
+        if plan.fused and plan.points == 1:
+            fuse_message_passing(graph)
         if plan.fused:
             use_onednn(graph, plan.points > 1)
             use_cpu_kernels(graph, plan.points > 1)

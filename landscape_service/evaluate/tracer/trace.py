@@ -143,14 +143,11 @@ class _Recorder(DispatchMode):
             self._record(op, nodes, given, result)
         else:
             self.tape.add(op, args, kwargs, result)
+            self.tape.has_fixed_shapes &= not _is_shaped_by(self.tape.owns, op, args)
         return result
 
     def _require_fixed_shapes(self, op: Any, args: Any) -> None:
-        if op is aten.index.Tensor:
-            risky = any(i.dtype == torch.bool and self.moves(i) for i in operands(args[1]))
-        else:
-            risky = torch.Tag.dynamic_output_shape in op.tags or op in _SHAPED_BY_VALUES
-        if risky or op in _LAYOUT_BOUND:
+        if _is_shaped_by(self.moves, op, args) or op in _LAYOUT_BOUND:
             raise self.refuse(f"the result of {op} depends on values or on memory layout")
 
     def _before_write(self, tensor: Tensor, moves: bool) -> None:
@@ -189,11 +186,18 @@ class _Recorder(DispatchMode):
         if op.namespace != "aten" or not name.endswith("_") or pure is None or len(written) > 1:
             raise self.refuse(f"{op} writes into one of its arguments")
         node = self.graph.call_function(pure, *nodes)
-        if any(operand.dtype != target.dtype for operand in given):
+        if any(torch.promote_types(each.dtype, target.dtype) != target.dtype for each in given):
             node = self.graph.call_function(aten.to.dtype, (node, target.dtype))
         node.meta.update(shape=target.shape, dtype=target.dtype)
         # The graph does not update other views of this memory, so they may not be used again.
         self._moving[storage(target)] = {_view(target): node}
+
+
+def _is_shaped_by(matters: Callable[[Tensor], bool], op: Any, args: Any) -> bool:
+    """Whether the result's shape depends on values. Of an index, only on masks that matter."""
+    if op is aten.index.Tensor:
+        return any(index.dtype == torch.bool and matters(index) for index in operands(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags or op in _SHAPED_BY_VALUES
 
 
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:

@@ -4,13 +4,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.padding import Join, slices
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import add_up
@@ -21,8 +22,15 @@ from landscape_service.evaluate.tracer.graphs import ROW
 from landscape_service.evaluate.tracer.program import Program
 from landscape_service.objective import tree
 
-_Work = list[tuple[BatchGroup, list[Slice], range]]
-"""Each group, its slices, and the batches of its split that are wanted."""
+
+class _Prepared(NamedTuple):
+    group: BatchGroup
+    slices: list[Slice]
+    join: Join
+
+
+_Work = list[tuple[_Prepared, range]]
+"""Each with the batches of its split that are wanted."""
 
 
 class TracedPath:
@@ -48,7 +56,7 @@ class TracedPath:
         self._replica, self._subspace, self._splits = replica, subspace, splits
         self._plan, self._compiler, self._budget = plan, compiler, budget
         self._standing = compiler.standing
-        self._blocks: dict[Block, list[tuple[BatchGroup, list[Slice]]]] = {}
+        self._blocks: dict[Block, list[_Prepared]] = {}
         self._every: _Work = []
         self._used: dict[str, None] = {}
         self.seconds_on_weights = 0.0
@@ -69,19 +77,20 @@ class TracedPath:
         for block, wanted in blocks(self._splits, span, self._plan.samples):
             if block not in self._blocks:
                 prepared = list(self._prepare(block))
-                if not self._blocks and self._scores_read_weights(*prepared[0], row):
+                if not self._blocks and self._scores_read_weights(prepared[0], row):
                     if self._plan.points > 1:
                         raise Refusal("the loss reads the model's weights")
                     self._used |= dict.fromkeys(self._subspace.stacks)
                 self._blocks[block] = prepared
-            work += [(*each, wanted) for each in self._blocks[block] if each[0].meets(wanted)]
+            work += [(each, wanted) for each in self._blocks[block] if each.group.meets(wanted)]
         self._every = work if span is None else self._every
         return work
 
-    def _prepare(self, block: Block) -> Iterator[tuple[BatchGroup, list[Slice]]]:
+    def _prepare(self, block: Block) -> Iterator[_Prepared]:
         for group, inputs in groups(self._splits, block, self._replica.objective):
             self._budget -= 2 * len(group.numbers) * tree.byte_count(group.targets[0])
-            yield group, list(map(self._slice, tree.pieces(inputs, self._plan.samples)))
+            pieces, join = slices(self._replica.objective, inputs, group.joined_targets, self._plan)
+            yield _Prepared(group, list(map(self._slice, pieces)), join)
 
     @cached_property
     def _for_statistics(self) -> list[Slice]:
@@ -89,12 +98,12 @@ class TracedPath:
         batches = self._splits.get(self._replica.objective.batchnorm_split or "", ())
         return [self._slice(batch.inputs, for_statistics=True) for batch in batches]
 
-    def _scores_read_weights(self, group: BatchGroup, slices: list[Slice], row: Tensor) -> bool:
+    def _scores_read_weights(self, first: _Prepared, row: Tensor) -> bool:
         """Whether the loss has a term, such as weight decay, that bypasses the outputs."""
         replica = self._replica
         if replica.objective.has_only_torch_losses:
             return False
-        work, weights = [(group, slices, group.numbers[:1])], {ROW: row, **self._compiler.moving}
+        work, weights = [(first, first.group.numbers[:1])], {ROW: row, **self._compiler.moving}
         # Copies, since an output may be one of the weights.
         if self._plan.points == 1:
             found = tree.cloned(list(self._predict(work, weights)))
@@ -144,10 +153,10 @@ class TracedPath:
         self._standing.write(self._statistics(measuring, weights))
         return [result[None] for result in summary(weights)]
 
-    def _statistics(self, slices: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
+    def _statistics(self, pieces: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
         measured: dict[str, list[Tensor]] = defaultdict(list)
         prepared: dict[Program, list[Any]] = {}
-        for piece in slices:
+        for piece in pieces:
             for name, value in self._run(piece, weights, prepared):
                 measured[name].append(value)
         return [(name, torch.stack(values).mean(0)) for name, values in measured.items()]
@@ -156,8 +165,8 @@ class TracedPath:
         self, work: _Work, weights: Mapping[str, Tensor]
     ) -> Iterator[tuple[str, Any, Any]]:
         prepared: dict[Program, list[Any]] = {}
-        for group, slices, wanted in work:
-            outputs = tree.joined([self._run(piece, weights, prepared) for piece in slices])
+        for (group, pieces, join), wanted in work:
+            outputs = join([self._run(piece, weights, prepared) for piece in pieces])
             yield from group.predictions(outputs, wanted)
 
     def _run(

@@ -1,0 +1,174 @@
+"""Fast paths that do less arithmetic than the model, against float64 and plain torch."""
+
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulated_gpu import simulated_gpu
+from support import moved
+from test_paths import POINTS, Apply, evaluating
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+from torch_geometric.nn import GCNConv, SAGEConv
+
+from landscape_service.evaluate.evaluator import Evaluator
+from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.replica import replica_of
+from landscape_service.evaluate.tracer import winograd
+from landscape_service.evaluate.verify import probe_points
+from landscape_service.objective.objective import Objective, Scoring
+from landscape_service.spaces.random import random_space
+from landscape_service.spaces.selection import select
+
+TRACED = Plan(traced=True, linear=True)
+
+
+def operations(evaluator, plan):
+    """The arithmetic of one point, and the names of what it calls."""
+    evaluator.adopt(plan)
+    evaluator(POINTS[:1])
+    with FlopCounterMode(display=False) as counter, torch.profiler.profile() as profile:
+        evaluator(POINTS[:1])
+    return counter.get_total_flops(), {event.name for event in profile.events()}
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(1, 13), min_size=5, max_size=5), st.booleans())
+def test_winograd_is_a_convolution_at_any_size(sizes, has_bias):
+    count, inputs, outputs, height, width = sizes
+    images, weight = torch.randn(count, inputs, height, width), torch.randn(outputs, inputs, 3, 3)
+    bias = torch.randn(outputs) if has_bias else None
+    found = winograd.convolve(images, winograd.at_points(weight), bias)
+    expected = F.conv2d(images.double(), weight.double(), bias.double() if has_bias else None, 1, 1)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=3e-4)
+
+
+def test_only_wide_plain_convolutions_go_through_winograd():
+    def wide(**options):
+        return nn.Conv2d(64, 64, 3, **{"padding": 1} | options)
+
+    model = nn.Sequential(
+        *(nn.Conv2d(8, 64, 1), wide(padding="same"), nn.BatchNorm2d(64), nn.ReLU()),
+        Apply(lambda m, x: (m.a(x) + x).relu(), a=wide(bias=False)),
+        *(wide(groups=2), wide(padding=2, dilation=2), wide(padding=0), wide(stride=2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 3)),
+    )
+    batches = [(torch.randn(size, 8, 8, 7), torch.randint(3, (size,))) for size in (9, 9, 2)]
+    with evaluating(model.eval(), batches) as (evaluator, expected):
+        plain = operations(evaluator, TRACED)[0]
+        assert operations(evaluator, replace(TRACED, winograd=True))[0] < 0.8 * plain
+        evaluator.adopt(replace(TRACED, winograd=True, fused=True, channels_last=True, samples=16))
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+
+
+SENDERS, RECEIVERS = EDGES = torch.tensor([[0, 1, 1, 4, 2, 2, 0], [1, 0, 2, 2, 2, 3, 1]])
+SHARES = torch.linspace(0.5, 2, 7)[:, None]
+PASSING = {
+    "convolution": lambda: Apply(lambda m, x: m.a(x, EDGES), a=GCNConv(4, 3)),
+    "mean": lambda: Apply(lambda m, x: m.b(m.a(x), EDGES), a=nn.Linear(4, 4), b=SAGEConv(4, 3)),
+    "by hand": lambda: Apply(
+        lambda m, x: x[:, :3].clone().index_add_(0, RECEIVERS, m.a(x)[SENDERS] * SHARES.to(x)),
+        a=nn.Linear(4, 3),
+    ),
+    "weights that move": lambda: Apply(
+        lambda m, x: (y := m.a(x)).index_add(0, RECEIVERS, y[SENDERS] * y[RECEIVERS, :1]),
+        a=nn.Linear(4, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PASSING)
+def test_messages_are_passed_as_a_sparse_product(name):
+    batches = [(torch.randn(6, 4), torch.randint(3, (6,))) for _ in range(2)]
+    with evaluating(PASSING[name](), batches) as (evaluator, expected):
+        called = operations(evaluator, replace(TRACED, fused=True))[1]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+    assert ("aten::embedding_bag" in called) == (name != "weights that move")
+
+
+def test_a_scatter_of_single_entries_is_no_message_passing():
+    places = torch.randint(6, (7, 3))
+    model = Apply(lambda m, x: x[:, :3].scatter_add(0, places, m.a(x)[SENDERS]), a=nn.Linear(4, 3))
+    with (
+        evaluating(model, [(torch.randn(6, 4), torch.randint(3, (6,)))]) as (evaluator, _),
+        pytest.raises(Refusal, match="whole rows"),
+    ):
+        evaluator.adopt(replace(TRACED, fused=True))
+
+
+SIZES = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def text(kind, labels_padding=False):
+    """A model, and batches whose sequences are mostly much shorter than their padding."""
+    sizes = SIZES | {"intermediate_size": 16, "initializer_range": 0.3}
+    lengths = torch.tensor([3, 30, 9, 1, 17, 5, 32, 8, 2, 11, 6, 4])
+    mask = (torch.arange(32) < lengths[:, None]).long()
+    tokens = torch.randint(1, 23, mask.shape) * mask
+    if kind == "classifier":
+        config = transformers.BertConfig(**sizes, num_labels=8)
+        model, labels = transformers.BertForSequenceClassification(config), tokens[:, 0] % 8
+    else:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        labels = tokens if labels_padding else tokens.masked_fill(mask == 0, -100)
+    whole = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    batches = [{key: value[at : at + 6] for key, value in whole.items()} for at in (0, 6)]
+    return model.eval(), batches, whole
+
+
+@contextmanager
+def evaluating_text(model, batches, whole, device="cpu"):
+    subspace = random_space(model, select(model), 2)
+    with torch.no_grad():
+        expected = [float(moved(model, subspace.stacks, *p)(**whole).loss) for p in POINTS]
+    with (
+        simulated_gpu() if device == "cuda" else nullcontext(),
+        replica_of(Objective(model, {"data": batches}, Scoring()), torch.device(device)) as replica,
+    ):
+        replica.use(replica.infer())
+        yield Evaluator(replica, subspace, probe_points([(-1, 1)] * 2)), expected
+
+
+@pytest.mark.parametrize("kind", ["classifier", "causal"])
+@pytest.mark.parametrize(
+    ("plan", "device"),
+    [
+        (Plan(traced=True, samples=2), "cpu"),
+        (Plan(traced=True, samples=3, points=2), "cpu"),
+        (Plan(standing=True, samples=4), "cuda"),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_padding_is_left_out_and_the_loss_stays(kind, plan, device):
+    with evaluating_text(*text(kind), device) as (evaluator, expected):
+        evaluator.adopt(trimmed := replace(plan, trimmed=True))
+        evaluator.check(POINTS[0])
+        assert evaluator.choice.plan == trimmed
+        halves = evaluator(POINTS, range(1)) + evaluator(POINTS, range(1, 2))
+        np.testing.assert_allclose(halves.values[:, 0], expected, rtol=1e-4)
+        if plan.samples == 2:
+            assert operations(evaluator, trimmed)[0] < 0.7 * operations(evaluator, plan)[0]
+
+
+def test_padding_that_has_labels_is_kept():
+    with evaluating_text(*text("causal", labels_padding=True)) as (evaluator, expected):
+        evaluator.adopt(Plan(standing=True, samples=2, trimmed=True))
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+def test_a_model_that_reads_its_padding_keeps_it():
+    model, batches, whole = text("classifier")
+    model.bert.pooler.register_forward_pre_hook(lambda _, given: given[0].mean(1, keepdim=True))
+    with evaluating_text(model, batches, whole) as (evaluator, expected):
+        with pytest.raises(Refusal, match="outputs differ"):
+            evaluator.adopt(Plan(standing=True, samples=2, trimmed=True))
+        evaluator.tune(10**3)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)

@@ -21,7 +21,7 @@ from landscape_service.evaluate.evaluator import Evaluator
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import replica_of
-from landscape_service.evaluate.tracer import winograd
+from landscape_service.evaluate.tracer import onednn, winograd
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective.objective import Objective, Scoring
 from landscape_service.spaces.random import random_space
@@ -172,3 +172,11 @@ def test_a_model_that_reads_its_padding_keeps_it():
             evaluator.adopt(Plan(standing=True, samples=2, trimmed=True))
         evaluator.tune(10**3)
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_product_as_wide_as_a_vocabulary(has_bias, monkeypatch):
+    monkeypatch.setattr(onednn, "BLAS_IS_LEVEL", True)
+    given = torch.randn(3, 2, 5).transpose(0, 1), torch.randn(20_001, 5), torch.randn(20_001)
+    given = given if has_bias else (*given[:2], None)
+    torch.testing.assert_close(onednn.linear(*given), F.linear(*given))

@@ -6,6 +6,7 @@ Its fused ReLU is not used, because that turns NaN into zero.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
@@ -37,6 +38,7 @@ from landscape_service.torch_internals import (
 _LEAST_PRODUCTS = 1 << 20  # Below this, the call costs more than it saves.
 # oneDNN wins by using AVX-512 where BLAS does not. Without it, BLAS is up to a fifth faster.
 BLAS_IS_LEVEL = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_VOCABULARY, _BLOCK = 1 << 14, 512
 _LEAST_GROUP = 32
 _POINTWISE = [[0, 0], [1, 1], [1, 1]]
 _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
@@ -45,6 +47,8 @@ _ONLY_A_SUM: tuple[Any, ...] = ("add", None, None, [], None)
 
 def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_level = BLAS_IS_LEVEL and source.dtype == torch.float32
+    if is_level and len(weight) >= _VOCABULARY:
+        return _linear_in_blocks(source, weight, bias)
     if is_level or source.numel() * len(weight) < _LEAST_PRODUCTS:
         return functional.linear(source, weight, bias)
     # It silently takes a bias to be dense, and is slow unless the weight is, in either order.
@@ -52,6 +56,15 @@ def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.contiguous()
     product: Tensor = ONEDNN_LINEAR(source, weight, bias, *_NO_ACTIVATION)
     return product
+
+
+def _linear_in_blocks(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """BLAS is a third slower on very long rows. NumPy's memory comes in huge pages."""
+    rows = source.reshape(-1, source.shape[-1])
+    product = torch.from_numpy(np.empty((len(rows), len(weight)), np.float32))
+    for units, place in zip(weight.split(_BLOCK), product.split(_BLOCK, 1), strict=True):
+        torch.mm(rows, units.T, out=place)
+    return (product if bias is None else product.add_(bias)).view(*source.shape[:-1], -1)
 
 
 def use_onednn(graph: fx.Graph, is_vmapped: bool) -> None:
@@ -119,7 +132,7 @@ def _product(node: fx.Node, depends: Dependencies, is_plain: bool) -> None:
         weight = insert_before(node, aten.t.default, weight)
     if is_plain:
         _call(node, depends, linear, source, weight, bias)
-    elif moving[0] and moving[1] and min(matrix) >= _LEAST_GROUP:
+    elif moving[0] and moving[1] and min(matrix) >= _LEAST_GROUP and not BLAS_IS_LEVEL:
         rows = node.meta["shape"][:-1].numel()
         packed = insert_before(node, _packed_by_point, weight, bias, rows)
         _call(node, depends, _linear_by_point, source, packed)

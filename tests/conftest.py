@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # The libraries under test hold millions of objects.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -137,6 +137,7 @@ class Cluster:
                     "start",
                     "--block",
                     "--object-store-memory=300000000",
+                    "--include-log-monitor=false",
                     *role,
                     *options,
                     *ports,

@@ -43,16 +43,25 @@ def assert_same(found, expected):
 
 
 MODELS = """
-import lightning, nets, transformers
+import nets
 
-class Task(lightning.LightningModule):
+class Task(nn.Module):
     def __init__(self):
         super().__init__()
         self.net, self.scale = nets.batchnorm_net(), torch.linspace(1, 2, 4)
 
     def forward(self, x):
         nets.note_device(x)
-        return self.net(x * self.scale + torch.ones(4, device=self.device))
+        return self.net(x * self.scale)
+
+def lightning_task():
+    import lightning
+
+    class Lit(Task, lightning.LightningModule):
+        def forward(self, x):
+            return super().forward(x + torch.ones(4, device=self.device))
+
+    return Lit()
 
 class Packed(nn.Module):
     def __init__(self):
@@ -69,6 +78,8 @@ def ragged():
     return [(x, 1 + torch.arange(len(x)) % 4, y) for x, y in nets.batches()]
 
 def gpt2():
+    import transformers
+
     sizes = dict(n_layer=1, n_head=2, n_embd=8, vocab_size=23, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.5, **sizes))
     model.lm_head.register_forward_pre_hook(lambda _, given: nets.note_device(given[0]))
@@ -112,6 +123,7 @@ SWEEPS = {
     "gradients": {"loss": None, "measure": {"call": "mine:slope", "gradients": True}},
     "class weights": {"loss": {"call": "torch.nn:CrossEntropyLoss", "args": {"weight": [1, 2, 9]}}},
     "lengths": {"model": {"call": "mine:Packed"}, "data": {"test": {"call": "mine:ragged"}}},
+    "lightning": {"model": {"call": "mine:lightning_task"}},
     "hugging face": {
         "model": {"call": "mine:gpt2"},
         "data": {"test": {"call": "mine:tokens"}},

@@ -1,5 +1,7 @@
 """The command group: logging, and errors as messages with an exit status."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Any
@@ -44,6 +46,7 @@ def main() -> None:
 
     Exit status: 0 done, 1 the run failed, 2 the job is wrong, 130 or 143 interrupted.
     """
+    atexit.register(gc.freeze)  # Python's last search for garbage takes a second with torch loaded.
 
 
 for command in (*sweeps.COMMANDS, *training.COMMANDS, *results.COMMANDS):

@@ -33,6 +33,9 @@ class Failure:
 class Actor:
     _worker: Worker
 
+    def __init__(self) -> None:
+        gc.freeze()  # Later searches for garbage then skip all that was imported.
+
     def call(self, method: str, *args: Any) -> Any:
         try:
             return getattr(self, method)(*args)

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # The libraries under test hold millions of objects.
 

@@ -17,7 +17,7 @@ import torch
 
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.is_available()
-SIMULATED_GPUS = {} if HAS_GPU else {"PYTHONPATH": str(Path(__file__).with_name("simulated_node"))}
+SIMULATED_GPUS = {} if HAS_GPU else {"SIMULATED_GPU": "1"}
 
 
 def free_port():

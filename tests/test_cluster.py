@@ -80,7 +80,7 @@ def test_a_point_that_kills_workers_is_isolated(folder, go, point):
 
 
 def test_a_workers_exception_comes_back_with_its_traceback(folder, go):
-    message = go(folder.scripted(f"raise always {POINT}"), status=1)
+    message = go(folder.scripted(f"raise always {POINT}"), "--workers", 1, status=1)
     assert "x = 0.25, y = -1.5" in message
     assert "raise ArithmeticError" in message
 

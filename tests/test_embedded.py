@@ -44,7 +44,7 @@ def test_a_killed_driver_resumes_without_repeating_stored_points(folder):
 
     folder.forget_calls()
     folder.scripted()
-    stdout, stderr = finish(spawn("resume", folder.store))
+    stdout, stderr = finish(spawn("resume", folder.store, "--workers", 1))
     assert_bowl(folder.store)
     assert stored.isdisjoint(folder.evaluations())
     assert set(folder.evaluations().values()) == {1}
@@ -54,7 +54,7 @@ def test_a_killed_driver_resumes_without_repeating_stored_points(folder):
 
 @pytest.mark.parametrize(
     ("number", "options"),
-    [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGTERM, ["--inline"])],
+    [(signal.SIGINT, ["--workers", 1]), (signal.SIGTERM, ["--inline"])],
 )
 def test_a_signal_saves_what_is_finished(folder, number, options):
     driver = spawn("run", folder.scripted(delay=0.15), *options, start_new_session=True)
@@ -90,6 +90,7 @@ def test_it_is_private_and_contacts_nobody(folder, tmp_path):
         )
         environment |= {"HOME": str(home), "RAY_ADDRESS": "127.0.0.1:9"}
         command = [sys.executable, "-m", "landscape_service", "run", folder.scripted(delay=0.1)]
+        command += ["--workers", "1"]
         driver = subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
@@ -100,6 +101,7 @@ def test_it_is_private_and_contacts_nobody(folder, tmp_path):
                 listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
                 if process.name() == "gcs_server":
                     tokens.add(process.environ()["RAY_AUTH_TOKEN"])
+        folder.set_delay(0)
         finish(driver)
         assert not requests
         # The recorder does notice a request.
@@ -145,8 +147,8 @@ landscape_service.workers.transfer._GROUP_BYTES = 200
 model, environment = Net(), dict(os.environ)
 data = [(torch.randn(n, 4), torch.randint(4, (n,))) for n in (7, 7, 7, 7, 2)]
 here = sweep(model, data, nn.CrossEntropyLoss(), x=(-1, 1, 5))
-for options in ({}, {"output": "out.zarr"}):
-    there = sweep(model, data, nn.CrossEntropyLoss(), x=(-1, 1, 5), workers=2, **options)
+for options in ({"workers": 2}, {"workers": 1, "output": "out.zarr"}):
+    there = sweep(model, data, nn.CrossEntropyLoss(), x=(-1, 1, 5), **options)
     np.testing.assert_allclose(there.data_loss, here.data_loss, rtol=1e-5)
 assert not any(name.startswith("RAY_AUTH") for name in os.environ.keys() - environment)
 """

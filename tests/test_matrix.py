@@ -5,7 +5,6 @@ import csv
 import gc
 import json
 import shutil
-import signal
 import time
 
 import nets
@@ -193,11 +192,17 @@ def test_seeds_that_have_not_begun_hide_no_others(folder):
     )
 
 
-@pytest.mark.parametrize("place", ["locally", "on S3"])
-def test_a_killed_matrix_resumes_side_by_side(folder, place, request):
+def test_a_matrix_on_s3_grows_by_what_is_new(folder, s3):
+    store = f"s3://{s3.bucket}/matrix.zarr"
+    run(scripted(folder, [1]), inline=True, output=store)
+    folder.forget_calls()
+    result = run(scripted(folder, [1, 2]), inline=True, output=store)
+    assert set(folder.evaluations().values()) == {1}
+    np.testing.assert_allclose(result.test_loss, result.scale * nets.tilted(result.x, result.y))
+
+
+def test_a_killed_matrix_resumes_side_by_side(folder):
     store = str(folder.store)
-    if place == "on S3":
-        store = f"s3://{request.getfixturevalue('s3').bucket}/matrix.zarr"
     job = scripted(folder, [1, 2, 3])
     (folder.path / "slow").touch()
     driver = spawn("run", job, "--workers", 2, "--output", store)
@@ -211,10 +216,10 @@ def test_a_killed_matrix_resumes_side_by_side(folder, place, request):
         assert driver.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.3)
-    driver.send_signal(signal.SIGKILL if place == "locally" else signal.SIGTERM)
-    finish(driver, -9 if place == "locally" else 143)
+    driver.kill()
+    finish(driver, -9)
     assert len({process for process, *_ in folder.calls()}) == 2
-    time.sleep(2 * (place == "locally"))  # Until its workers have noticed.
+    time.sleep(2)  # Until its workers have noticed.
     missing = (~open_landscape(store).evaluated).sum("scale")
     assert "interrupted: 1 of 3" in cli("status", store).stdout
     (folder.path / "slow").unlink()

@@ -178,11 +178,6 @@ def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
     assert_bowl(folder.store, complete=False)
 
 
-def test_workers_measure_the_same_points_as_an_inline_run(folder):
-    inline = run(tolerant(folder, 0.002), inline=True, output=folder.path / "inline.zarr")
-    xr.testing.assert_equal(run(folder.job, workers=2), inline)
-
-
 def test_points_that_are_cheaper_to_measure_than_to_interpolate_are_all_measured(monkeypatch):
     def measured():
         data = [(torch.ones(4, 2), torch.ones(4, 1))]

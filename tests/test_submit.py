@@ -62,7 +62,7 @@ def test_submit_lose_a_node_stop_and_submit_again(folder, s3, tmp_path, monkeypa
         assert len(stored) < 17 * 17
 
         slow.unlink()
-        _, log = finish(spawn(*command, *on_cpus, environment=environment))
+        _, log = finish(spawn(*command, *on_cpus, "--workers", 1, environment=environment))
         assert f"Resuming: {len(stored)} of 289" in log
         listing = subprocess.run(
             [*ray_job, "list", "--address", cluster.url], capture_output=True, text=True

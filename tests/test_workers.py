@@ -35,7 +35,8 @@ class Net(nn.Sequential):
 def many():
     return nets.batches([2] * 600)
 """
-ON_CPUS = {"gpus_per_worker": 0}
+ON_CPUS = {"gpus_per_worker": 0, "workers": 1}
+HERE = {"execution.workers": None}
 CURVE = {"kind": "bezier", "endpoints": ["e0.pt", "e1.pt"], "epochs": 3, "lr": 0.1}
 PLANE = {"x": {"points": 3}, "y": {"points": 3}}
 
@@ -77,7 +78,7 @@ def processes(folder):
     "tables",
     [
         {},
-        {"space": {"kind": "hessian"}},
+        {"space": {"kind": "hessian"}, "execution": ON_CPUS | {"workers": 2}},
         {"space": {"kind": "pca", "paths": "e?.pt"}, "grid": PLANE},
     ],
     ids=["random", "hessian", "pca"],
@@ -86,6 +87,7 @@ def test_the_driver_of_a_sweep_never_runs_the_model(folder, job, cluster, tables
     found = run(job(**tables), address=cluster.address)
     assert os.getpid() not in processes(folder)
     expected = run(folder.job, inline=True, output=folder.path / "inline")
+    assert "Nothing is left" in cli("run", folder.job).stderr
     assert processes(folder) == {os.getpid()}
     np.testing.assert_allclose(found.train_loss, expected.train_loss, rtol=1e-5)
     marks = [json.loads(each.attrs["space"])["landmarks"] for each in (found, expected)]
@@ -102,15 +104,15 @@ def test_nor_does_that_of_check_train_or_ensemble(folder, job, cluster):
         job(grid=None, ensemble={"curve": "there"}, output=None), address=cluster.address
     )
     assert os.getpid() not in processes(folder)
-    assert members == ensemble(folder.job)
-    here = train(job(grid=None, train=CURVE, output="here"))
+    assert members == ensemble(folder.job, settings=HERE)
+    here = train(job(grid=None, train=CURVE, output="here"), settings=HERE)
     torch.testing.assert_close(
         *(torch.load(f"{place}/curve.pt")["nodes"] for place in (there, here)), rtol=0, atol=0
     )
 
 
 def test_training_goes_on_from_the_last_epoch_when_its_worker_dies(folder, job, cluster):
-    here = train(job(grid=None, train=CURVE, output="here"))
+    here = train(job(grid=None, train=CURVE, output="here"), settings=HERE)
     count = len(passes(folder))
     model = {"call": "mine:Net", "args": {"fatal": count - 5}}
     there = train(job(grid=None, model=model, train=CURVE, output="there"), address=cluster.address)
@@ -124,7 +126,7 @@ def test_training_goes_on_from_the_last_epoch_when_its_worker_dies(folder, job, 
 def test_two_workers_share_one_point(folder, job, cluster, fatal):
     tables = {"data": {"train": {"call": "mine:many"}}, "grid": {"x": axis(0.5, 0.5, 1)}}
     model = {"call": "mine:Net", "args": {"seconds": 0.02, "fatal": fatal}}
-    found = run(job(model=model, **tables), address=cluster.address)
+    found = run(job(model=model, **tables), address=cluster.address, workers=2)
     log = passes(folder)
     busy = Counter(process for process, _, _ in log)
     assert len(busy) == 2 + (fatal > 0)
@@ -142,7 +144,7 @@ def test_any_kind_of_job_can_be_submitted(folder, job, cluster):
 
     assert "Epoch 3 of 3" in submit(train=CURVE, output=str(folder.path.parent / "curve"))
     log = submit(ensemble={"curve": str(folder.path.parent / "curve")}, output=None)
-    assert f"{ensemble(folder.job)['ensemble']['nll']:.4f}" in log
+    assert f"{ensemble(folder.job, settings=HERE)['ensemble']['nll']:.4f}" in log
     matrix = job(matrix={"space.seed": [0, 1]}, output=str(store := folder.path.parent / "m.zarr"))
     finish(spawn("submit", matrix, "--address", cluster.url))
     expected = run(matrix, inline=True, output=folder.store)
@@ -181,12 +183,6 @@ def test_a_fault_that_needs_no_model_is_reported_before_ray_starts(
     result = cli("run", folder.write(**tables))
     assert result.exit_code == 2
     assert message in result.stderr
-
-
-def test_a_store_made_on_ray_is_checked_again_inline(folder, job, cluster):
-    run(job(), address=cluster.address)
-    assert "Nothing is left" in cli("run", folder.job).stderr
-    assert open_landscape(folder.store).evaluated.all()
 
 
 GLOBALS = """

@@ -1,5 +1,8 @@
-"""On a node's PYTHONPATH, this gives each of its actors a simulated GPU."""
+"""For each process that the tests start. With SIMULATED_GPU, each of a node's actors gets one."""
 
+import atexit
+import gc
+import os
 import sys
 from pathlib import Path
 
@@ -19,4 +22,9 @@ class WhenAnActorStarts:
             ENTERED[-1].__enter__()
 
 
-sys.meta_path.insert(0, WhenAnActorStarts)
+if os.environ.get("SIMULATED_GPU"):
+    sys.meta_path.insert(0, WhenAnActorStarts)
+
+# Searching for garbage is a third of the time that importing torch and leaving again takes.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)

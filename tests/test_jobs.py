@@ -283,6 +283,7 @@ def test_reading_imports_neither_torch_nor_ray(folder):
         {"connection": "host=db.invalid password=made-up"},
         {"passwd": "made-up"},
         {"hfToken": "made-up"},
+        {"gitlab_instance_token": "made-up"},
         {"auth": ["me", "made-up"]},
         {"argv": ["--api-key", "made-up"]},
         {"overrides": ["logger.wandb_key=made-up"]},

@@ -13,8 +13,8 @@ _NAME = re.compile(
 )
 # Those of tokenizers and prompts are no secret.
 _SPECIAL_TOKEN = re.compile(
-    r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|blank|delimiter|class|instance|special"
-    r"|placeholder|initializer|image|max|num|per|next|first|last)_token"
+    r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|blank|delimiter)_token"
+    r"|(class|instance|special|placeholder|initializer|image|max|num)_token"
 )
 _MARKUP = re.compile(r"<.*>|\[.*\]")
 _VALUE = re.compile(r"\b(hf_|ghp_|sk-|sig=)[\w%-]{20,}|\bBearer \S|^[\w.-]+:[^\s/@]+@[\w.-]+[:/]")

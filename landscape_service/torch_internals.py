@@ -3,7 +3,7 @@
 `pyproject.toml` bounds torch to the versions on which these are tested.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -98,12 +98,6 @@ def into_vmap(plain: Tensor, dim: int) -> Tensor:
 
 def is_vmapped(tensor: Tensor) -> bool:
     return bool(_functorch.is_batchedtensor(tensor))
-
-
-def below_vmap(elementwise: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    if not is_vmapped(tensor):
-        return elementwise(tensor)
-    return into_vmap(elementwise(out_of_vmap(tensor)), 0)
 
 
 def onednn_has_bfloat16() -> bool:

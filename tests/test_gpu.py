@@ -253,7 +253,7 @@ def test_the_surface_functions(room_for_data, monkeypatch):
 
 
 def test_every_path_and_its_cuda_graph():
-    plans = [replace(plan, fused=False) for plan in PLANS]
+    plans = [replace(plan, onednn=False, native=False) for plan in PLANS]
     plans += [replace(plan, cuda_graph=True) for plan in plans if plan.traced]
     with gpu() as card:
         assert accepted_plans(network("folded", "residual"), plans, device="cuda") == plans

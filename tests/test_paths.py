@@ -35,10 +35,12 @@ PLANS = [
     Plan(),
     Plan(samples=3, channels_last=True, standing=True),
     Plan(traced=True),
-    Plan(traced=True, samples=4, linear=True, channels_last=True, fused=True),
+    Plan(traced=True, samples=4, linear=True, channels_last=True, onednn=True, native=True),
     Plan(traced=True, points=3, linear=True),
     Plan(traced=True, points=2, samples=3, channels_last=True),
-    Plan(traced=True, points=3, samples=16, linear=True, channels_last=True, fused=True),
+    Plan(
+        traced=True, points=3, samples=16, linear=True, channels_last=True, onednn=True, native=True
+    ),
     Plan(samples=16, standing=True),
 ]
 WIDTH = 8

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from simulated_gpu import simulated_gpu
 from support import moved
 from test_paths import POINTS, Apply, evaluating
@@ -21,7 +19,7 @@ from landscape_service.evaluate.evaluator import Evaluator
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import replica_of
-from landscape_service.evaluate.tracer import onednn, winograd
+from landscape_service.evaluate.tracer import onednn
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective.objective import Objective, Scoring
 from landscape_service.spaces.random import random_space
@@ -37,35 +35,6 @@ def operations(evaluator, plan):
     with FlopCounterMode(display=False) as counter, torch.profiler.profile() as profile:
         evaluator(POINTS[:1])
     return counter.get_total_flops(), {event.name for event in profile.events()}
-
-
-@settings(max_examples=30)
-@given(st.lists(st.integers(1, 13), min_size=5, max_size=5), st.booleans())
-def test_winograd_is_a_convolution_at_any_size(sizes, has_bias):
-    count, inputs, outputs, height, width = sizes
-    images, weight = torch.randn(count, inputs, height, width), torch.randn(outputs, inputs, 3, 3)
-    bias = torch.randn(outputs) if has_bias else None
-    found = winograd.convolve(images, winograd.at_points(weight), bias)
-    expected = F.conv2d(images.double(), weight.double(), bias.double() if has_bias else None, 1, 1)
-    torch.testing.assert_close(found.double(), expected, rtol=0, atol=3e-4)
-
-
-def test_only_wide_plain_convolutions_go_through_winograd():
-    def wide(**options):
-        return nn.Conv2d(64, 64, 3, **{"padding": 1} | options)
-
-    model = nn.Sequential(
-        *(nn.Conv2d(8, 64, 1), wide(padding="same"), nn.BatchNorm2d(64), nn.ReLU()),
-        Apply(lambda m, x: (m.a(x) + x).relu(), a=wide(bias=False)),
-        *(wide(groups=2), wide(padding=2, dilation=2), wide(padding=0), wide(stride=2)),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 3)),
-    )
-    batches = [(torch.randn(size, 8, 8, 7), torch.randint(3, (size,))) for size in (9, 9, 2)]
-    with evaluating(model.eval(), batches) as (evaluator, expected):
-        plain = operations(evaluator, TRACED)[0]
-        assert operations(evaluator, replace(TRACED, winograd=True))[0] < 0.8 * plain
-        evaluator.adopt(replace(TRACED, winograd=True, fused=True, channels_last=True, samples=16))
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
 SENDERS, RECEIVERS = EDGES = torch.tensor([[0, 1, 1, 4, 2, 2, 0], [1, 0, 2, 2, 2, 3, 1]])
@@ -88,7 +57,7 @@ PASSING = {
 def test_messages_are_passed_as_a_sparse_product(name):
     batches = [(torch.randn(6, 4), torch.randint(3, (6,))) for _ in range(2)]
     with evaluating(PASSING[name](), batches) as (evaluator, expected):
-        called = operations(evaluator, replace(TRACED, fused=True))[1]
+        called = operations(evaluator, replace(TRACED, onednn=True, native=True))[1]
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
     assert ("aten::embedding_bag" in called) == (name != "weights that move")
 
@@ -100,7 +69,7 @@ def test_a_scatter_of_single_entries_is_no_message_passing():
         evaluating(model, [(torch.randn(6, 4), torch.randint(3, (6,)))]) as (evaluator, _),
         pytest.raises(Refusal, match="whole rows"),
     ):
-        evaluator.adopt(replace(TRACED, fused=True))
+        evaluator.adopt(replace(TRACED, onednn=True, native=True))
 
 
 SIZES = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -23,7 +23,7 @@ PLANS = [
     Plan(),
     Plan(standing=True),
     Plan(samples=3),
-    Plan(traced=True, linear=True, fused=True),
+    Plan(traced=True, linear=True, onednn=True, native=True),
     Plan(traced=True, points=4, samples=3),
 ]
 LINE = {"x": (-1, 1, 3), "y": None}

@@ -14,15 +14,15 @@ from landscape_service.evaluate.padding import padding_share
 from landscape_service.evaluate.path import EvaluationPath, Refusal
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.survey import survey
-from landscape_service.evaluate.tracer.onednn import BLAS_IS_LEVEL
 
 SHARE_OF_RUN = 0.04
 _LEAST_RUN_SECONDS = 0.5
 _LEAST_POINTS = 6
 _LEAST_TRIALS = 40  # One plan takes half as many to try. A large model gains less from it.
 _SECONDS_TO_TRACE = 2e-4  # One operation.
-_MOST_FUSED_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
+_MOST_ONEDNN_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
 _MOST_TRANSFORMED_BYTES = 1 << 28  # Winograd's filters take four times as much.
+_LEAST_WINOGRAD_PIXELS = 512  # Fewer do not repay transforming the filters.
 _VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
 _MUCH_PADDING = 0.2
@@ -81,7 +81,7 @@ class _Search:
             and padding_share(objective, *next(iter(candidates.splits.values()))[0]) > _MUCH_PADDING
         )
         self._may_transform = (
-            self._survey.suits_winograd
+            _LEAST_WINOGRAD_PIXELS <= self._survey.winograd_pixels * candidates.total < math.inf
             and self._device == "cpu"
             and objective.working_bytes
             < min(_MOST_TRANSFORMED_BYTES, candidates.replica.budget() / 4)
@@ -105,7 +105,7 @@ class _Search:
         # Each slice reads all the weights, so large weights call for large slices.
         fitting = max(_WORKING_BYTES[self._device], self._weight_bytes) / found.bytes_per_sample
         if found.convolutional:
-            points = self._allowed(8) if found.channels < _VECTOR_WIDTH else 1
+            points = self._allowed(8) if found.channels < _VECTOR_WIDTH and not is_cpu else 1
         else:
             samples = self._candidates.total if self._may_regroup else self._candidates.batch_size
             per_point = samples + self._weight_bytes / found.bytes_per_sample
@@ -117,8 +117,9 @@ class _Search:
             samples=self._samples(fitting / points),
             channels_last=found.convolutional,
             linear=True,
-            fused=is_cpu and self._candidates.forms <= _MOST_FUSED_FORMS,
-            winograd=self._may_transform and BLAS_IS_LEVEL and points == 1,
+            native=is_cpu,
+            onednn=is_cpu and self._candidates.forms <= _MOST_ONEDNN_FORMS,
+            winograd=self._may_transform and points == 1,
             cuda_graph=not (is_cpu or self._candidates.subspace.is_streamed),
         )
         simpler = replace(plan, points=1, samples=self._samples(fitting), cuda_graph=False)
@@ -127,7 +128,7 @@ class _Search:
             yield simpler
             yield (simpler := replace(simpler, winograd=False))
             yield replace(simpler, samples=None)
-            yield replace(simpler, fused=False, linear=False)
+            yield replace(simpler, native=False, onednn=False, linear=False)
         yield (
             plan := Plan(standing=True, samples=simpler.samples, channels_last=found.convolutional)
         )
@@ -160,7 +161,7 @@ class _Search:
             winograd = plan.winograd and points == 1
             return replace(plan, samples=self._samples(samples), points=points, winograd=winograd)
 
-        if self._may_transform and plan.traced and plan.points == 1 and not plan.winograd:
+        if self._may_transform and plan.native and plan.points == 1 and not plan.winograd:
             yield replace(plan, winograd=True)
         if plan.trimmed:  # Fewer samples have more padding in common.
             yield sized(samples // 2, plan.points)
@@ -175,11 +176,12 @@ class _Search:
         if plan.points >= _FEW_POINTS or self._device == "cuda":
             yield sized(samples, plan.points * 8)
         if plan.traced and self._device == "cpu":
+            yield replace(plan, native=not plan.native, winograd=False)
             yield replace(
-                plan, fused=not plan.fused and self._candidates.forms <= _MOST_FUSED_FORMS
+                plan, onednn=not plan.onednn and self._candidates.forms <= _MOST_ONEDNN_FORMS
             )
         if self._survey.convolutional:
-            yield replace(plan, fused=False, channels_last=not plan.channels_last)
+            yield replace(plan, onednn=False, winograd=False, channels_last=not plan.channels_last)
         if plan.traced:
             yield replace(plan, winograd=False)
             yield replace(plan, linear=not plan.linear)
@@ -214,7 +216,7 @@ class _Search:
         has_compiler = shutil.which("c++") is not None
         repays = self._costs[best] * self._points > _LEAST_COMPILED_RUN_SECONDS
         if best.traced and best.points == 1 and has_compiler and repays:
-            self.attempt(replace(best, compiled=True, fused=False, winograd=False))
+            self.attempt(replace(best, compiled=True, native=False, onednn=False, winograd=False))
 
     def winner(
         self, reference: float, verified: Callable[[Plan], EvaluationPath]

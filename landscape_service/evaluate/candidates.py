@@ -103,7 +103,9 @@ class Candidates:
     @cached_property
     def baseline(self) -> tuple[int, float]:
         """How many samples of each split make a trial, and the reference's time on them."""
-        count = 1
+        seen_per_sample = self.seen_cost() / self.total
+        wanted = min(_TRIAL_SECONDS, _TRIAL_SHARE * self.points * seen_per_sample * self.total)
+        count = 1 << int(math.log2(max(1, wanted / seen_per_sample))) if self._seen else 1
         while True:
             data = first_samples(self.splits, count)
             seen = [s for each, s in self._seen if sample_count(each) == sample_count(data)]

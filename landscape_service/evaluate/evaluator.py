@@ -130,25 +130,25 @@ class Evaluator:
         """Seconds for a point by the reference, once `on_first_batches` has run."""
         return self._candidates.seen_cost()
 
+    def watching_first_batches(self, point: Floats) -> tuple[Tally, bool]:
+        """With whether that changed the model."""
+        with Examination(self._replica, self.tolerance) as examination:
+            return self.on_first_batches(point), examination.sees_state()
+
     def require_defined(self, point: Floats) -> None:
-        """Early, on a few batches, what `check` does for the model's state on them all."""
+        """For a model that changes: early, on a few batches, what `check` does on them all."""
         few = {
             name: [batches[n] for n in dict.fromkeys([0, 1, len(batches) - 1])]
             for name, batches in self._replica.splits.items()
             if len(batches) > 1
         }
-        if few and self._replica.objective.state is None and self._leaves_state(point):
+        if few and self._replica.objective.state is None:
             require_no_state(
                 replace(self._candidates.reference, splits=few),
                 self.subspace.rows(point[None]),
                 None,
                 self.tolerance,
             )
-
-    def _leaves_state(self, point: Floats) -> bool:
-        with Examination(self._replica, self.tolerance) as examination:
-            self.on_first_batches(point)
-            return examination.sees_state()
 
     def check(self, point: Floats, span: range | None = None) -> Tally:
         """The reference's tally. Verifies what was inferred, and drops a path that disagrees."""

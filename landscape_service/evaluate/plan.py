@@ -15,7 +15,9 @@ class Plan:
     """Larger batches are cut to this, and smaller ones joined."""
     channels_last: bool = False
     linear: bool = False
-    fused: bool = False
+    onednn: bool = False
+    native: bool = False
+    """Use the kernels in `native`, and fuse what can be."""
     winograd: bool = False
     trimmed: bool = False
     """Sort padded sequences by length, and leave out the padding that a slice has in common."""
@@ -32,7 +34,8 @@ class Plan:
             f"{self.samples} samples a call": self.samples,
             "channels-last": self.channels_last,
             "linear caching": self.linear,
-            "CPU kernels": self.fused,
+            "oneDNN": self.onednn,
+            "own kernels": self.native,
             "Winograd": self.winograd,
             "padding trimmed": self.trimmed,
             "compiled": self.compiled,

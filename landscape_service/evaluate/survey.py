@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
+from landscape_service.evaluate.native import winograd
 from landscape_service.evaluate.replica import Replica, private_copy
-from landscape_service.evaluate.tracer import winograd
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
 from landscape_service.torch_internals import DispatchMode
@@ -24,7 +24,8 @@ class Survey:
     operations: int
     channels: float
     """Of the narrowest convolution, heads aside, if there is one."""
-    suits_winograd: bool
+    winograd_pixels: float
+    """Of the smallest image that goes through a layer which suits it, if there is one."""
     is_recurrent: bool
     is_by_sample: bool
     """Whether the outputs could be those of slices, joined."""
@@ -36,7 +37,7 @@ class Survey:
 
 class _Surveyor(DispatchMode):
     largest, operations, channels, is_recurrent = 1, 0, math.inf, False
-    suits_winograd = False
+    winograd_pixels = math.inf
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
@@ -46,7 +47,8 @@ class _Surveyor(DispatchMode):
         if name in _CONVOLUTIONS and result.ndim == args[1].ndim <= 4:
             is_head = args[1].shape[2:].numel() == 1 and self.channels < math.inf
             self.channels = self.channels if is_head else min(self.channels, result.shape[1])
-            self.suits_winograd |= winograd.suits(args[0].shape, args[1].shape)
+            if winograd.suits(result.shape, args[1].shape):
+                self.winograd_pixels = min(self.winograd_pixels, result.shape[2:].numel())
         self.is_recurrent |= name in _RECURRENT
         return result
 
@@ -65,7 +67,7 @@ def survey(replica: Replica, batch: Batch) -> Survey:
         per_sample,
         seen.operations,
         seen.channels,
-        seen.suits_winograd,
+        seen.winograd_pixels,
         seen.is_recurrent,
         is_by_sample,
     )

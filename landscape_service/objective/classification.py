@@ -1,5 +1,7 @@
 """Cross-entropy and accuracy for the shapes at which torch's own calls are slow."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from landscape_service.torch_internals import is_vmapped
 _VECTOR_WIDTH = 16
 _MANY_CLASSES = 128
 _PIECE = 1 << 17  # Logits that fit the cache.
+
+log_sum_exp: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("log_sum_exp", default=None)
+"""A fast path's own, for the rows of a float32 matrix on a CPU. The reference uses torch's."""
 
 
 def apply_loss(criterion: Any, logits: Tensor, targets: Any) -> Any:
@@ -29,8 +34,7 @@ def apply_loss(criterion: Any, logits: Tensor, targets: Any) -> Any:
     if len(logits) <= rows and not (_is_narrow(logits) or is_vmapped(logits)):
         return criterion(logits, targets)
     counted = targets != criterion.ignore_index
-    pieces = zip(logits.split(rows), (targets * counted).split(rows), strict=True)
-    total = -torch.cat([_log_probabilities(*piece) for piece in pieces]).where(counted, 0).sum()
+    total = -_of_labels(logits, targets * counted, rows).where(counted, 0).sum()
     return total / counted.sum() if criterion.reduction == "mean" else total
 
 
@@ -39,6 +43,14 @@ def _is_narrow(logits: Tensor) -> bool:
     return (
         logits.is_cpu and logits.ndim == 2 and logits.shape[1] < _VECTOR_WIDTH <= len(logits) // 8
     )
+
+
+def _of_labels(logits: Tensor, labels: Tensor, rows: int) -> Tensor:
+    is_wide = logits.ndim == 2 and logits.shape[1] >= _MANY_CLASSES
+    if (kernel := log_sum_exp.get()) and is_wide and logits.dtype == torch.float32:
+        return logits.gather(1, labels[:, None])[:, 0] - kernel(logits)
+    pieces = zip(logits.split(rows), labels.split(rows), strict=True)
+    return torch.cat([_log_probabilities(*piece) for piece in pieces])
 
 
 def _log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:

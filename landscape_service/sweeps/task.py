@@ -121,8 +121,10 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
         held.first_batches = named(found)
         if standard is None:
             held.at_origin = named(held.evaluator.on_first_batches(task.centre))
-            expected = named(held.evaluator.on_first_batches(task.probes[0]))
-            held.evaluator.require_defined(task.probes[0])
+            again, has_changed = held.evaluator.watching_first_batches(task.probes[0])
+            expected = named(again)
+            if has_changed:
+                held.evaluator.require_defined(task.probes[0])
     except PointError as error:
         if is_device_fault(error):
             raise

@@ -102,7 +102,11 @@ class Compiler:
     def _build(self, traced: Trace, sizes: dict[str, Any], for_statistics: bool) -> _Built:
         graph = copied(traced.graph)
         shapes.take_sizes_as_data(graph, traced.sizes.keys() - sizes.keys())
-        assemble = measure_statistics(graph, self._statistics) if for_statistics else None
+        assemble = (
+            measure_statistics(graph, self._statistics, self._plan.native)
+            if for_statistics
+            else None
+        )
         return _Built(Program(graph, self._plan, self._linear), assemble, sizes)
 
 

@@ -80,3 +80,15 @@ def is_plain_sum(node: fx.Node) -> bool:
         if all(source.meta.get(key) == node.meta.get(key) for key in ("shape", "dtype"))
     ]
     return node.target is aten.add.Tensor and len(alike) == 2 and not node.kwargs
+
+
+def factors(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None, bool] | None:
+    """A product's input, matrix and bias, and whether the matrix has a row for each unit."""
+    if operation(node) is aten.addmm:
+        bias, source, weight = arguments(node)
+    else:
+        source, weight, bias = [*arguments(node), None][:3]
+    units, matrix = node.meta["shape"][-1:], weight.meta.get("shape", ())
+    if len(matrix) != 2 or (bias and bias.meta.get("shape", units) != units):
+        return None
+    return source, weight, bias, operation(node) is aten.linear

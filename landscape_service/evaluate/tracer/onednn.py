@@ -16,6 +16,7 @@ from landscape_service.evaluate.tracer.graphs import (
     arguments,
     aten,
     dependencies,
+    factors,
     insert_before,
     is_plain_sum,
     operation,
@@ -120,15 +121,12 @@ def _may_overwrite(value: Any, writer: fx.Node, depends: Dependencies) -> bool:
 
 
 def _product(node: fx.Node, depends: Dependencies, is_plain: bool) -> None:
-    if operation(node) is aten.addmm:
-        bias, source, weight = arguments(node)
-    else:
-        source, weight, bias = [*arguments(node), None][:3]
-    outputs, matrix = node.meta["shape"][-1:], weight.meta.get("shape", ())
-    if len(matrix) != 2 or (bias and bias.meta.get("shape", outputs) != outputs):
+    if not (found := factors(node)):
         return
+    source, weight, bias, is_by_unit = found
+    matrix = weight.meta["shape"]
     moving = ["weight" in depends[each] for each in (weight, source, bias) if each]
-    if operation(node) is not aten.linear:
+    if not is_by_unit:
         weight = insert_before(node, aten.t.default, weight)
     if is_plain:
         _call(node, depends, linear, source, weight, bias)

@@ -10,12 +10,12 @@ from torch import Tensor, fx
 from landscape_service.core.subspace import Stack
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, rewrite
+from landscape_service.evaluate.tracer.fusion import fuse_elementwise
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
-from landscape_service.evaluate.tracer.kernels import use_cpu_kernels
+from landscape_service.evaluate.tracer.lowering import use_native_kernels
 from landscape_service.evaluate.tracer.messages import fuse_message_passing
 from landscape_service.evaluate.tracer.onednn import use_onednn
 from landscape_service.evaluate.tracer.pushdown import push_selections_up
-from landscape_service.evaluate.tracer.winograd import use_winograd
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,24 @@ class Program:
         prune(graph)
         push_selections_up(graph)
         if plan.linear:
-            rewrite.cache_linear_layers(graph, stacks)
+            rewrite.cache_linear_layers(graph, stacks, plan.points > 1)
         rewrite.fold_batchnorm(graph)
         rewrite.pool_before_activations(graph)
         layout.spell_out_padding(graph)
-        if plan.winograd and plan.points == 1:
-            use_winograd(graph)
         if plan.channels_last:
             layout.signals_as_images(graph)
             if plan.points > 1:
                 layout.points_as_channels(graph)
             layout.use_channels_last(graph)
-        if plan.fused and plan.points == 1:
+        if plan.native and plan.points == 1:
             fuse_message_passing(graph)
-        if plan.fused:
+            rewrite.spell_out_batchnorm(graph)
+        if plan.native:
+            use_native_kernels(graph, plan)
+        if plan.onednn:
             use_onednn(graph, plan.points > 1)
-            use_cpu_kernels(graph, plan.points > 1)
+        if plan.native:
+            fuse_elementwise(graph, plan.points > 1)
         rewrite.reuse_memory(graph)
 
         depends = dependencies(graph)

@@ -35,10 +35,10 @@ _WEIGHT_AND_BIAS = {
 _REARRANGEMENTS = {aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape}
 _MAX_POOLS = {aten.max_pool1d, aten.max_pool2d, aten.max_pool3d}
 _RISING = {aten.relu, aten.relu6, aten.leaky_relu, aten.elu, aten.tanh, aten.sigmoid}
-_LEAST_FAN_IN = 64  # Below this, a convolution costs less than reading its cached products.
+_LEAST_FAN_IN = 64  # Below this, a layer costs less than reading its cached products.
 
 
-def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack]) -> None:
+def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], is_vmapped: bool) -> None:
     """x W(c) = c @ [x W0, x D1, ...] where x does not move, so K + 1 products serve all points."""
     if not stacks:
         return
@@ -64,7 +64,10 @@ def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack]) -> None:
         inputs = [a for i, a in enumerate(args) if i not in slots and isinstance(a, fx.Node)]
         if any("weight" in depends[source] for source in inputs):
             continue
-        if operation(node) in _CONVOLUTIONS and args[1].meta["shape"][1:].numel() < _LEAST_FAN_IN:
+        is_convolution = operation(node) in _CONVOLUTIONS
+        units = node.meta["shape"][1] if is_convolution else node.meta["shape"][-1:].numel()
+        is_narrow = args[slots[0]].meta["shape"].numel() < _LEAST_FAN_IN * units
+        if is_narrow and (is_convolution or not is_vmapped):  # Many points share one reading.
             continue
         parts: dict[int, Any] = {slot: terms(args[slot]) for slot in slots if args[slot]}
         if all(parts.values()):
@@ -100,6 +103,26 @@ def fold_batchnorm(graph: fx.Graph) -> None:
             )
             substitute(node, layer.target, source, scaled, shifted, *rest)
     prune(graph)
+
+
+def spell_out_batchnorm(graph: fx.Graph) -> None:
+    """As a product and a sum, which can be fused with what follows."""
+    for node in list(graph.nodes):
+        if operation(node) is not aten.batch_norm or node.meta["dtype"] != torch.float32:
+            continue
+        source, scale, shift, mean, variance, training, _, epsilon, _ = arguments(node)
+        if not training:
+            shape = torch.Size([node.meta["shape"][1], *[1] * (len(node.meta["shape"]) - 2)])
+            gain = insert_before(node, _gain, scale, variance, epsilon)
+            offset = insert_before(node, _shifted_bias, None, mean, gain, shift, torch.float32)
+            gain, offset = (
+                insert_before(node, Tensor.view, v, list(shape)) for v in (gain, offset)
+            )
+            for vector in gain, offset:
+                vector.meta.update(shape=shape, dtype=torch.float32)
+            scaled = insert_before(node, aten.mul.Tensor, source, gain)
+            scaled.meta.update(node.meta)
+            substitute(node, aten.add.Tensor, scaled, offset)
 
 
 def _gain(scale: Tensor | None, variance: Tensor, epsilon: float) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from landscape_service.evaluate.native.reductions import moments
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.tracer.graphs import (
     arguments,
@@ -21,7 +22,7 @@ Measured = list[tuple[str, Tensor]]
 
 
 def measure_statistics(
-    graph: fx.Graph, names: Collection[str]
+    graph: fx.Graph, names: Collection[str], is_native: bool
 ) -> Callable[[Sequence[Tensor]], Measured]:
     """Returns what names the new outputs. A layer that runs twice is among them twice."""
     measured: list[str] = []
@@ -31,10 +32,15 @@ def measure_statistics(
             continue
         source, scale, shift, mean, variance, _, _, epsilon, _ = arguments(node)
         if mean and mean.meta.get("weight") in names:
-            found = insert_before(
-                node, _by_batch, source, scale, shift, mean.meta["dtype"], epsilon
-            )
             measured += [mean.meta["weight"], variance.meta["weight"]]
+            if is_native and node.meta["dtype"] == torch.float32:
+                found = insert_before(node, moments, source)
+                parts = [insert_before(node, operator.getitem, found, index) for index in range(3)]
+                node.args = (*node.args[:3], *parts[:2], *node.args[5:])
+                outputs += parts[::2]
+                continue
+            dtype = mean.meta["dtype"]
+            found = insert_before(node, _by_batch, source, scale, shift, dtype, epsilon)
             outputs += [insert_before(node, operator.getitem, found, index) for index in (1, 2)]
             node.meta["fresh"] = True
             substitute(node, operator.getitem, found, 0)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextvars import copy_context
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.native.reductions import log_sum_exp
 from landscape_service.evaluate.padding import Join, slices
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
@@ -20,7 +22,7 @@ from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.evaluate.tracer.compiler import Compiler, Slice
 from landscape_service.evaluate.tracer.graphs import ROW
 from landscape_service.evaluate.tracer.program import Program
-from landscape_service.objective import tree
+from landscape_service.objective import classification, tree
 
 
 class _Prepared(NamedTuple):
@@ -151,7 +153,9 @@ class TracedPath:
         self.seconds_on_weights = time.perf_counter() - started
         weights = {ROW: row, **self._compiler.moving}
         self._standing.write(self._statistics(measuring, weights))
-        return [result[None] for result in summary(weights)]
+        scoring = copy_context()
+        scoring.run(classification.log_sum_exp.set, log_sum_exp if self._plan.native else None)
+        return [result[None] for result in scoring.run(summary, weights)]
 
     def _statistics(self, pieces: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
         measured: dict[str, list[Tensor]] = defaultdict(list)

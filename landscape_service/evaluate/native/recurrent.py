@@ -1,0 +1,123 @@
+"""LSTMs and GRUs. A few samples go through all the steps while their gates stay in the cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from landscape_service.evaluate.native.compiling import floats, kernel, scratch
+from landscape_service.evaluate.native.functions import sigmoid, tanh
+from landscape_service.evaluate.native.language import (
+    Columns,
+    Pointer,
+    Value,
+    loop,
+    own_row,
+    shared_loop,
+    where,
+)
+from landscape_service.evaluate.native.products import (
+    PANEL,
+    ROWS_AT_ONCE,
+    Packed,
+    Rows,
+    dense_rows,
+    packed,
+    products,
+)
+
+_Cell = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
+"""From the input's and the state's part of each gate, and the states, to the next states."""
+
+
+def _lstm(
+    given: Sequence[Value], recalled: Sequence[Value], states: Sequence[Value]
+) -> list[Value]:
+    admit, keep, proposal, show = map(Value.__add__, given, recalled)
+    memory = sigmoid(keep) * states[1] + sigmoid(admit) * tanh(proposal)
+    return [sigmoid(show) * tanh(memory), memory]
+
+
+def _gru(given: Sequence[Value], recalled: Sequence[Value], states: Sequence[Value]) -> list[Value]:
+    reset, keep = (sigmoid(given[gate] + recalled[gate]) for gate in range(2))
+    proposal = tanh(given[2] + reset * recalled[2])
+    return [proposal + keep * (states[0] - proposal)]
+
+
+_GATES: dict[_Cell, int] = {_lstm: 4, _gru: 3}
+
+
+def packed_layers(weights: Sequence[Tensor], has_biases: bool) -> list[tuple[Packed, Packed]]:
+    """For each layer and direction, the input's weights and the state's."""
+    count = 4 if has_biases else 2
+    layers = [[*weights[at : at + count], None, None] for at in range(0, len(weights), count)]
+    return [(packed(each[0], each[2]), packed(each[1], each[3])) for each in layers]  # type: ignore[arg-type]
+
+
+def recurrent(
+    steps: Tensor,
+    starts: Sequence[Tensor],
+    layers: Sequence[tuple[Packed, Packed]],
+    is_two_way: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """As `torch.lstm`, or with one kind of state `torch.gru`."""
+    cell, ways, width = _lstm if starts[1:] else _gru, 1 + is_two_way, starts[0].shape[2]
+    states = [each.clone(memory_format=torch.contiguous_format) for each in starts]
+    steps = dense_rows(steps.transpose(0, 1) if batch_first else steps)
+    length, count, room = *steps.shape[:2], 2 * ROWS_AT_ONCE * _GATES[cell] * width
+    for first in range(0, len(layers), ways):
+        outputs = floats(length, count, ways * width)
+        for way in range(ways):
+            own = outputs[..., way * width :]
+            _layer(
+                *(steps, steps.stride(), own, own.stride(), (length, count, width, way)),
+                *(layers[first + way], [each[first + way] for each in states]),
+                *(cell, Columns.of(width, 2 * PANEL), scratch(room), room),
+            )
+        steps = outputs
+    return steps.transpose(0, 1) if batch_first else steps, *states
+
+
+@kernel
+def _layer(
+    steps: Pointer,
+    strides: list[Value],
+    outputs: Pointer,
+    output_strides: list[Value],
+    sizes: list[Value],
+    weights: list[Packed],
+    states: list[Pointer],
+    cell: _Cell,
+    columns: Columns,
+    memory: Pointer,
+    room: Value,
+) -> None:
+    length, count, width, is_backward = sizes
+    given = Rows(own_row(memory, room), width * _GATES[cell])
+    recalled = given.after(ROWS_AT_ONCE)
+    for first, stop in shared_loop(count, ROWS_AT_ONCE):
+        own = [Rows(each, width).after(first) for each in states]
+        for turn in loop(length):
+            step = where(is_backward > 0, length - 1 - turn, turn)
+            inputs = Rows(steps + step * strides[0], strides[1]).after(first)
+            found = Rows(outputs + step * output_strides[0], output_strides[1]).after(first)
+            for source, factors, part in zip(
+                (inputs, own[0]), weights, (given, recalled), strict=True
+            ):
+                for row, unit, value in products(source, factors, stop - first):
+                    (part.at(row) + unit).store(value)
+            for row in loop(stop - first):
+                for unit, lanes in columns.vectors(width):
+                    gates = [
+                        [
+                            (part.at(row) + unit + width * gate).load(lanes)
+                            for gate in range(_GATES[cell])
+                        ]
+                        for part in (given, recalled)
+                    ]
+                    places = [each.at(row) + unit for each in own]
+                    following = cell(gates[0], gates[1], [place.load(lanes) for place in places])
+                    for place, state in zip(places, following, strict=True):
+                        place.store(state)
+                    (found.at(row) + unit).store(following[0])

@@ -1,0 +1,123 @@
+"""Sums along rows or down columns, each in one visit to memory."""
+
+from torch import Tensor
+
+from landscape_service.evaluate.native.compiling import floats, kernel
+from landscape_service.evaluate.native.functions import LOWEST, exp
+from landscape_service.evaluate.native.language import (
+    LANES,
+    Columns,
+    Pointer,
+    Value,
+    Variable,
+    across,
+    at_least,
+    at_most,
+    intrinsic,
+    loop,
+    shared_loop,
+    when,
+)
+from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE
+
+_SHIFTED_ROWS = 256
+
+
+def log_sum_exp(logits: Tensor) -> Tensor:
+    """Of each row of a matrix."""
+    (count, length), found = logits.shape, floats(len(logits), 2)
+    _softmax_terms(logits.contiguous(), count, length, Columns.of(length, 4 * LANES), found)
+    return found[:, 0] + found[:, 1].log()
+
+
+@kernel
+def _softmax_terms(
+    logits: Pointer, count: Value, length: Value, columns: Columns, found: Pointer
+) -> None:
+    for row, _ in shared_loop(count):
+        start, highest, sums = (
+            logits + row * length,
+            columns.variables(LOWEST),
+            columns.variables(0.0),
+        )
+        for index, lanes in columns.vectors(length):
+            highest[lanes].set(at_least(highest[lanes], (start + index).load(lanes)))
+        shift = across("fmax", highest.values())
+        for index, lanes in columns.vectors(length):
+            sums[lanes].add(exp((start + index).load(lanes) - shift))
+        (found + row * 2).store(shift)
+        (found + row * 2 + 1).store(across("fadd", sums.values()))
+
+
+def layer_norm(
+    source: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float
+) -> Tensor:
+    """Along the last axis."""
+    length, target = source.shape[-1], floats(*source.shape)
+    affine = [each if each is None else each.contiguous() for each in (scale, shift)]
+    sizes = source.numel() // length, length, Columns.of(length, PANEL)
+    _layer_norm(source.contiguous(), target, *sizes, *affine, float(epsilon))
+    return target
+
+
+@kernel
+def _layer_norm(
+    source: Pointer,
+    target: Pointer,
+    count: Value,
+    length: Value,
+    columns: Columns,
+    scale: Pointer | None,
+    shift: Pointer | None,
+    epsilon: float,
+) -> None:
+    share = 1.0 / length.as_float()
+    for first, stop in shared_loop(count, ROWS_AT_ONCE):
+        for row in loop(stop, 1, first):
+            start, sums, squares = (
+                source + row * length,
+                columns.variables(0.0),
+                columns.variables(0.0),
+            )
+            for index, lanes in columns.vectors(length):
+                sums[lanes].add((start + index).load(lanes))
+            mean = across("fadd", sums.values()) * share
+            for index, lanes in columns.vectors(length):
+                centred = (start + index).load(lanes) - mean
+                squares[lanes].add(centred * centred)
+            gain = 1.0 / intrinsic("sqrt", across("fadd", squares.values()) * share + epsilon)
+            for index, lanes in columns.vectors(length):
+                value = ((start + index).load(lanes) - mean) * gain
+                value = value * (scale + index).load(lanes) if scale else value
+                value = value + (shift + index).load(lanes) if shift else value
+                (target + row * length + index).store(value)
+
+
+def moments(source: Tensor) -> tuple[Tensor, ...]:
+    """Each channel's mean, its variance, and the unbiased estimate of that."""
+    channels = source.shape[1]
+    rows, found = source.movedim(1, -1).contiguous(), floats(3, channels)
+    _moments(rows, source.numel() // channels, channels, Columns.of(channels, PANEL), found)
+    return found.unbind()
+
+
+@kernel
+def _moments(
+    rows: Pointer, count: Value, channels: Value, columns: Columns, found: Pointer
+) -> None:
+    """Squares are taken about the mean so far, so a large mean does not cancel them."""
+    for own, _ in shared_loop(channels, PANEL):
+        for channel, lanes in columns.vectors(channels):
+            with when(channel.equals(own)):
+                start = rows + channel
+                mean, deviations = Variable(start.load(lanes)), Variable(0.0, lanes)
+                for first in loop(count, _SHIFTED_ROWS):
+                    sums, squares = Variable(0.0, lanes), Variable(0.0, lanes)
+                    for row in loop(seen := at_most(first + _SHIFTED_ROWS, count), 1, first):
+                        sums.add(centred := (start + row * channels).load(lanes) - mean)
+                        squares.add(centred * centred)
+                    mean.add(step := sums / seen.as_float())
+                    deviations.add(squares - sums * step)
+                variances = (deviations / (count - lost).as_float() for lost in (0, 1))
+                for kind, value in enumerate([mean, *variances]):
+                    (found + channels * kind + channel).store(value)

@@ -1,0 +1,74 @@
+"""Fuses chains of elementwise operations, with each other and with the layer before them."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from landscape_service.evaluate.native.formula import Slot, Step, elementwise, formula_of
+from landscape_service.evaluate.native.functions import ELEMENTWISE, POWERS
+from landscape_service.evaluate.tracer.graphs import (
+    Dependencies,
+    aten,
+    dependencies,
+    placeholder,
+    prune,
+    substitute,
+)
+
+_LEAST_ENTRIES = 1 << 12  # With fewer, our call costs more than torch's.
+_MOST_STEPS = 24
+
+
+def fuse_elementwise(graph: fx.Graph, is_vmapped: bool) -> None:
+    depends = dependencies(graph)
+    for chain in reversed(_chains(graph, depends)):
+        last, inside = chain[-1], set(chain)
+        sources = (source for node in chain for source in node.all_input_nodes)
+        operands = list(dict.fromkeys(source for source in sources if source not in inside))
+        layers = [
+            each
+            for each in operands
+            if each.meta.get("takes_formula")
+            and inside.issuperset(each.users)
+            and all(other.meta["shape"] == each.meta["shape"] for other in operands)
+        ]
+        if layer := max(layers, default=None):
+            operands = [layer, *(each for each in operands if each is not layer)]
+        slots = {node: Slot(number) for number, node in enumerate([*operands, *chain])}
+        formula = formula_of(tuple(_step(node, slots) for node in chain))
+        is_large = is_vmapped or last.meta["shape"].numel() >= _LEAST_ENTRIES
+        if layer or (is_large and (chain[1:] or formula.is_costly)):
+            last.meta["fresh"], constant = True, placeholder(graph, fixed=formula)
+            if layer:
+                substitute(last, layer.target, *layer.args[:-1], constant, *operands[1:])  # type: ignore[arg-type]
+            else:
+                substitute(last, elementwise, constant, *operands)
+    prune(graph)
+
+
+def _step(node: fx.Node, slots: dict[fx.Node, Slot]) -> Step:
+    args = tuple(slots[each] if isinstance(each, fx.Node) else each for each in node.args)
+    return Step(node.target, args, tuple(node.kwargs.items()))
+
+
+def _chains(graph: fx.Graph, depends: Dependencies) -> list[list[fx.Node]]:
+    """The last first. Of each, only the last value is read from outside."""
+    ends: dict[fx.Node, fx.Node] = {}
+    chains: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in reversed(graph.nodes):
+        if len(depends[node]) == 2 and _is_elementwise(node):
+            end, *others = {ends.get(user) for user in node.users}
+            continues = end and not others and end.meta["shape"] == node.meta["shape"]
+            ends[node] = end if end and continues and len(chains[end]) < _MOST_STEPS else node
+            chains[ends[node]].insert(0, node)
+    return list(chains.values())
+
+
+def _is_elementwise(node: Any) -> bool:
+    if node.target not in ELEMENTWISE or not isinstance(node.args[0], fx.Node):
+        return False
+    is_known_power = node.target is not aten.pow.Tensor_Scalar or node.args[1] in POWERS
+    values = node, *node.all_input_nodes
+    return is_known_power and all(each.meta.get("dtype") == torch.float32 for each in values)

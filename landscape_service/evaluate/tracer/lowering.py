@@ -1,0 +1,168 @@
+"""Hands layers to our own kernels, where those are faster than torch's."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from landscape_service.evaluate.native import (
+    attention,
+    convolution,
+    products,
+    recurrent,
+    reductions,
+    winograd,
+)
+from landscape_service.evaluate.native.formula import IDENTITY
+from landscape_service.evaluate.native.windows import Window, channels_last
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.tracer.graphs import (
+    arguments,
+    aten,
+    dependencies,
+    factors,
+    insert_before,
+    placeholder,
+    prune,
+    substitute,
+)
+
+_LEAST_ROWS = 128  # Fewer do not repay packing the weights.
+_LEAST_UNITS = 4
+_MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
+_FEW_CHANNELS = 8
+_MOST_ENTRIES = 9  # Of a window whose weights stay in registers.
+_MOST_KEYS = 256
+
+
+def use_native_kernels(graph: fx.Graph, plan: Plan) -> None:
+    lowering = _Lowering(graph, plan)
+    rules: dict[Any, Callable[[Any], None]] = {
+        aten.linear.default: lowering.product,
+        aten.addmm.default: lowering.product,
+        aten.mm.default: lowering.product,
+        aten.matmul.default: lowering.product,
+        aten.layer_norm.default: lowering.layer_norm,
+        aten.scaled_dot_product_attention.default: lowering.attention,
+        aten.lstm.input: lowering.recurrent,
+        aten.gru.input: lowering.recurrent,
+    }
+    if plan.channels_last:
+        rules[aten.conv2d.default] = lowering.convolution
+        rules[aten.conv_transpose2d.input] = lowering.transposed
+        rules[aten.max_pool2d.default] = lowering.max_pool
+    for node in list(graph.nodes):
+        is_plain = plan.points == 1 or "wide" in node.meta  # The kernels do not run under `vmap`.
+        if node.target in rules and is_plain and len(lowering.depends[node]) == 2:
+            dtypes = {each.meta.get("dtype") for each in (node, *node.all_input_nodes)}
+            if dtypes <= {torch.float32, torch.bool, None}:
+                rules[node.target](node)
+    prune(graph)
+
+
+class _Lowering:
+    def __init__(self, graph: fx.Graph, plan: Plan) -> None:
+        self.depends, self._plan, self._room = dependencies(graph), plan, _MOST_PACKED
+        self._constant = cache(lambda value: placeholder(graph, fixed=value))
+        self._packed: dict[Any, fx.Node] = {}
+
+    def _call(self, node: fx.Node, kernel: Any, *args: Any) -> fx.Node:
+        node.meta["fresh"] = True
+        self.depends[replacement := substitute(node, kernel, *args)] = self.depends[node]
+        return replacement
+
+    def _layer(self, node: fx.Node, kernel: Any, *args: Any) -> None:
+        """One that ends with a formula."""
+        self._call(node, kernel, *args, self._constant(IDENTITY)).meta["takes_formula"] = True
+
+    def _once(self, node: fx.Node, pack: Any, *args: Any) -> fx.Node:
+        """A layer that runs many times has its weights packed once."""
+        if (key := repr((pack, args))) not in self._packed:
+            self._packed[key] = insert_before(node, pack, *args)
+        return self._packed[key]
+
+    def product(self, node: fx.Node) -> None:
+        if not (found := factors(node)) or node.kwargs:
+            return
+        source, weight, bias, is_by_unit = found
+        *rows, units = node.meta["shape"]
+        size = weight.meta["shape"].numel()
+        if math.prod(rows) < _LEAST_ROWS or units < _LEAST_UNITS or not 0 < size <= self._room:
+            return
+        known = len(self._packed)
+        weights = self._once(node, products.packed if is_by_unit else _packed_columns, weight, bias)
+        self._room -= size * (len(self._packed) - known)
+        self._layer(node, products.linear, source, weights)
+
+    def convolution(self, node: fx.Node) -> None:
+        source, weight, bias, stride, padding, dilation, groups = arguments(node)
+        shape, filters = node.meta["shape"], weight.meta.get("shape")
+        if len(shape) != 4 or not filters or self._plan.points > 1:
+            return
+        window = Window.of(filters[2:], stride, padding, dilation)
+        layer, once = partial(self._layer, node), partial(self._once, node)
+        if groups > 1:
+            if groups == filters[0] and filters[1] == 1 and filters[2:].numel() <= _MOST_ENTRIES:
+                entries = once(convolution.by_entry, weight, bias)
+                layer(convolution.by_channel, source, entries, self._constant(window))
+        elif self._plan.winograd and {*stride, *dilation} == {1} and winograd.suits(shape, filters):
+            at_points = once(winograd.at_points, weight, bias)
+            layer(winograd.convolve, source, at_points, self._constant(window))
+        else:
+            if filters[1] < _FEW_CHANNELS and "weight" not in self.depends[source]:
+                # That is cached, and makes each row of a window one piece.
+                source = insert_before(node, _padded, source, window.padding)
+                window = window._replace(padding=(0, 0))
+            packed = once(convolution.packed_filters, weight, bias)
+            layer(convolution.direct, source, packed, self._constant(window))
+
+    def transposed(self, node: fx.Node) -> None:
+        source, weight, bias, stride, padding, extra, groups, dilation = arguments(node)
+        size = tuple(weight.meta.get("shape") or ())[2:]
+        is_plain = {groups, self._plan.points, *dilation} == {1} and not any([*padding, *extra])
+        if is_plain and size == (stride[0], stride[-1]) and len(node.meta["shape"]) == 4:
+            packed = self._once(node, convolution.packed_transposed, weight, bias)
+            self._call(node, convolution.transposed, source, packed, size)
+
+    def max_pool(self, node: fx.Node) -> None:
+        source, size, stride, padding, dilation, is_ceiling = arguments(node)
+        window = Window.of(size, stride or size, padding, dilation)
+        is_small = math.prod(window.size) <= _MOST_ENTRIES
+        if is_small and len(node.meta["shape"]) == 4 and not is_ceiling:
+            self._layer(node, convolution.by_channel, source, None, self._constant(window))
+
+    def layer_norm(self, node: fx.Node) -> None:
+        source, shape, scale, shift, epsilon, _ = arguments(node)
+        if len(shape) == 1 and node.meta["shape"][:-1].numel() >= _LEAST_ROWS:
+            self._call(node, reductions.layer_norm, source, scale, shift, epsilon)
+
+    def attention(self, node: fx.Node) -> None:
+        query, key, value, mask, dropout, is_causal = arguments(node)
+        queries, keys, values = (each.meta["shape"] for each in (query, key, value))
+        is_plain = len(queries) == len(keys) == 4 and queries[1] % keys[1] == 0 and not dropout
+        if is_plain and queries[0] == keys[0] and keys[:3] == values[:3] and keys[2] <= _MOST_KEYS:
+            added, scale = (
+                mask and self._once(node, attention.by_key, mask),
+                node.kwargs.get("scale"),
+            )
+            self._call(node, attention.attention, query, key, value, added, is_causal, scale)
+
+    def recurrent(self, node: fx.Node) -> None:
+        steps, starts, weights, has_biases, depth, dropout, training, *layout = arguments(node)
+        has_projections = len(weights) != depth * (1 + layout[0]) * (2 + 2 * has_biases)
+        if not (has_projections or (training and dropout)):
+            layers = self._once(node, recurrent.packed_layers, weights, has_biases)
+            starts = starts if node.target is aten.lstm.input else [starts]
+            self._call(node, recurrent.recurrent, steps, starts, layers, *layout)
+
+
+def _packed_columns(weight: Tensor, bias: Tensor | None) -> products.Packed:
+    return products.packed(weight.T, bias)
+
+
+def _padded(images: Tensor, padding: tuple[int, int]) -> Tensor:
+    return channels_last(functional.pad(images, [padding[1]] * 2 + [padding[0]] * 2))

@@ -240,8 +240,13 @@ def test_reductions_bear_a_large_mean(count, width, mean):
     assert_close(
         found, F.layer_norm, rows, [width], scale, None, 1e-3, tolerance=1e-5 + mean * 1e-6
     )
-    expected = [lambda x: x.mean(0), lambda x: x.var(0, correction=0), lambda x: x.var(0)]
-    for found, function in zip(reductions.moments(rows), expected, strict=True):
-        assert_close(found, function, rows, tolerance=1e-4)
+    joined = normal(3 * count, width, 5).add_(mean)
+    gain, offset, means, variances = reductions.batch_norm_terms(joined, scale, None, 1e-3, 3)
+    found = (joined.double() * gain + offset).chunk(3)
+    for index, batch in enumerate(joined.chunk(3)):
+        given = batch, None, None, scale, None, True, 1, 1e-3
+        assert_close(found[index], F.batch_norm, *given, tolerance=1e-5 + mean * 1e-6)
+        assert_close(means[index], torch.mean, batch, (0, 2))
+        assert_close(variances[index], torch.var, batch, (0, 2), tolerance=1e-4)
     rows[0, 0], rows[1, -1] = -math.inf, math.nan
     assert_close(reductions.log_sum_exp(rows), torch.logsumexp, rows, 1, tolerance=1e-6)

@@ -26,9 +26,10 @@ _LEAST_WINOGRAD_PIXELS = 512  # Fewer do not repay transforming the filters.
 _VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
 _MUCH_PADDING = 0.2
-_NOISE = 0.97
+_NOISE, _CLOSE = 0.97, 1.3
 _FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
+_NATIVE_SLICES = 2  # Our kernels work in blocks of their own, and cost more to call.
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
 
@@ -114,7 +115,11 @@ class _Search:
         plan = Plan(
             traced=True,
             points=points,
-            samples=self._samples(fitting / points),
+            samples=self._samples(
+                fitting * _NATIVE_SLICES
+                if is_cpu and points == 1 and not self._may_trim
+                else fitting / points
+            ),
             channels_last=found.convolutional,
             linear=True,
             native=is_cpu,
@@ -194,6 +199,9 @@ class _Search:
         started = time.perf_counter()
         try:
             cost = self._candidates.cost(plan)
+            # A plan's first runs may wait for memory, and much hangs on the first plan.
+            if not self._costs and 1 / _CLOSE < cost / self._candidates.cost(Plan()) < _CLOSE**2:
+                cost = min(cost, self._candidates.cost(plan))
         except Exception as error:  # Whatever stops a fast path, the reference remains.
             self._refused[plan] = reason(error)
             return False

@@ -38,7 +38,7 @@ class BatchGroup:
         numbers = self.numbers
         if len(numbers) == 1:
             yield self.split, outputs, self.targets[0]
-        elif self.joined_targets is not None and numbers[0] in wanted and numbers[-1] in wanted:
+        elif self.joined_targets is not None and self.lies_in(wanted):
             yield self.split, outputs, self.joined_targets
         else:
             leaves, build = tree.flatten(outputs)
@@ -46,6 +46,14 @@ class BatchGroup:
             for number, share, targets in zip(numbers, shares, self.targets, strict=True):
                 if number in wanted:
                     yield self.split, build(share), targets
+
+    def targets_of(self, slices: Sequence[Any]) -> Sequence[Tensor]:
+        """For each slice of the inputs, or none unless the scores add up over them."""
+        rows, targets = list(map(tree.rows, slices)), self.joined_targets
+        return targets.split(rows) if targets is not None and len(targets) == sum(rows) else ()
+
+    def lies_in(self, wanted: range) -> bool:
+        return self.numbers[0] in wanted and self.numbers[-1] in wanted
 
     def meets(self, wanted: range) -> bool:
         return self.numbers.start < wanted.stop and wanted.start < self.numbers.stop

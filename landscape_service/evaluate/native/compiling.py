@@ -1,6 +1,7 @@
 """Turns a kernel's Python into machine code, and runs that on torch's threads."""
 
 import ctypes
+import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, wraps
@@ -8,13 +9,16 @@ from itertools import count
 from threading import Lock
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from landscape_service.evaluate.native.language import POINTER, Listing, Pointer, listing
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_GROUPS = tuple, list
 _COUNTERS = 2
+_HUGE, _LINE = 1 << 20, 16
 _compiling = Lock()
 
 
@@ -44,11 +48,11 @@ def _signature(group: Sequence[Any], numbers: list[int]) -> tuple[Any, ...]:
         if type(each) is int:
             numbers.append(each)
             each = int
+        elif isinstance(each, _GROUPS):
+            each = _signature(each, numbers)
         elif isinstance(each, Tensor):
             numbers.append(each.data_ptr())
             each = each.dtype
-        elif isinstance(each, (tuple, list)):
-            each = _signature(each, numbers)
         kinds.append(each)
     return tuple(kinds)
 
@@ -67,7 +71,11 @@ def _received(kind: Any, places: Iterator[Pointer]) -> Any:
 
 def floats(*shape: int) -> Tensor:
     """For a kernel to fill, whatever torch's default type and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    if (count := math.prod(shape)) < _HUGE:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    memory = np.empty(count + _LINE, np.float32)  # It comes in huge pages, so it faults in sooner.
+    start = -memory.ctypes.data // 4 % _LINE
+    return torch.from_numpy(memory[start : start + count].reshape(shape))
 
 
 def scratch(size: int) -> Tensor:

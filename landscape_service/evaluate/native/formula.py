@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import kernel
+from landscape_service.evaluate.native.compiling import floats, kernel
 from landscape_service.evaluate.native.functions import COSTLY, ELEMENTWISE
 from landscape_service.evaluate.native.language import (
     Buffer,
@@ -94,8 +94,11 @@ def _laid_out_as(target: Tensor, operand: Tensor) -> Tensor:
     return operand if is_alike else torch.empty_like(target).copy_(operand)
 
 
-def elementwise(formula: Formula, *operands: Tensor) -> Tensor:
-    """The operands broadcast. The result is laid out like the first that has its size."""
+def elementwise(formula: Formula, *operands: Tensor, in_place: bool = False) -> Tensor:
+    """The operands broadcast. The result is laid out like the first that has its size.
+
+    `in_place` says that the first has that size, and may be overwritten.
+    """
     if any(map(is_vmapped, operands)):
         rank = max(each.ndim for each in operands)
         plain = [
@@ -104,7 +107,9 @@ def elementwise(formula: Formula, *operands: Tensor) -> Tensor:
         ]
         return into_vmap(elementwise(formula, *plain), 0)
     walk = _walk(tuple([(each.shape, each.stride()) for each in operands]))
-    target = operands[0].new_empty_strided(walk.shape, walk.strides)
+    target = operands[0]
+    if not (in_place and target.stride() == walk.strides):
+        target = floats(math.prod(walk.shape)).as_strided(walk.shape, walk.strides)
     if walk.crossing:
         return elementwise(
             formula,
@@ -154,7 +159,7 @@ def _walk(layouts: tuple[tuple[torch.Size, tuple[int, ...]], ...]) -> _Walk:
     at_once = max(1, _ENTRIES_AT_ONCE * axes[0][0] // max(size, 1))
     inner = axes[-1][2:]
     crossing = {index for index, step in enumerate(inner) if step > 1 and size}
-    return _Walk(shape, strides, axes, at_once, tuple(map(bool, inner)), crossing)
+    return _Walk(shape, tuple(strides), axes, at_once, tuple(map(bool, inner)), crossing)
 
 
 @kernel

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import c_float
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 from itertools import count
 from typing import Any
 
@@ -93,9 +93,6 @@ class Value:
         left, right = alike(self, other)
         test = "fcmp olt" if left.kind == FLOAT else "icmp slt"
         return result(f"{test} {left}, {right.name}", "i1", left.lanes)
-
-    def equals(self, other: "Value") -> "Value":
-        return result(f"icmp eq {self}, {other.name}", "i1")
 
     def __gt__(self, other: Any) -> "Value":
         return alike(self, other)[1] < self
@@ -272,7 +269,7 @@ def vectors(stop: Value, start: Index = 0) -> Iterator[tuple[Value, int]]:
         start = whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Columns:
     """As much of a row's length as a kernel is compiled for, so that its end is one vector."""
 
@@ -280,9 +277,9 @@ class Columns:
     rest: int
     has_whole: bool
 
-    @classmethod
-    def of(cls, length: int, width: int = LANES) -> "Columns":
-        return cls(width, length % width, length >= width)
+    @staticmethod
+    def of(length: int, width: int = LANES) -> "Columns":
+        return _columns(width, length % width, length >= width)
 
     def variables(self, start: float) -> dict[int, Variable]:
         """One for each number of lanes that `vectors` gives."""
@@ -294,3 +291,6 @@ class Columns:
             yield from ((index, self.width) for index in loop(length - self.rest, self.width))
         if self.rest:
             yield length - self.rest, self.rest
+
+
+_columns = cache(Columns)  # Equal ones are one object, which is quick to look kernels up by.

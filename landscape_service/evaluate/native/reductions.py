@@ -16,9 +16,8 @@ from landscape_service.evaluate.native.language import (
     intrinsic,
     loop,
     shared_loop,
-    when,
 )
-from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE
+from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Rows
 
 _SHIFTED_ROWS = 256
 
@@ -93,31 +92,58 @@ def _layer_norm(
                 (target + row * length + index).store(value)
 
 
-def moments(source: Tensor) -> tuple[Tensor, ...]:
-    """Each channel's mean, its variance, and the unbiased estimate of that."""
-    channels = source.shape[1]
-    rows, found = source.movedim(1, -1).contiguous(), floats(3, channels)
-    _moments(rows, source.numel() // channels, channels, Columns.of(channels, PANEL), found)
-    return found.unbind()
+def batch_norm_terms(
+    source: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float, batches: int
+) -> tuple[Tensor, ...]:
+    """For BatchNorm in training, on several batches of one size that have been joined.
+
+    Each sample's gain and offset, then each batch's mean and unbiased variance.
+    """
+    count, channels, *image = source.shape
+    terms, statistics = floats(2, count, channels, *[1] * len(image)), floats(2, batches, channels)
+    sizes = batches, count // batches, source.numel() // (batches * channels), channels
+    affine = [each if each is None else each.contiguous() for each in (scale, shift)]
+    rows, columns = source.movedim(1, -1).contiguous(), Columns.of(channels, PANEL)
+    _batch_norm_terms(rows, sizes, columns, *affine, float(epsilon), terms, statistics)
+    return *terms.unbind(), *statistics.unbind()
+
+
+def _moments(rows: Rows, count: Value, lanes: int) -> tuple[Value, Value]:
+    """The mean, and the sum of squares about it. A large mean does not cancel them."""
+    mean, deviations = Variable(rows.start.load(lanes)), Variable(0.0, lanes)
+    for first in loop(count, _SHIFTED_ROWS):
+        sums, squares = Variable(0.0, lanes), Variable(0.0, lanes)
+        for row in loop(seen := at_most(first + _SHIFTED_ROWS, count), 1, first):
+            sums.add(centred := rows.at(row).load(lanes) - mean)
+            squares.add(centred * centred)
+        mean.add(step := sums / seen.as_float())
+        deviations.add(squares - sums * step)
+    return mean, deviations
 
 
 @kernel
-def _moments(
-    rows: Pointer, count: Value, channels: Value, columns: Columns, found: Pointer
+def _batch_norm_terms(
+    source: Pointer,
+    sizes: list[Value],
+    columns: Columns,
+    scale: Pointer | None,
+    shift: Pointer | None,
+    epsilon: float,
+    terms: Pointer,
+    statistics: Pointer,
 ) -> None:
-    """Squares are taken about the mean so far, so a large mean does not cancel them."""
-    for own, _ in shared_loop(channels, PANEL):
+    batches, samples, count, channels = sizes
+    for batch, _ in shared_loop(batches):
         for channel, lanes in columns.vectors(channels):
-            with when(channel.equals(own)):
-                start = rows + channel
-                mean, deviations = Variable(start.load(lanes)), Variable(0.0, lanes)
-                for first in loop(count, _SHIFTED_ROWS):
-                    sums, squares = Variable(0.0, lanes), Variable(0.0, lanes)
-                    for row in loop(seen := at_most(first + _SHIFTED_ROWS, count), 1, first):
-                        sums.add(centred := (start + row * channels).load(lanes) - mean)
-                        squares.add(centred * centred)
-                    mean.add(step := sums / seen.as_float())
-                    deviations.add(squares - sums * step)
-                variances = (deviations / (count - lost).as_float() for lost in (0, 1))
-                for kind, value in enumerate([mean, *variances]):
-                    (found + channels * kind + channel).store(value)
+            rows = Rows(source + channel, channels).after(batch * count)
+            mean, deviations = _moments(rows, count, lanes)
+            gain = 1.0 / intrinsic("sqrt", deviations / count.as_float() + epsilon)
+            gain = gain * (scale + channel).load(lanes) if scale else gain
+            offset = ((shift + channel).load(lanes) if shift else 0.0) - mean * gain
+            for kind, value in enumerate([mean, deviations / (count - 1).as_float()]):
+                Rows(statistics + channel, channels).at(batches * kind + batch).store(value)
+            for sample in loop((batch + 1) * samples, 1, batch * samples):
+                for kind, value in enumerate([gain, offset]):
+                    Rows(terms + channel, channels).at(batches * samples * kind + sample).store(
+                        value
+                    )

@@ -166,7 +166,7 @@ def _convolve(
     points, between = math.prod(span), own_row(memory, room)
     inputs = Rows(between + points * LANES, channels * points)
     outputs = Rows(inputs.at(at_once), units * points)
-    unit_columns = Columns(LANES, filters.columns.rest % LANES, True)
+    unit_columns = Columns(LANES, filters.columns.rest % LANES, has_whole=True)
 
     def spread_out(windows: Windows, index: Value, channel: Value, lanes: int) -> None:
         place = inputs.at(index) + channel

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from landscape_service.core.subspace import Stack, Subspace
 from landscape_service.evaluate.plan import Plan
@@ -38,6 +38,9 @@ class _Built:
     assemble: Callable[[Sequence[Tensor]], Any] | None
     sizes: dict[str, Any]
     """Those that are built in."""
+    graph: fx.Graph
+    size: int
+    """The trace that it comes from, and the bytes of that trace's inputs."""
 
 
 class Compiler:
@@ -66,20 +69,22 @@ class Compiler:
         given = tree.tensors(inputs)
         return trace(function, given, self.moving, fixed, objective.scoring.gradients)
 
-    def __call__(self, inputs: Any, plan: Plan, for_statistics: bool = False) -> Slice:
+    def __call__(self, inputs: Any, plan: Plan, measured_batches: int = 0) -> Slice:
+        """With `measured_batches`, the outputs are BatchNorm's statistics of so many."""
         started = time.perf_counter()
         traced, data, is_new = self._traced(inputs)
         if (rewrites := replace(plan, points=min(plan.points, 2), samples=None)) != self._plan:
             self._plan, self._programs = rewrites, {}
-        # Kernels are chosen by size, so one program serves sizes within a factor of four.
-        key = traced.outline, tree.byte_count(inputs).bit_length() // 2, for_statistics
-        built = self._programs.get(key)
-        if not (built and all(traced.sizes[name] == size for name, size in built.sizes.items())):
-            common = built.sizes if built else traced.sizes
-            fixed = {name: size for name, size in common.items() if traced.sizes[name] == size}
-            building = time.perf_counter()
-            built = self._programs[key] = self._build(traced, fixed, for_statistics)
-            started += time.perf_counter() - building
+        key, size = (traced.outline, measured_batches), tree.byte_count(inputs)
+        built, building = self._programs.get(key), time.perf_counter()
+        # Kernels are chosen by size. A check on a few samples has to meet those of the sweep.
+        if not built or size > 2 * built.size:
+            fixed = _in_common(built.sizes if built else traced.sizes, traced.sizes)
+            built = self._build(traced.graph, size, fixed, measured_batches)
+        elif (fixed := _in_common(built.sizes, traced.sizes)) != built.sizes:
+            built = self._build(built.graph, built.size, fixed, measured_batches)
+        self._programs[key] = built
+        started += time.perf_counter() - building
         cached = built.program.per_data(data | traced.sizes)
         self.trace_seconds = time.perf_counter() - started if is_new else self.trace_seconds
         return Slice(built.program, cached, built.assemble or traced.assemble)
@@ -99,15 +104,16 @@ class Compiler:
             self.rows_per_trace = tree.rows(inputs)
         return traced, data, True
 
-    def _build(self, traced: Trace, sizes: dict[str, Any], for_statistics: bool) -> _Built:
-        graph = copied(traced.graph)
-        shapes.take_sizes_as_data(graph, traced.sizes.keys() - sizes.keys())
-        assemble = (
-            measure_statistics(graph, self._statistics, self._plan.native)
-            if for_statistics
-            else None
-        )
-        return _Built(Program(graph, self._plan, self._linear), assemble, sizes)
+    def _build(self, traced: fx.Graph, size: int, sizes: dict[str, Any], batches: int) -> _Built:
+        graph, assemble = copied(traced), None
+        shapes.take_sizes_as_data(graph, shapes.sizes(traced).keys() - sizes.keys())
+        if batches:
+            assemble = measure_statistics(graph, self._statistics, batches, self._plan.native)
+        return _Built(Program(graph, self._plan, self._linear), assemble, sizes, traced, size)
+
+
+def _in_common(sizes: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    return {name: size for name, size in sizes.items() if others[name] == size}
 
 
 def _is_at_hand(stack: Stack, tensor: Tensor) -> bool:

@@ -17,7 +17,7 @@ from landscape_service.evaluate.tracer.graphs import (
     substitute,
 )
 
-_LEAST_ENTRIES = 1 << 12  # With fewer, our call costs more than torch's.
+_LEAST_ENTRIES = 1 << 15  # With fewer and cheap steps, our call costs more than torch's.
 _MOST_STEPS = 24
 
 
@@ -38,13 +38,25 @@ def fuse_elementwise(graph: fx.Graph, is_vmapped: bool) -> None:
             operands = [layer, *(each for each in operands if each is not layer)]
         slots = {node: Slot(number) for number, node in enumerate([*operands, *chain])}
         formula = formula_of(tuple(_step(node, slots) for node in chain))
-        is_large = is_vmapped or last.meta["shape"].numel() >= _LEAST_ENTRIES
+        is_large = (
+            is_vmapped
+            or last.meta["shape"].numel() * (8 if formula.is_costly else 1) >= _LEAST_ENTRIES
+        )
         if layer or (is_large and (chain[1:] or formula.is_costly)):
             last.meta["fresh"], constant = True, placeholder(graph, fixed=formula)
             if layer:
                 substitute(last, layer.target, *layer.args[:-1], constant, *operands[1:])  # type: ignore[arg-type]
             else:
-                substitute(last, elementwise, constant, *operands)
+                is_spare = (
+                    operands[0].meta.get("fresh")
+                    and inside.issuperset(operands[0].users)
+                    and operands[0].meta["shape"] == last.meta["shape"]
+                    and depends.get(operands[0], depends[last]) == depends[last]
+                    and not is_vmapped
+                )
+                substitute(last, elementwise, constant, *operands).kwargs = {
+                    "in_place": bool(is_spare)
+                }
     prune(graph)
 
 

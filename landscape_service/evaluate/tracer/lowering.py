@@ -32,7 +32,7 @@ from landscape_service.evaluate.tracer.graphs import (
 )
 
 _LEAST_ROWS = 128  # Fewer do not repay packing the weights.
-_LEAST_UNITS = 4
+_LEAST_PRODUCTS = 1 << 20  # With fewer, our call costs more than it saves.
 _MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
 _FEW_CHANNELS = 8
 _MOST_ENTRIES = 9  # Of a window whose weights stay in registers.
@@ -89,9 +89,9 @@ class _Lowering:
         if not (found := factors(node)) or node.kwargs:
             return
         source, weight, bias, is_by_unit = found
-        *rows, units = node.meta["shape"]
-        size = weight.meta["shape"].numel()
-        if math.prod(rows) < _LEAST_ROWS or units < _LEAST_UNITS or not 0 < size <= self._room:
+        rows, size = node.meta["shape"][:-1].numel(), weight.meta["shape"].numel()
+        padded = size * max(1, products.PANEL // max(node.meta["shape"][-1], 1))  # As BLAS works.
+        if rows < _LEAST_ROWS or rows * padded < _LEAST_PRODUCTS or size > self._room:
             return
         known = len(self._packed)
         weights = self._once(node, products.packed if is_by_unit else _packed_columns, weight, bias)

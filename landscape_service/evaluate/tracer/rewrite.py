@@ -110,19 +110,24 @@ def spell_out_batchnorm(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if operation(node) is not aten.batch_norm or node.meta["dtype"] != torch.float32:
             continue
-        source, scale, shift, mean, variance, training, _, epsilon, _ = arguments(node)
+        _, scale, shift, mean, variance, training, _, epsilon, _ = arguments(node)
         if not training:
-            shape = torch.Size([node.meta["shape"][1], *[1] * (len(node.meta["shape"]) - 2)])
+            shape = [node.meta["shape"][1], *[1] * (len(node.meta["shape"]) - 2)]
             gain = insert_before(node, _gain, scale, variance, epsilon)
             offset = insert_before(node, _shifted_bias, None, mean, gain, shift, torch.float32)
             gain, offset = (
-                insert_before(node, Tensor.view, v, list(shape)) for v in (gain, offset)
+                insert_before(node, Tensor.view, each, shape) for each in (gain, offset)
             )
-            for vector in gain, offset:
-                vector.meta.update(shape=shape, dtype=torch.float32)
-            scaled = insert_before(node, aten.mul.Tensor, source, gain)
-            scaled.meta.update(node.meta)
-            substitute(node, aten.add.Tensor, scaled, offset)
+            scale_and_shift(node, gain, offset, shape)
+
+
+def scale_and_shift(node: fx.Node, gain: fx.Node, offset: fx.Node, shape: list[int]) -> None:
+    """In place of `node`, on its input. `shape` is that of the two terms."""
+    for term in gain, offset:
+        term.meta.update(shape=torch.Size(shape), dtype=node.meta["dtype"])
+    scaled = insert_before(node, aten.mul.Tensor, node.args[0], gain)
+    scaled.meta.update(node.meta)
+    substitute(node, aten.add.Tensor, scaled, offset)
 
 
 def _gain(scale: Tensor | None, variance: Tensor, epsilon: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from landscape_service.evaluate.native.reductions import moments
+from landscape_service.evaluate.native.reductions import batch_norm_terms
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.tracer.graphs import (
     arguments,
@@ -15,35 +15,44 @@ from landscape_service.evaluate.tracer.graphs import (
     insert_before,
     operation,
     prune,
-    substitute,
 )
+from landscape_service.evaluate.tracer.rewrite import scale_and_shift
 
 Measured = list[tuple[str, Tensor]]
 
 
 def measure_statistics(
-    graph: fx.Graph, names: Collection[str], is_native: bool
+    graph: fx.Graph, names: Collection[str], batches: int, is_native: bool
 ) -> Callable[[Sequence[Tensor]], Measured]:
-    """Returns what names the new outputs. A layer that runs twice is among them twice."""
+    """Returns what names the new outputs, which have a row for each of the joined `batches`.
+
+    A layer that runs twice is among them twice.
+    """
     measured: list[str] = []
     outputs: list[fx.Node] = []
     for node in list(graph.nodes):
         if operation(node) is not aten.batch_norm:
             continue
         source, scale, shift, mean, variance, _, _, epsilon, _ = arguments(node)
-        if mean and mean.meta.get("weight") in names:
-            measured += [mean.meta["weight"], variance.meta["weight"]]
-            if is_native and node.meta["dtype"] == torch.float32:
-                found = insert_before(node, moments, source)
-                parts = [insert_before(node, operator.getitem, found, index) for index in range(3)]
-                node.args = (*node.args[:3], *parts[:2], *node.args[5:])
-                outputs += parts[::2]
-                continue
-            dtype = mean.meta["dtype"]
-            found = insert_before(node, _by_batch, source, scale, shift, dtype, epsilon)
-            outputs += [insert_before(node, operator.getitem, found, index) for index in (1, 2)]
-            node.meta["fresh"] = True
-            substitute(node, operator.getitem, found, 0)
+        if not (mean and mean.meta.get("weight") in names):
+            continue
+        measured += [mean.meta["weight"], variance.meta["weight"]]
+        given, (count, channels, *image) = (source, scale, shift, epsilon), node.meta["shape"]
+        if count % batches:
+            raise Refusal("a BatchNorm layer does not have the samples on its first axis")
+        if is_native and node.meta["dtype"] == torch.float32:
+            gain, offset, *found = _parts(insert_before(node, batch_norm_terms, *given, batches), 4)
+            scale_and_shift(node, gain, offset, [count, channels, *[1] * len(image)])
+        elif batches == 1:
+            normalised, *found = _parts(
+                insert_before(node, _by_batch, *given, mean.meta["dtype"]), 3
+            )
+            normalised.meta.update(node.meta, fresh=True)
+            node.replace_all_uses_with(normalised)
+            graph.erase_node(node)
+        else:
+            raise Refusal("only float32 batches are joined for BatchNorm's statistics")
+        outputs += found
     read = {node.meta["weight"] for node in graph.nodes if node.users and "weight" in node.meta}
     graph.output_node().args = (outputs,)
     prune(graph)
@@ -54,9 +63,13 @@ def measure_statistics(
     return lambda values: list(zip(measured, values, strict=True))
 
 
+def _parts(node: fx.Node, count: int) -> list[fx.Node]:
+    return [insert_before(node.next, operator.getitem, node, index) for index in range(count)]
+
+
 def _by_batch(
-    source: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: torch.dtype, epsilon: float
+    source: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     mean, variance = (source.new_zeros(source.shape[1], dtype=dtype) for _ in range(2))
     normalised = functional.batch_norm(source, mean, variance, scale, shift, True, 1.0, epsilon)
-    return normalised, mean, variance
+    return normalised, mean[None], variance[None]

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.tracer import shapes
+from landscape_service.evaluate.tracer.multihead import multi_head_attention
 from landscape_service.evaluate.tracer.tape import Tape, operands, storage
 from landscape_service.objective import tree
 from landscape_service.torch_internals import RESHAPE_ALIAS, UNSAFE_VIEW, DispatchMode, schema
@@ -209,7 +211,7 @@ def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
 
 
 class _Border(TorchFunctionMode):
-    """Catches the ways out of torch that do not pass the dispatcher."""
+    """Catches the ways out of torch that do not pass the dispatcher, and whole functions."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -217,6 +219,7 @@ class _Border(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        func = multi_head_attention if func is functional.multi_head_attention_forward else func
         if name in _LEAVING_TORCH:
             read = tree.tensors(args[1:] if name == "new_tensor" else args)
             if any(map(self._recorder.moves, read)):

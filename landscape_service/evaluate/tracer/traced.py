@@ -2,9 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import copy_context
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ class _Prepared(NamedTuple):
     group: BatchGroup
     slices: list[Slice]
     join: Join
+    targets: Sequence[Tensor]
+    """Those of each slice, where that can be scored while its outputs are in the cache."""
 
 
 _Work = list[tuple[_Prepared, range]]
@@ -63,8 +66,8 @@ class TracedPath:
         self._used: dict[str, None] = {}
         self.seconds_on_weights = 0.0
 
-    def _slice(self, inputs: Any, for_statistics: bool = False) -> Slice:
-        piece = self._compiler(inputs, self._plan, for_statistics)
+    def _slice(self, inputs: Any, measured_batches: int = 0) -> Slice:
+        piece = self._compiler(inputs, self._plan, measured_batches)
         program = piece.program
         self._used |= dict.fromkeys(self._subspace.stacks.keys() & program.weights.values())
         self._budget -= tree.byte_count([v for v in piece.cached if not program.shares(v)])
@@ -92,13 +95,19 @@ class TracedPath:
         for group, inputs in groups(self._splits, block, self._replica.objective):
             self._budget -= 2 * len(group.numbers) * tree.byte_count(group.targets[0])
             pieces, join = slices(self._replica.objective, inputs, group.joined_targets, self._plan)
-            yield _Prepared(group, list(map(self._slice, pieces)), join)
+            targets = () if self._plan.trimmed else group.targets_of(pieces)
+            yield _Prepared(group, list(map(self._slice, pieces)), join, targets)
 
     @cached_property
     def _for_statistics(self) -> list[Slice]:
         """Whole batches, since the statistics are those of each."""
-        batches = self._splits.get(self._replica.objective.batchnorm_split or "", ())
-        return [self._slice(batch.inputs, for_statistics=True) for batch in batches]
+        objective, samples = self._replica.objective, self._plan.native and self._plan.samples
+        source = {k: v for k, v in self._splits.items() if k == objective.batchnorm_split}
+        return [
+            self._slice(inputs, len(group.numbers))
+            for block, _ in blocks(source, None, samples or None)
+            for group, inputs in groups(source, block, objective)
+        ]
 
     def _scores_read_weights(self, first: _Prepared, row: Tensor) -> bool:
         """Whether the loss has a term, such as weight decay, that bypasses the outputs."""
@@ -163,15 +172,18 @@ class TracedPath:
         for piece in pieces:
             for name, value in self._run(piece, weights, prepared):
                 measured[name].append(value)
-        return [(name, torch.stack(values).mean(0)) for name, values in measured.items()]
+        return [(name, torch.cat(values).mean(0)) for name, values in measured.items()]
 
     def _predict(
         self, work: _Work, weights: Mapping[str, Tensor]
     ) -> Iterator[tuple[str, Any, Any]]:
         prepared: dict[Program, list[Any]] = {}
-        for (group, pieces, join), wanted in work:
-            outputs = join([self._run(piece, weights, prepared) for piece in pieces])
-            yield from group.predictions(outputs, wanted)
+        for (group, pieces, join, targets), wanted in work:
+            outputs = (self._run(piece, weights, prepared) for piece in pieces)
+            if targets and group.lies_in(wanted):
+                yield from zip(repeat(group.split), outputs, targets)
+            else:
+                yield from group.predictions(join(list(outputs)), wanted)
 
     def _run(
         self, piece: Slice, weights: Mapping[str, Tensor], prepared: dict[Program, list[Any]]

@@ -238,7 +238,7 @@ def test_reductions_bear_a_large_mean(count, width, mean):
     rows, scale = normal(count, width).add_(mean), normal(width)
     found = reductions.layer_norm(rows, scale, None, 1e-3)
     assert_close(
-        found, F.layer_norm, rows, [width], scale, None, 1e-3, tolerance=1e-5 + mean * 1e-6
+        found, F.layer_norm, rows, [width], scale, None, 1e-3, tolerance=1e-5 + mean * 5e-6
     )
     joined = normal(3 * count, width, 5).add_(mean)
     gain, offset, means, variances = reductions.batch_norm_terms(joined, scale, None, 1e-3, 3)

@@ -127,7 +127,7 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     batch = tree.mapped(lambda t: widened(t.detach()), Batch(((inputs,), {}), targets))
     known_loss = as_torch_loss(loss_fn)
     call = Plain("loss") if known_loss else Custom("loss")
-    score = Score("loss", call, {"loss": "sum"}, is_torch_loss=bool(known_loss))
+    score = Score("loss", call, {"loss": "whole"}, is_torch_loss=bool(known_loss))
     on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()

@@ -26,10 +26,10 @@ _LEAST_WINOGRAD_PIXELS = 512  # Fewer do not repay transforming the filters.
 _VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
 _MUCH_PADDING = 0.2
-_NOISE, _CLOSE = 0.97, 1.3
+_NOISE = 0.97
 _FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
-_NATIVE_SLICES = 2  # Our kernels work in blocks of their own, and cost more to call.
+_SECONDS_OF_WORK = 7e-4  # For each operation, so that calling it costs little beside that.
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
 
@@ -112,14 +112,16 @@ class _Search:
             per_point = samples + self._weight_bytes / found.bytes_per_sample
             points = 1 if found.is_recurrent else self._allowed(_power_of_two(fitting / per_point))
             points = 1 if is_cpu and points < _FEW_POINTS else points
+        wanted = fitting / points
+        if is_cpu and points == 1 and not self._may_trim:  # Our kernels keep to the cache anyway.
+            per_sample = self._candidates.cost(Plan()) / self._candidates.total
+            wanted = min(
+                max(fitting, found.operations * _SECONDS_OF_WORK / per_sample), 4 * fitting
+            )
         plan = Plan(
             traced=True,
             points=points,
-            samples=self._samples(
-                fitting * _NATIVE_SLICES
-                if is_cpu and points == 1 and not self._may_trim
-                else fitting / points
-            ),
+            samples=self._samples(wanted),
             channels_last=found.convolutional,
             linear=True,
             native=is_cpu,
@@ -200,7 +202,7 @@ class _Search:
         try:
             cost = self._candidates.cost(plan)
             # A plan's first runs may wait for memory, and much hangs on the first plan.
-            if not self._costs and 1 / _CLOSE < cost / self._candidates.cost(Plan()) < _CLOSE**2:
+            if not self._costs and 0.9 < cost / self._candidates.cost(Plan()) < 2:
                 cost = min(cost, self._candidates.cost(plan))
         except Exception as error:  # Whatever stops a fast path, the reference remains.
             self._refused[plan] = reason(error)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel, scratch
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.functions import LOWEST, exp
 from landscape_service.evaluate.native.language import (
     Buffer,
@@ -22,6 +22,7 @@ from landscape_service.evaluate.native.language import (
     shared_loop,
     where,
 )
+from landscape_service.evaluate.native.memory import floats, scratch
 from landscape_service.evaluate.native.products import (
     PANEL,
     Rows,

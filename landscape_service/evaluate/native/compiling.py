@@ -1,7 +1,6 @@
 """Turns a kernel's Python into machine code, and runs that on torch's threads."""
 
 import ctypes
-import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, wraps
@@ -9,7 +8,6 @@ from itertools import count
 from threading import Lock
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +16,6 @@ from landscape_service.evaluate.native.language import POINTER, Listing, Pointer
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _GROUPS = tuple, list
 _COUNTERS = 2
-_HUGE, _LINE = 1 << 20, 16
 _compiling = Lock()
 
 
@@ -31,7 +28,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     @wraps(body)
     def run(*arguments: Any) -> None:
         numbers = [0] * _COUNTERS
-        function, _ = compiled(body, _signature(arguments, numbers))
+        function = compiled(body, _signature(arguments, numbers))
         block = array("q", numbers)
         address = ctypes.c_void_p(block.buffer_info()[0])
         if (threads := torch.get_num_threads()) > 1:
@@ -69,49 +66,48 @@ def _received(kind: Any, places: Iterator[Pointer]) -> Any:
     return kind
 
 
-def floats(*shape: int) -> Tensor:
-    """For a kernel to fill, whatever torch's default type and device are."""
-    if (count := math.prod(shape)) < _HUGE:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    memory = np.empty(count + _LINE, np.float32)  # It comes in huge pages, so it faults in sooner.
-    start = -memory.ctypes.data // 4 % _LINE
-    return torch.from_numpy(memory[start : start + count].reshape(shape))
-
-
-def scratch(size: int) -> Tensor:
-    """See `own_row`."""
-    return floats(torch.get_num_threads(), size)
-
-
 @cache
 def _openmp() -> ctypes.CDLL:
     """Torch has loaded it. Threads of our own would compete with its threads, which spin."""
     return ctypes.CDLL(None)
 
 
-def _source(body: Callable[..., None], signature: tuple[Any, ...]) -> str:
+def _source(name: str, body: Callable[..., None], signature: tuple[Any, ...]) -> str:
     listing.set(written := Listing())
     body(*_received(signature, (Pointer("%arguments") + 2 * index for index in count(_COUNTERS))))
-    head = "define void @kernel(ptr %arguments) nounwind {"
+    head = f"define void @{name}(ptr %arguments) nounwind {{"
     return "\n".join([head, *written.reserved, *written.lines, "ret void", "}"])
 
 
-@cache
-def compiled(body: Callable[..., None], signature: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The function, and what keeps its code in memory."""
-    from llvmlite import binding as llvm  # Many processes never need it.
+class _Compiler:
+    def __init__(self) -> None:
+        from llvmlite import binding as llvm  # Many processes never need it.
 
-    with _compiling:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_default_triple().create_target_machine(
+        self._llvm, self._numbers = llvm, count()
+        self._machine = llvm.Target.from_default_triple().create_target_machine(
             llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
         )
-        module = llvm.parse_assembly(_source(body, signature))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+
+    def address(self, body: Callable[..., None], signature: tuple[Any, ...]) -> int:
+        llvm, name = self._llvm, f"kernel_{next(self._numbers)}"
+        module = llvm.parse_assembly(_source(name, body, signature))
         module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()  # Variables become registers.
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        return _Function(engine.get_function_address("kernel")), engine
+        options = llvm.create_pipeline_tuning_options()
+        passes.run(module, llvm.create_pass_builder(self._machine, options))
+        self._engine.add_module(module)
+        self._engine.finalize_object()
+        return int(self._engine.get_function_address(name))
+
+
+_compiler = cache(_Compiler)
+
+
+@cache
+def compiled(body: Callable[..., None], signature: tuple[Any, ...]) -> Any:
+    with _compiling:
+        return _Function(_compiler().address(body, signature))

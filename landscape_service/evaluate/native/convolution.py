@@ -5,7 +5,7 @@ from functools import reduce
 
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.formula import IDENTITY, Formula, Output
 from landscape_service.evaluate.native.language import (
     Columns,
@@ -16,6 +16,7 @@ from landscape_service.evaluate.native.language import (
     maximum,
     shared_loop,
 )
+from landscape_service.evaluate.native.memory import floats
 from landscape_service.evaluate.native.products import (
     ROWS_AT_ONCE,
     Packed,

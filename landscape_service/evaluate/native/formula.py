@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.functions import COSTLY, ELEMENTWISE
 from landscape_service.evaluate.native.language import (
     Buffer,
@@ -22,6 +22,7 @@ from landscape_service.evaluate.native.language import (
     spread,
     vectors,
 )
+from landscape_service.evaluate.native.memory import floats
 from landscape_service.torch_internals import into_vmap, is_vmapped, out_of_vmap
 
 _ENTRIES_AT_ONCE = 1 << 13

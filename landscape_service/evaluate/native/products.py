@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.language import (
     LANES,
@@ -20,6 +20,7 @@ from landscape_service.evaluate.native.language import (
     loop,
     shared_loop,
 )
+from landscape_service.evaluate.native.memory import floats
 
 PANEL = 2 * LANES
 ROWS_AT_ONCE = 48

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel, scratch
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.functions import sigmoid, tanh
 from landscape_service.evaluate.native.language import (
     Columns,
@@ -16,6 +16,7 @@ from landscape_service.evaluate.native.language import (
     shared_loop,
     where,
 )
+from landscape_service.evaluate.native.memory import floats, scratch
 from landscape_service.evaluate.native.products import (
     PANEL,
     ROWS_AT_ONCE,

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats, kernel
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.functions import LOWEST, exp
 from landscape_service.evaluate.native.language import (
     LANES,
@@ -17,6 +17,7 @@ from landscape_service.evaluate.native.language import (
     loop,
     shared_loop,
 )
+from landscape_service.evaluate.native.memory import floats
 from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Rows
 
 _SHIFTED_ROWS = 256

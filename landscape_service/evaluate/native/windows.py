@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.native.compiling import floats
 from landscape_service.evaluate.native.language import Buffer, Count, Index, Pointer, Value, where
+from landscape_service.evaluate.native.memory import floats
 from landscape_service.evaluate.native.products import ROWS_AT_ONCE
 
 Pair = Sequence[int]

@@ -6,14 +6,14 @@ multiplying (Lavin and Gray 2016).
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
-from landscape_service.evaluate.native.compiling import kernel, scratch
+from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.convolution import packed_filters
 from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.language import (
@@ -26,6 +26,7 @@ from landscape_service.evaluate.native.language import (
     shared_loop,
     when,
 )
+from landscape_service.evaluate.native.memory import scratch
 from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Packed, Rows, products
 from landscape_service.evaluate.native.windows import (
     Pair,
@@ -48,10 +49,12 @@ def _span(size: int) -> int:
     return 1 if size == 1 else len(_POINTS) + 1
 
 
+@cache
 def _tile(size: Pair) -> tuple[int, ...]:
     return tuple(_span(each) - each + 1 for each in size)
 
 
+@lru_cache(256)
 def _tiles(places: Pair, size: Pair) -> tuple[int, ...]:
     return tuple(-(-length // each) for length, each in zip(places, _tile(size), strict=True))
 
@@ -65,7 +68,6 @@ def suits(result: Sequence[int], weight: Sequence[int]) -> bool:
     return math.prod(places) * math.prod(size) >= _LEAST_GAIN * multiplications
 
 
-@cache
 def _evaluation(size: int) -> Floats:
     """Of a filter at the points, each divided by the product of its distances from the others."""
     if size == 1:
@@ -74,9 +76,14 @@ def _evaluation(size: int) -> Floats:
     return np.vstack([np.vander(_POINTS, size, True) / distances[:, None], np.eye(size)[-1]])
 
 
+@cache
+def _both_evaluations(size: Pair) -> Tensor:
+    return torch.from_numpy(np.kron(*map(_evaluation, size))).float()
+
+
 def at_points(weight: Tensor, bias: Tensor | None) -> Packed:
     filters = packed_filters(weight, bias)
-    both = torch.from_numpy(np.kron(*map(_evaluation, weight.shape[2:]))).float()
+    both = _both_evaluations(weight.shape[2:])
     panels = both @ filters.panels.view(-1, both.shape[1], weight.shape[1] * PANEL)
     return filters._replace(panels=panels, depth=len(both) * weight.shape[1])
 

@@ -1,0 +1,42 @@
+"""Memory for kernels to fill. Large blocks are used again, since fresh pages fault in slowly."""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_LINE = 16  # Floats in a line of the cache.
+_SMALLEST, _LARGEST = 17, 22  # Powers of two: half a megabyte, and sixteen.
+_spare: dict[int, deque[NDArray[np.float32]]] = {
+    power: deque(maxlen=min(16, 2 << _LARGEST - power)) for power in range(_SMALLEST, _LARGEST + 1)
+}
+
+
+def floats(*shape: int) -> Tensor:
+    """Whatever torch's default type and device are."""
+    count = math.prod(shape)
+    if (power := (count - 1).bit_length()) < _SMALLEST:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    if power > _LARGEST:
+        return torch.from_numpy(_block(count).reshape(shape))
+    try:
+        block = _spare[power].pop()
+    except IndexError:
+        block = _block(1 << power)
+    weakref.finalize(part := block[:count].reshape(shape), _spare[power].append, block)
+    return torch.from_numpy(part)
+
+
+def _block(count: int) -> NDArray[np.float32]:
+    """NumPy asks for huge pages."""
+    memory = np.empty(count + _LINE, np.float32)
+    return memory[-memory.ctypes.data // 4 % _LINE :][:count]
+
+
+def scratch(size: int) -> Tensor:
+    """See `own_row`."""
+    return floats(torch.get_num_threads(), size)

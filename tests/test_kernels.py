@@ -156,9 +156,7 @@ windows = st.builds(Window, pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2))
 @given(windows, counts, counts, widths, pairs(0, 9), endings)
 def test_direct_convolution(window, count, channels, units, extra, formula):
     images, weight = images_for(window, count, channels, extra), normal(units, channels, *window[0])
-    assert_convolves(
-        convolution.direct, convolution.packed_filters, window, images, weight, formula
-    )
+    assert_convolves(convolution.direct, products.packed, window, images, weight, formula)
 
 
 @some

@@ -35,15 +35,23 @@ PLANS = [
     Plan(),
     Plan(samples=3, channels_last=True, standing=True),
     Plan(traced=True),
-    Plan(traced=True, samples=4, linear=True, channels_last=True, onednn=True, native=True),
+    Plan(traced=True, samples=4, linear=True, channels_last=True, onednn=True),
     Plan(traced=True, points=3, linear=True),
     Plan(traced=True, points=2, samples=3, channels_last=True),
     Plan(
         traced=True, points=3, samples=16, linear=True, channels_last=True, onednn=True, native=True
     ),
     Plan(samples=16, standing=True),
+    Plan(traced=True, samples=16, channels_last=True, onednn=True, native=True, winograd=True),
 ]
 WIDTH = 8
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(monkeypatch):
+    for limit in ("lowering._LEAST_ROWS", "lowering._LEAST_PRODUCTS", "lowering._LEAST_PIXELS"):
+        monkeypatch.setattr(f"landscape_service.evaluate.tracer.{limit}", 0)
+    monkeypatch.setattr("landscape_service.evaluate.tracer.fusion._LEAST_ENTRIES", 0)
 
 
 @contextmanager
@@ -125,6 +133,13 @@ def read_before_and_after(m, x):
     y = m.a(x)
     before = y.sin()
     return before + y.relu_()
+
+
+def masked_attention(m, x):
+    x, later = x.contiguous(), torch.ones(16, 16, dtype=torch.bool, device=x.device).triu(1)
+    y = m.a(x, x, x, need_weights=False, attn_mask=later, is_causal=True)[0]
+    by_head = x.mT[:, :2, None, :5].flatten(0, 1).expand(-1, 16, -1)
+    return m.a(y, y[:, :5], x[:, :5], need_weights=False, attn_mask=by_head)[0]
 
 
 BLOCKS = {
@@ -228,6 +243,25 @@ BLOCKS = {
     "attention": lambda: Apply(
         on_pixels(lambda m, x: m.a(x)), a=nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True)
     ),
+    "class token": lambda: Apply(
+        lambda m, x: (
+            x
+            + m.a(x.flatten(2).mT.contiguous(), src_key_padding_mask=x.flatten(2)[:, 0] > 1)[
+                :, 2, :, None, None
+            ]
+        ),
+        a=nn.TransformerEncoderLayer(WIDTH, 2, 8, activation="gelu", batch_first=True),
+    ),
+    "masked attention": lambda: Apply(
+        on_pixels(masked_attention), a=nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+    ),
+    "norm before the layer": lambda: nn.Sequential(
+        conv(stride=2), nn.ReLU(), norm(), nn.SiLU(), nn.ConvTranspose2d(WIDTH, WIDTH, 2, 2)
+    ),
+    "chain with a second reader": lambda: Apply(
+        lambda m, x: (y := (m.a(x) * 2).sigmoid()) * (1 - y).pow(2) + y.mean(1, keepdim=True),
+        a=conv(),
+    ),
     "batch statistics": lambda: nn.Sequential(conv(), norm(track_running_stats=False)),
     "through a view": lambda: Apply(write_through_a_view, a=conv()),
     "into the input": lambda: Apply(add_into_the_input, a=conv()),
@@ -271,7 +305,7 @@ def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkey
     monkeypatch.setattr("landscape_service.evaluate.verify.Expectation.verify", lambda *_: None)
     plans = [replace(plan, samples=None) for plan in PLANS]
     accepted = accepted_plans(network(name), plans)
-    assert (plans[3] in accepted) == (name not in UNTRACEABLE)
+    assert (plans[3] in accepted) == (plans[8] in accepted) == (name not in UNTRACEABLE)
     assert plans[6] in accepted or name in UNTRACEABLE or "recurrent" in name
 
 
@@ -402,8 +436,9 @@ def test_recomputed_statistics_reach_the_traced_path(block):
     assert statistics_names(model)
     with evaluating(model, images(), batchnorm_split="data") as (evaluator, stored):
         reference = evaluator(POINTS).values
-        evaluator.adopt(PLANS[3])
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], reference[:, 0], rtol=1e-5)
+        for plan in PLANS[3], PLANS[8]:  # The second joins two batches.
+            evaluator.adopt(plan)
+            np.testing.assert_allclose(evaluator(POINTS).values[:, 0], reference[:, 0], rtol=1e-5)
     assert not np.allclose(reference[:, 0], stored, rtol=1e-3)
 
 

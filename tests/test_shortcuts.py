@@ -37,6 +37,46 @@ def operations(evaluator, plan):
     return counter.get_total_flops(), {event.name for event in profile.events()}
 
 
+def test_an_everyday_network_runs_on_our_kernels_alone():
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.GELU()),
+        Apply(lambda m, x: (m.a(x) + x).relu(), a=nn.Conv2d(16, 16, 3, padding=1)),
+        *(nn.Conv2d(16, 16, 3, groups=16), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(2)),
+        nn.Linear(49, 64),
+        nn.TransformerEncoderLayer(64, 2, 64, activation="gelu", batch_first=True),
+        Apply(lambda m, x: m.a(x)[0][:, -1], a=nn.GRU(64, 8, batch_first=True)),
+    )
+    batches = [(torch.randn(32, 3, 16, 16), torch.randint(8, (32,)))]
+    with evaluating(model.eval(), batches) as (evaluator, expected):
+        plan = replace(TRACED, native=True, winograd=True, channels_last=True)
+        flops, called = operations(evaluator, plan)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+        assert flops < 0.01 * operations(evaluator, TRACED)[0]
+    assert not called & {f"aten::{name}" for name in ("relu_", "gelu", "tanh", "layer_norm", "gru")}
+
+
+def test_attention_is_computed_only_for_the_position_that_is_read():
+    def flops(read):
+        layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+        model = Apply(lambda m, x: read(m.b(m.a(x))), a=nn.LayerNorm(16), b=layer).eval()
+        with evaluating(model, [(torch.randn(4, 30, 16), torch.randint(3, (4,)))]) as (
+            evaluator,
+            _,
+        ):
+            return operations(evaluator, Plan(traced=True))[0]
+
+    # Of six products of one size, those for the keys and the values remain.
+    assert flops(lambda y: y[:, 0]) < 0.4 * flops(lambda y: y.mean(1))
+
+
+def test_a_wide_cross_entropy_is_scored_slice_by_slice():
+    batches = [(torch.randn(600, 4), torch.randint(700, (600,)).where(torch.rand(600) < 0.8, -100))]
+    with evaluating(nn.Sequential(nn.Linear(4, 700)), batches) as (evaluator, expected):
+        called = operations(evaluator, Plan(traced=True, native=True, samples=300))[1]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+    assert "aten::log_softmax" not in called
+
+
 SENDERS, RECEIVERS = EDGES = torch.tensor([[0, 1, 1, 4, 2, 2, 0], [1, 0, 2, 2, 2, 3, 1]])
 SHARES = torch.linspace(0.5, 2, 7)[:, None]
 PASSING = {

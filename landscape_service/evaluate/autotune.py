@@ -22,7 +22,6 @@ _LEAST_TRIALS = 40  # One plan takes half as many to try. A large model gains le
 _SECONDS_TO_TRACE = 2e-4  # One operation.
 _MOST_ONEDNN_FORMS = 128  # oneDNN compiles a kernel for each shape, and keeps only so many.
 _MOST_TRANSFORMED_BYTES = 1 << 28  # Winograd's filters take four times as much.
-_LEAST_WINOGRAD_PIXELS = 512  # Fewer do not repay transforming the filters.
 _VECTOR_WIDTH = 16
 _LEAST_COMPILED_RUN_SECONDS = 900
 _MUCH_PADDING = 0.2
@@ -30,6 +29,7 @@ _NOISE = 0.97
 _FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
 _SECONDS_OF_WORK = 7e-4  # For each operation, so that calling it costs little beside that.
+_SLICES_IN_A_RUN = 80  # At least, since tracing and timing one costs as much as several.
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 
 
@@ -82,7 +82,7 @@ class _Search:
             and padding_share(objective, *next(iter(candidates.splits.values()))[0]) > _MUCH_PADDING
         )
         self._may_transform = (
-            _LEAST_WINOGRAD_PIXELS <= self._survey.winograd_pixels * candidates.total < math.inf
+            self._survey.suits_winograd
             and self._device == "cpu"
             and objective.working_bytes
             < min(_MOST_TRANSFORMED_BYTES, candidates.replica.budget() / 4)
@@ -112,12 +112,7 @@ class _Search:
             per_point = samples + self._weight_bytes / found.bytes_per_sample
             points = 1 if found.is_recurrent else self._allowed(_power_of_two(fitting / per_point))
             points = 1 if is_cpu and points < _FEW_POINTS else points
-        wanted = fitting / points
-        if is_cpu and points == 1 and not self._may_trim:  # Our kernels keep to the cache anyway.
-            per_sample = self._candidates.cost(Plan()) / self._candidates.total
-            wanted = min(
-                max(fitting, found.operations * _SECONDS_OF_WORK / per_sample), 4 * fitting
-            )
+        wanted = self._native_samples(fitting) if is_cpu and points == 1 else fitting / points
         plan = Plan(
             traced=True,
             points=points,
@@ -143,6 +138,15 @@ class _Search:
         yield replace(plan, samples=None)
         yield Plan(standing=True)
         yield replace(plan, standing=False)
+
+    def _native_samples(self, fitting: float) -> float:
+        """Our kernels keep to the cache themselves, so slices may grow until calls cost little."""
+        total = self._candidates.total
+        repaying = (
+            self._survey.operations * _SECONDS_OF_WORK * total / self._candidates.cost(Plan())
+        )
+        wanted = fitting if self._may_trim else min(max(fitting, repaying), 4 * fitting)
+        return min(wanted, total * self._points / _SLICES_IN_A_RUN)
 
     def _samples(self, limit: float) -> int | None:
         """None where the batches would stay as they are."""

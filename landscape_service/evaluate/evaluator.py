@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refus
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.verify import Expectation
+
+_GLIMPSE = 4  # Samples.
 
 
 class PointError(Exception):
@@ -107,13 +110,16 @@ class Evaluator:
         self._path = self._candidates.reference
         self.choice = replace(self.choice, plan=Plan(), reason=why)
 
+    @property
+    def _first_batches(self) -> Splits:
+        return {name: [batches[0]] for name, batches in self._replica.splits.items()}
+
     def on_first_batches(self, point: Floats) -> Tally:
         """Every metric by the reference, quickly, for comparing one evaluation with another."""
-        first: Splits = {name: [batches[0]] for name, batches in self._replica.splits.items()}
         if self._is_large:
             with suppress(PointError):  # Not every model takes part of a batch.
-                return self._timed(first_samples(first, 1), point)
-        return self._timed(first, point)
+                return self._timed(first_samples(self._first_batches, 1), point)
+        return self._timed(self._first_batches, point)
 
     def _timed(self, data: Splits, point: Floats) -> Tally:
         started = time.perf_counter()
@@ -129,6 +135,19 @@ class Evaluator:
     def rough_cost(self) -> float:
         """Seconds for a point by the reference, once `on_first_batches` has run."""
         return self._candidates.seen_cost()
+
+    def looks_plain(self, point: Floats, centre: Floats) -> bool:
+        """From a few samples: its values are finite, move, and repeat, and it keeps no state."""
+        if self._is_large or self._candidates.batch_size < 2 * _GLIMPSE:  # It would save nothing.
+            return False
+        few = first_samples(self._first_batches, _GLIMPSE)
+        with suppress(PointError), Examination(self._replica, self.tolerance) as examination:
+            found, origin, again = (
+                self._timed(few, each).values for each in (point, centre, point)
+            )
+            is_sound = np.isfinite([found, origin]).all() and (found != origin).any()
+            return bool(is_sound and (found == again).all() and not examination.sees_state())
+        return False
 
     def watching_first_batches(self, point: Floats) -> tuple[Tally, bool]:
         """With whether that changed the model."""

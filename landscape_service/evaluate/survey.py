@@ -24,8 +24,7 @@ class Survey:
     operations: int
     channels: float
     """Of the narrowest convolution, heads aside, if there is one."""
-    winograd_pixels: float
-    """Of the smallest image that goes through a layer which suits it, if there is one."""
+    suits_winograd: bool
     is_recurrent: bool
     is_by_sample: bool
     """Whether the outputs could be those of slices, joined."""
@@ -37,7 +36,7 @@ class Survey:
 
 class _Surveyor(DispatchMode):
     largest, operations, channels, is_recurrent = 1, 0, math.inf, False
-    winograd_pixels = math.inf
+    suits_winograd = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
@@ -47,8 +46,7 @@ class _Surveyor(DispatchMode):
         if name in _CONVOLUTIONS and result.ndim == args[1].ndim <= 4:
             is_head = args[1].shape[2:].numel() == 1 and self.channels < math.inf
             self.channels = self.channels if is_head else min(self.channels, result.shape[1])
-            if winograd.suits(result.shape, args[1].shape):
-                self.winograd_pixels = min(self.winograd_pixels, result.shape[2:].numel())
+            self.suits_winograd |= winograd.suits(result.shape, args[1].shape)
         self.is_recurrent |= name in _RECURRENT
         return result
 
@@ -67,7 +65,7 @@ def survey(replica: Replica, batch: Batch) -> Survey:
         per_sample,
         seen.operations,
         seen.channels,
-        seen.winograd_pixels,
+        seen.suits_winograd,
         seen.is_recurrent,
         is_by_sample,
     )

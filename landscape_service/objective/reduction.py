@@ -23,6 +23,7 @@ from landscape_service.objective.snapshot import equal
 
 _IGNORED = -100
 _MOST_BATCHES = 6
+_ENOUGH_SAMPLES = 256  # Of a batch, unless they leave a doubt.
 _MOST_DISTURBED = 1 << 24  # Weights.
 _TOLERANCE = 2e-5
 ADVICE = (
@@ -57,7 +58,8 @@ class _Part:
     targets: Any
 
 
-Evidence = list[tuple[_Part, list[_Part]]]
+_Case = tuple[_Part, list[_Part]]
+Evidence = list[_Case]
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Experiment:
         found = tree.flatten(outputs, Tensor | Distribution)[0]
         return all(isinstance(each, Tensor) and each.shape[:1] == (rows,) for each in found)
 
-    def on(self, batch: Batch, outputs: Any, size: int, cut: int) -> tuple[_Part, list[_Part]]:
+    def on(self, batch: Batch, outputs: Any, size: int, cut: int) -> _Case:
         """On the first `size` samples."""
         rows, by_sample = self.samples(batch.targets), self._is_by_sample(batch, outputs)
 
@@ -92,9 +94,7 @@ class Experiment:
         is_known = outputs is not None and self._is_by_sample(batch, outputs)
         return some_of(batch, rows, 0, 2), some(outputs, rows, slice(2)) if is_known else None
 
-    def across(
-        self, first: tuple[Batch, Any], second: tuple[Batch, Any]
-    ) -> tuple[_Part, list[_Part]]:
+    def across(self, first: tuple[Batch, Any], second: tuple[Batch, Any]) -> _Case:
         """In sorted data, a batch's samples may all weigh the same while two batches' do not."""
         batch = _joined([first[0], second[0]])
         outputs = self.forward(batch.inputs) if first[1] is None else joined([first[1], second[1]])
@@ -118,22 +118,32 @@ def infer_reductions(
 ) -> dict[str, Reduction]:
     """For each name, "sum" or the count that its mean is over. `verify_reductions` must follow."""
     counts = _counts(batches, experiment.samples)
-    evidence: Evidence = []
-    # A trained model's parts can all score alike, which any reduction would explain.
-    for noise in (0.1, 1.0, 0.0):
-        with disturbed(model, noise):
-            for whole in _informative_batches(on_device, counts, experiment):
-                with suppress(Exception):
-                    rows, outputs = (
-                        experiment.samples(whole.targets),
-                        experiment.forward(whole.inputs),
-                    )
-                    # In a large batch, the parts of even a root mean square are too alike to tell.
-                    for size in {rows, min(rows, 7)} - {1}:
-                        evidence.append(experiment.on(whole, outputs, size, max(size // 3, 1)))
-        if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
-            break
-    return {name: _only_reduction(name, evidence, counts) for name in names}
+
+    def from_samples(most: float) -> dict[str, Reduction]:
+        evidence: Evidence = []
+        # A trained model's parts can all score alike, which any reduction would explain.
+        for noise in (0.1, 1.0, 0.0):
+            with disturbed(model, noise):
+                for batch in _informative_batches(on_device, counts, experiment):
+                    with suppress(Exception):
+                        evidence += _evidence(experiment, batch, most)
+            if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
+                break
+        return {name: _only_reduction(name, evidence, counts) for name in names}
+
+    if counts[experiment.samples].max() > 2 * _ENOUGH_SAMPLES:
+        with suppress(JobError):
+            return from_samples(_ENOUGH_SAMPLES)
+    return from_samples(math.inf)
+
+
+def _evidence(experiment: Experiment, batch: Batch, most: float) -> Iterator[_Case]:
+    if (rows := experiment.samples(batch.targets)) > most:
+        batch, rows = some_of(batch, rows, 0, int(most)), int(most)
+    outputs = experiment.forward(batch.inputs)
+    # In a large batch, the parts of even a root mean square are too alike to tell.
+    for size in {rows, min(rows, 7)} - {1}:
+        yield experiment.on(batch, outputs, size, max(size // 3, 1))
 
 
 def verify_reductions(

@@ -119,7 +119,8 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
     try:
         found = held.evaluator.on_first_batches(task.probes[0])
         held.first_batches = named(found)
-        if standard is None:
+        # Large batches are slow, so they are gone through again only if there is a doubt.
+        if standard is None and not held.evaluator.looks_plain(task.probes[0], task.centre):
             held.at_origin = named(held.evaluator.on_first_batches(task.centre))
             again, has_changed = held.evaluator.watching_first_batches(task.probes[0])
             expected = named(again)

@@ -34,10 +34,6 @@ from landscape_service.evaluate.native.windows import (
 )
 
 
-def packed_filters(weight: Tensor, bias: Tensor | None) -> Packed:
-    return packed(weight.permute(0, 2, 3, 1).flatten(1), bias)
-
-
 def direct(
     images: Tensor, filters: Packed, window: Window, formula: Formula, *operands: Tensor
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """Matrix products, a few rows by two registers' width of columns at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,18 +56,23 @@ class Rows(NamedTuple):
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Packed:
-    """Of a weight that is [units, depth]."""
-    units, depth = weight.shape
-    panels = floats(-(-units // PANEL), depth, PANEL)
-    _pack(Rows(weight, weight.stride(0)), weight.stride(1), panels, units, depth)
+    """Of a weight that is [units, channels, ...]. Along the depth, channels come last."""
+    units, channels, *window = weight.shape
+    weight = weight.reshape(units, channels, entries := math.prod(window))
+    panels = floats(-(-units // PANEL), entries * channels, PANEL)
+    _pack(weight, weight.stride(), (units, channels, entries), panels)
     bias = floats(units).zero_() if bias is None else bias.expand(units).contiguous()
-    return Packed(panels, bias, depth, units, Columns.of(units, PANEL))
+    return Packed(panels, bias, entries * channels, units, Columns.of(units, PANEL))
 
 
 @kernel
-def _pack(weight: Rows, step: Value, panels: Pointer, units: Value, depth: Value) -> None:
+def _pack(weight: Pointer, strides: list[Value], shape: list[Value], panels: Pointer) -> None:
+    units, channels, entries = shape
     for first, stop in shared_loop(units, PANEL):
-        transpose(weight, first, stop, depth, panels + first * depth, step)
+        for entry in loop(entries):
+            rows = Rows(weight + entry * strides[2], strides[0])
+            place = panels + (first * entries + entry * PANEL) * channels
+            transpose(rows, first, stop, channels, place, strides[1])
 
 
 def transpose(

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from landscape_service.core.grid import Floats
 from landscape_service.evaluate.native.compiling import kernel
-from landscape_service.evaluate.native.convolution import packed_filters
 from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.language import (
     LANES,
@@ -27,7 +26,14 @@ from landscape_service.evaluate.native.language import (
     when,
 )
 from landscape_service.evaluate.native.memory import scratch
-from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Packed, Rows, products
+from landscape_service.evaluate.native.products import (
+    PANEL,
+    ROWS_AT_ONCE,
+    Packed,
+    Rows,
+    packed,
+    products,
+)
 from landscape_service.evaluate.native.windows import (
     Pair,
     Window,
@@ -82,7 +88,7 @@ def _both_evaluations(size: Pair) -> Tensor:
 
 
 def at_points(weight: Tensor, bias: Tensor | None) -> Packed:
-    filters = packed_filters(weight, bias)
+    filters = packed(weight, bias)
     both = _both_evaluations(weight.shape[2:])
     panels = both @ filters.panels.view(-1, both.shape[1], weight.shape[1] * PANEL)
     return filters._replace(panels=panels, depth=len(both) * weight.shape[1])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ from landscape_service.evaluate.tracer.graphs import (
 _LEAST_ROWS = 128  # Fewer do not repay packing the weights.
 _LEAST_PRODUCTS = 1 << 20  # With fewer, our call costs more than it saves.
 _MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
-_FEW_CHANNELS = 8
+_LEAST_PIXELS = 256  # Fewer do not repay transforming the filters for Winograd.
 _MOST_ENTRIES = 9  # Of a window whose weights stay in registers.
 _MOST_KEYS = 256
 
@@ -104,21 +104,23 @@ class _Lowering:
         if len(shape) != 4 or not filters or self._plan.points > 1:
             return
         window = Window.of(filters[2:], stride, padding, dilation)
-        layer, once = partial(self._layer, node), partial(self._once, node)
+        is_depthwise = (groups, 1) == filters[:2] and filters[2:].numel() <= _MOST_ENTRIES
+        if groups > 1 and not is_depthwise:
+            return
+        is_plain = {groups, *stride, *dilation} == {1} and shape.numel() >= _LEAST_PIXELS * shape[1]
+        kernel: Any = convolution.direct
+        pack: Any = products.packed
         if groups > 1:
-            if groups == filters[0] and filters[1] == 1 and filters[2:].numel() <= _MOST_ENTRIES:
-                entries = once(convolution.by_entry, weight, bias)
-                layer(convolution.by_channel, source, entries, self._constant(window))
-        elif self._plan.winograd and {*stride, *dilation} == {1} and winograd.suits(shape, filters):
-            at_points = once(winograd.at_points, weight, bias)
-            layer(winograd.convolve, source, at_points, self._constant(window))
-        else:
-            if filters[1] < _FEW_CHANNELS and "weight" not in self.depends[source]:
-                # That is cached, and makes each row of a window one piece.
-                source = insert_before(node, _padded, source, window.padding)
-                window = window._replace(padding=(0, 0))
-            packed = once(convolution.packed_filters, weight, bias)
-            layer(convolution.direct, source, packed, self._constant(window))
+            kernel, pack = convolution.by_channel, convolution.by_entry
+        elif self._plan.winograd and is_plain and winograd.suits(shape, filters):
+            kernel, pack = winograd.convolve, winograd.at_points
+        if "weight" not in self.depends[source]:
+            # This is cached, and without padding each row of a window is one piece.
+            source = insert_before(node, _padded, source, window.padding)
+            window = window._replace(padding=(0, 0))
+        self._layer(
+            node, kernel, source, self._once(node, pack, weight, bias), self._constant(window)
+        )
 
     def transposed(self, node: fx.Node) -> None:
         source, weight, bias, stride, padding, extra, groups, dilation = arguments(node)

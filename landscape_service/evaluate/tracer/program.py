@@ -44,12 +44,13 @@ class Program:
             layout.signals_as_images(graph)
             if plan.points > 1:
                 layout.points_as_channels(graph)
-            layout.use_channels_last(graph)
         if plan.native and plan.points == 1:
             fuse_message_passing(graph)
             rewrite.spell_out_batchnorm(graph)
         if plan.native:
             use_native_kernels(graph, plan)
+        if plan.channels_last:
+            layout.use_channels_last(graph)
         if plan.onednn:
             use_onednn(graph, plan.points > 1)
         if plan.native:

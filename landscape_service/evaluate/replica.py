@@ -21,6 +21,7 @@ from landscape_service.core.tensors import (
 )
 from landscape_service.evaluate.device import current
 from landscape_service.evaluate.feed import Feed, Room, Splits
+from landscape_service.evaluate.native.memory import release_spare_blocks
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
@@ -181,4 +182,7 @@ def replica_of(
         numerics(objective),
         working_copy([*objective.modules, *others], device, objective.widens) as original,
     ):
-        yield Replica(objective, device, original, memory_share)
+        try:
+            yield Replica(objective, device, original, memory_share)
+        finally:
+            release_spare_blocks()

@@ -40,3 +40,8 @@ def _block(count: int) -> NDArray[np.float32]:
 def scratch(size: int) -> Tensor:
     """See `own_row`."""
     return floats(torch.get_num_threads(), size)
+
+
+def release_spare_blocks() -> None:
+    for blocks in _spare.values():
+        blocks.clear()

@@ -22,42 +22,33 @@ _MOST_STEPS = 24
 
 
 def fuse_elementwise(graph: fx.Graph, is_vmapped: bool) -> None:
-    depends = dependencies(graph)
-    for chain in reversed(_chains(graph, depends)):
-        last, inside = chain[-1], set(chain)
-        sources = (source for node in chain for source in node.all_input_nodes)
-        operands = list(dict.fromkeys(source for source in sources if source not in inside))
-        layers = [
-            each
-            for each in operands
-            if each.meta.get("takes_formula")
-            and inside.issuperset(each.users)
-            and all(other.meta["shape"] == each.meta["shape"] for other in operands)
-        ]
-        if layer := max(layers, default=None):
-            operands = [layer, *(each for each in operands if each is not layer)]
-        slots = {node: Slot(number) for number, node in enumerate([*operands, *chain])}
-        formula = formula_of(tuple(_step(node, slots) for node in chain))
-        is_large = (
-            is_vmapped
-            or last.meta["shape"].numel() * (8 if formula.is_costly else 1) >= _LEAST_ENTRIES
-        )
-        if layer or (is_large and (chain[1:] or formula.is_costly)):
-            last.meta["fresh"], constant = True, placeholder(graph, fixed=formula)
-            if layer:
-                substitute(last, layer.target, *layer.args[:-1], constant, *operands[1:])  # type: ignore[arg-type]
-            else:
-                is_spare = (
-                    operands[0].meta.get("fresh")
-                    and inside.issuperset(operands[0].users)
-                    and operands[0].meta["shape"] == last.meta["shape"]
-                    and depends.get(operands[0], depends[last]) == depends[last]
-                    and not is_vmapped
-                )
-                substitute(last, elementwise, constant, *operands).kwargs = {
-                    "in_place": bool(is_spare)
-                }
+    for chain in reversed(_chains(graph, dependencies(graph))):
+        _fuse(chain, is_vmapped)
     prune(graph)
+
+
+def _fuse(chain: list[fx.Node], is_vmapped: bool) -> None:
+    last, shape, inside = chain[-1], chain[-1].meta["shape"], set(chain)
+    sources = (source for node in chain for source in node.all_input_nodes)
+    operands = list(dict.fromkeys(source for source in sources if source not in inside))
+    whole = [each for each in operands if each.meta["shape"] == shape]
+    spare = [each for each in whole if each.meta.get("native") and inside.issuperset(each.users)]
+    layers = [each for each in spare if each.meta.get("takes_formula") and whole == operands]
+    if first := max(layers or spare, default=None):
+        operands.sort(key=lambda each: each is not first)
+    slots = {node: Slot(number) for number, node in enumerate([*operands, *chain])}
+    formula = formula_of(tuple(_step(node, slots) for node in chain))
+    is_large = is_vmapped or shape.numel() >= _LEAST_ENTRIES // (8 if formula.is_costly else 1)
+    if not (layers or (is_large and (chain[1:] or formula.is_costly))):
+        return
+    last.meta["fresh"] = last.meta["native"] = True
+    constant = placeholder(last.graph, fixed=formula)
+    if layers:
+        layer: Any = first
+        substitute(last, layer.target, *layer.args[:-1], constant, *operands[1:])
+    else:
+        in_place = bool(spare) and not is_vmapped
+        substitute(last, elementwise, constant, *operands).kwargs = {"in_place": in_place}
 
 
 def _step(node: fx.Node, slots: dict[fx.Node, Slot]) -> Step:

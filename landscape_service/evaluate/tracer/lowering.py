@@ -71,7 +71,7 @@ class _Lowering:
         self._packed: dict[Any, fx.Node] = {}
 
     def _call(self, node: fx.Node, kernel: Any, *args: Any) -> fx.Node:
-        node.meta["fresh"] = True
+        node.meta["fresh"] = node.meta["native"] = True
         self.depends[replacement := substitute(node, kernel, *args)] = self.depends[node]
         return replacement
 

@@ -22,6 +22,7 @@ from landscape_service.evaluate.native import (
 from landscape_service.evaluate.native.formula import IDENTITY, Slot, Step, elementwise, formula_of
 from landscape_service.evaluate.native.functions import ELEMENTWISE
 from landscape_service.evaluate.native.windows import Window
+from landscape_service.evaluate.path import Refusal
 
 aten = torch.ops.aten
 some = settings(max_examples=12)
@@ -112,6 +113,20 @@ def test_a_formula_broadcasts_operands_in_any_layout(shape, choice):
 
     given, formula = (operand(), operand()), next(iter(ENDINGS))
     assert_close(elementwise(formula, *given), ENDINGS[formula], *given)
+
+
+def test_equal_products_cancel_exactly():
+    squares = [Step(aten.mul.Tensor, (Slot(index), Slot(index))) for index in (0, 1)]
+    x, formula = normal(1000), formula_of((*squares, Step(aten.sub.Tensor, (Slot(2), Slot(3)))))
+    assert not elementwise(formula, x, x.clone()).any()
+
+
+def test_what_has_no_memory_to_read_is_refused():
+    with pytest.raises(TypeError, match="no memory"):
+        elementwise(next(iter(ENDINGS)), normal(9), torch.ones(9, device="meta"))
+    for rows in 0, 5:
+        with pytest.raises(Refusal, match="does not divide"):
+            reductions.batch_norm_terms(torch.ones(rows, 8), None, None, 1e-3, 2)
 
 
 def test_a_formula_under_vmap():

@@ -322,6 +322,22 @@ def test_random_models(seed):
     assert Plan() in accepted_plans(model, vary=vary)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: F.conv2d(m.a(x), m.a.weight[:3, :, : x.shape[2] // 2]).mean((2, 3)),
+        lambda m, x: m.a(x).transpose(1, 2).reshape(len(x), 4, -1, 4)[:, 0, :3].mean(2),
+        lambda m, x: m.a(x).contiguous(memory_format=torch.channels_last)[:, :, 0, :3].mean(1),
+    ],
+    ids=["filters", "reshape", "layout"],
+)
+def test_what_holds_for_one_shape_is_not_assumed_of_the_next(function):
+    batches = [(torch.randn(5, WIDTH, height, 4), torch.randint(3, (5,))) for height in (4, 6)]
+    with evaluating(Apply(function, a=conv()), batches) as (evaluator, expected):
+        evaluator.adopt(PLANS[8])
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+
+
 def test_plain_networks_take_every_path():
     assert accepted_plans(network("folded", "residual", "branches")) == PLANS
 

@@ -22,6 +22,7 @@ from landscape_service.core.tensors import (
 from landscape_service.evaluate.device import current
 from landscape_service.evaluate.feed import Feed, Room, Splits
 from landscape_service.evaluate.native.memory import release_spare_blocks
+from landscape_service.evaluate.native.windows import release_tables
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
@@ -186,3 +187,4 @@ def replica_of(
             yield Replica(objective, device, original, memory_share)
         finally:
             release_spare_blocks()
+            release_tables()

@@ -22,7 +22,8 @@ _compiling = Lock()
 def kernel(body: Callable[..., None]) -> Callable[..., None]:
     """Tensors arrive as pointers and integers as values, also inside tuples and lists.
 
-    Any other argument is built in, so the kernel is compiled again when it differs.
+    Any other argument, such as a `range` to unroll, is built in. So the kernel is compiled
+    again when that differs.
     """
 
     @wraps(body)
@@ -48,7 +49,9 @@ def _signature(group: Sequence[Any], numbers: list[int]) -> tuple[Any, ...]:
         elif isinstance(each, _GROUPS):
             each = _signature(each, numbers)
         elif isinstance(each, Tensor):
-            numbers.append(each.data_ptr())
+            if not (each.is_cpu and ((address := each.data_ptr()) or not each.numel())):
+                raise TypeError("a tensor has no memory of its own on the CPU")
+            numbers.append(address)
             each = each.dtype
         kinds.append(each)
     return tuple(kinds)

@@ -114,8 +114,8 @@ def _by_channel(
     for first, stop in shared_loop(count, ROWS_AT_ONCE):
         windows = source.after(first)
         for channel, lanes in columns.vectors(channels):
-            rows = range(len(entries) + 1) if filters else ()
-            weights = [(filters + row * channels + channel).load(lanes) for row in rows if filters]
+            rows = [*entries, len(entries)]
+            weights = filters and [(filters + channels * row + channel).load(lanes) for row in rows]
             for row in loop(stop - first):
                 pixels = [(windows.pixel(row, entry) + channel).load(lanes) for entry in entries]
                 if weights:

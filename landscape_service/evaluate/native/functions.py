@@ -15,6 +15,7 @@ from landscape_service.evaluate.native.language import (
     at_least,
     at_most,
     intrinsic,
+    unfused_sum,
     where,
 )
 
@@ -90,7 +91,8 @@ def _power(x: Value, exponent: int) -> Any:
 
 
 def _add(x: Value, y: Any, alpha: float = 1.0) -> Any:
-    return x + (y if alpha == 1 else y * alpha)
+    """Fused with a product, a * a - b * b could be negative where a equals b."""
+    return unfused_sum(x, y if alpha == 1 else y * alpha)
 
 
 def _clamp(x: Value, low: float | None = None, high: float | None = None) -> Any:

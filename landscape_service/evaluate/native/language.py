@@ -162,6 +162,11 @@ def maximum(left: Value, right: Value) -> Any:
     )
 
 
+def unfused_sum(left: Any, right: Any) -> Value:
+    left, right = alike(left, right)
+    return result(f"fadd {left}, {right.name}", FLOAT, left.lanes)
+
+
 def intrinsic(name: str, value: Value) -> Value:
     return result(f"call {value.type} @llvm.{name}({value})", value.kind, value.lanes)
 
@@ -255,10 +260,9 @@ def shared_loop(stop: Value, step: Index = 1) -> Iterator[tuple[Value, Value]]:
         yield start, at_most(start + step, stop)
 
 
-def own_row(scratch: Pointer, floats: Index) -> Pointer:
-    """This thread's, of a tensor with a row for each. A kernel asks only once."""
-    row: Pointer = scratch + _counted(1, 1) * floats
-    return row
+def thread_number() -> Value:
+    """A kernel asks only once."""
+    return _counted(1, 1)
 
 
 def vectors(stop: Value, start: Index = 0) -> Iterator[tuple[Value, int]]:

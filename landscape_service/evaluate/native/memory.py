@@ -3,11 +3,14 @@
 import math
 import weakref
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from landscape_service.evaluate.native.language import Buffer, Count, Pointer, thread_number
 
 _LINE = 16  # Floats in a line of the cache.
 _SMALLEST, _LARGEST = 17, 22  # Powers of two: half a megabyte, and sixteen.
@@ -37,9 +40,19 @@ def _block(count: int) -> NDArray[np.float32]:
     return memory[-memory.ctypes.data // 4 % _LINE :][:count]
 
 
-def scratch(size: int) -> Tensor:
-    """See `own_row`."""
-    return floats(torch.get_num_threads(), size)
+class Scratch(NamedTuple):
+    """A row for each of a kernel's threads."""
+
+    rows: Buffer
+    size: Count
+
+    @classmethod
+    def of(cls, size: int) -> "Scratch":
+        return cls(floats(torch.get_num_threads(), size), size)
+
+    def own_row(self) -> Pointer:
+        row: Pointer = self.rows + thread_number() * self.size
+        return row
 
 
 def release_spare_blocks() -> None:

@@ -1,22 +1,23 @@
 """LSTMs and GRUs. A few samples go through all the steps while their gates stay in the cache."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.functions import sigmoid, tanh
 from landscape_service.evaluate.native.language import (
+    Buffer,
     Columns,
+    Count,
     Pointer,
     Value,
     loop,
-    own_row,
     shared_loop,
     where,
 )
-from landscape_service.evaluate.native.memory import floats, scratch
+from landscape_service.evaluate.native.memory import Scratch, floats
 from landscape_service.evaluate.native.products import (
     PANEL,
     ROWS_AT_ONCE,
@@ -48,6 +49,19 @@ def _gru(given: Sequence[Value], recalled: Sequence[Value], states: Sequence[Val
 _GATES: dict[_Cell, int] = {_lstm: 4, _gru: 3}
 
 
+class _Steps(NamedTuple):
+    start: Buffer
+    step_stride: Count
+    stride: Count
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Steps":
+        return cls(tensor, *tensor.stride()[:2])
+
+    def rows(self, step: Value) -> Rows:
+        return Rows(self.start + step * self.step_stride, self.stride)
+
+
 def packed_layers(weights: Sequence[Tensor], has_biases: bool) -> list[tuple[Packed, Packed]]:
     """For each layer and direction, the input's weights and the state's."""
     count = 4 if has_biases else 2
@@ -64,61 +78,54 @@ def recurrent(
 ) -> tuple[Tensor, ...]:
     """As `torch.lstm`, or with one kind of state `torch.gru`."""
     cell, ways, width = _lstm if starts[1:] else _gru, 1 + is_two_way, starts[0].shape[2]
-    states = [each.clone(memory_format=torch.contiguous_format) for each in starts]
     steps = dense_rows(steps.transpose(0, 1) if batch_first else steps)
-    length, count, room = *steps.shape[:2], 2 * ROWS_AT_ONCE * _GATES[cell] * width
+    (length, count, _), columns = steps.shape, Columns.of(width, 2 * PANEL)
+    states = [floats(len(layers), count, width).copy_(each) for each in starts]
+    memory = Scratch.of(2 * ROWS_AT_ONCE * _GATES[cell] * width)
     for first in range(0, len(layers), ways):
         outputs = floats(length, count, ways * width)
         for way in range(ways):
-            own = outputs[..., way * width :]
-            _layer(
-                *(steps, steps.stride(), own, own.stride(), (length, count, width, way)),
-                *(layers[first + way], [each[first + way] for each in states]),
-                *(cell, Columns.of(width, 2 * PANEL), scratch(room), room),
-            )
+            source, target = _Steps.of(steps), _Steps.of(outputs[..., way * width :])
+            sizes, own = (length, count, width, way), [each[first + way] for each in states]
+            _layer(source, target, sizes, layers[first + way], own, cell, columns, memory)
         steps = outputs
     return steps.transpose(0, 1) if batch_first else steps, *states
 
 
 @kernel
 def _layer(
-    steps: Pointer,
-    strides: list[Value],
-    outputs: Pointer,
-    output_strides: list[Value],
+    source: _Steps,
+    target: _Steps,
     sizes: list[Value],
     weights: list[Packed],
     states: list[Pointer],
     cell: _Cell,
     columns: Columns,
-    memory: Pointer,
-    room: Value,
+    memory: Scratch,
 ) -> None:
     length, count, width, is_backward = sizes
-    given = Rows(own_row(memory, room), width * _GATES[cell])
+    given = Rows(memory.own_row(), width * _GATES[cell])
     recalled = given.after(ROWS_AT_ONCE)
+
+    def gates(part: Rows, row: Value, unit: Value, lanes: int) -> list[Value]:
+        return [(part.at(row) + unit + width * gate).load(lanes) for gate in range(_GATES[cell])]
+
     for first, stop in shared_loop(count, ROWS_AT_ONCE):
         own = [Rows(each, width).after(first) for each in states]
         for turn in loop(length):
             step = where(is_backward > 0, length - 1 - turn, turn)
-            inputs = Rows(steps + step * strides[0], strides[1]).after(first)
-            found = Rows(outputs + step * output_strides[0], output_strides[1]).after(first)
-            for source, factors, part in zip(
-                (inputs, own[0]), weights, (given, recalled), strict=True
-            ):
-                for row, unit, value in products(source, factors, stop - first):
+            inputs, found = source.rows(step).after(first), target.rows(step).after(first)
+            for left, right, part in (inputs, weights[0], given), (own[0], weights[1], recalled):
+                for row, unit, value in products(left, right, stop - first):
                     (part.at(row) + unit).store(value)
             for row in loop(stop - first):
                 for unit, lanes in columns.vectors(width):
-                    gates = [
-                        [
-                            (part.at(row) + unit + width * gate).load(lanes)
-                            for gate in range(_GATES[cell])
-                        ]
-                        for part in (given, recalled)
-                    ]
                     places = [each.at(row) + unit for each in own]
-                    following = cell(gates[0], gates[1], [place.load(lanes) for place in places])
+                    following = cell(
+                        gates(given, row, unit, lanes),
+                        gates(recalled, row, unit, lanes),
+                        [place.load(lanes) for place in places],
+                    )
                     for place, state in zip(places, following, strict=True):
                         place.store(state)
                     (found.at(row) + unit).store(following[0])

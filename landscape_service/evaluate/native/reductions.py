@@ -19,6 +19,7 @@ from landscape_service.evaluate.native.language import (
 )
 from landscape_service.evaluate.native.memory import floats
 from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Rows
+from landscape_service.evaluate.path import Refusal
 
 _SHIFTED_ROWS = 256
 
@@ -101,6 +102,8 @@ def batch_norm_terms(
     Each sample's gain and offset, then each batch's mean and unbiased variance.
     """
     count, channels, *image = source.shape
+    if count % batches or not source.numel():
+        raise Refusal("a BatchNorm layer's input does not divide into the batches")
     terms, statistics = floats(2, count, channels, *[1] * len(image)), floats(2, batches, channels)
     sizes = batches, count // batches, source.numel() // (batches * channels), channels
     affine = [each if each is None else each.contiguous() for each in (scale, shift)]

@@ -70,7 +70,7 @@ class Windows(NamedTuple):
         return found
 
 
-@lru_cache(64)
+@lru_cache(48)
 def _offsets(window: Window, shape: torch.Size, places: Pair) -> Tensor:
     channels, height, width = shape
     rows, columns = (
@@ -82,6 +82,9 @@ def _offsets(window: Window, shape: torch.Size, places: Pair) -> Tensor:
     is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     pixels = (image[:, None, None] * height + rows) * width + columns
     return torch.from_numpy(np.where(is_inside, pixels * channels, -1).reshape(len(image), -1))
+
+
+release_tables = _offsets.cache_clear
 
 
 @lru_cache(64)

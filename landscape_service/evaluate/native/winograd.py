@@ -21,11 +21,10 @@ from landscape_service.evaluate.native.language import (
     Pointer,
     Value,
     loop,
-    own_row,
     shared_loop,
     when,
 )
-from landscape_service.evaluate.native.memory import scratch
+from landscape_service.evaluate.native.memory import Scratch
 from landscape_service.evaluate.native.products import (
     PANEL,
     ROWS_AT_ONCE,
@@ -123,6 +122,7 @@ def _along_both_axes(
     write: Callable[[int, Value, Value], None],
     shapes: tuple[Pair, Pair],
     between: Pointer,
+    lanes: int,
 ) -> None:
     """From a tile of the first shape to one of the second. Loops keep it quick to compile."""
     (height, width), (new_height, new_width) = shapes
@@ -136,7 +136,7 @@ def _along_both_axes(
             (between + row * LANES + column * height * LANES).store(value)
     for index in loop(new_width):
         start = between + index * (height * LANES)
-        values = [(start + each * LANES).load(value.lanes) for each in range(height)]
+        values = [(start + each * LANES).load(lanes) for each in range(height)]
         for each, value in enumerate(transformed(values, new_height)):
             write(each, index, value)
 
@@ -150,12 +150,10 @@ def convolve(
     source = Windows.of(channels_last(images), Window(span, tile, window.padding, (1, 1)), tiles)
     found = Windows.of(target, Window(tile, tile, (0, 0), (1, 1)), tiles)
     at_once = ROWS_AT_ONCE // (4 if filters.depth * filters.units < _CACHED_FILTERS else 1)
-    room = source.entries * (at_once * (channels + filters.units + 2 * LANES) + LANES)
-    _convolve(
-        *(source, found, count * source.places, at_once, *map(range, size)),
-        *(channels, Columns.of(channels), filters, scratch(room), room),
-        Output.of(target, formula, operands),
-    )
+    memory = Scratch.of(source.entries * (at_once * (channels + filters.units) + LANES))
+    sizes, columns = (count * source.places, at_once, channels), Columns.of(channels)
+    output = Output.of(target, formula, operands)
+    _convolve(source, found, sizes, list(map(range, size)), columns, filters, memory, output)
     return target
 
 
@@ -163,20 +161,16 @@ def convolve(
 def _convolve(
     source: Windows,
     target: Windows,
-    count: Value,
-    at_once: Value,
-    height: range,
-    width: range,
-    channels: Value,
+    sizes: list[Value],
+    taps: list[range],
     columns: Columns,
     filters: Packed,
-    memory: Pointer,
-    room: Value,
+    memory: Scratch,
     output: Output,
 ) -> None:
-    size, units = (len(height), len(width)), filters.units
+    (count, at_once, channels), size, units = sizes, tuple(map(len, taps)), filters.units
     span, tile = tuple(map(_span, size)), _tile(size)
-    points, between = math.prod(span), own_row(memory, room)
+    points, between = math.prod(span), memory.own_row()
     inputs = Rows(between + points * LANES, channels * points)
     outputs = Rows(inputs.at(at_once), units * points)
     unit_columns = Columns(LANES, filters.columns.rest % LANES, has_whole=True)
@@ -189,6 +183,7 @@ def _convolve(
             lambda y, x, value: (place + x * channels + y * span[1] * channels).store(value),
             (span, span),
             between,
+            lanes,
         )
 
     def gather(windows: Windows, image: Value, index: Value, unit: Value, lanes: int) -> None:
@@ -202,7 +197,7 @@ def _convolve(
         def read(y: Value, x: int) -> Value:
             return Rows(place, units).at(y * span[1] + x).load(lanes)
 
-        _along_both_axes(_to_pixels, read, finish, (span, tile), between)
+        _along_both_axes(_to_pixels, read, finish, (span, tile), between, lanes)
 
     for first, stop in shared_loop(count, at_once):
         given, found = source.after(first), target.after(first)

@@ -36,7 +36,8 @@ _LEAST_PRODUCTS = 1 << 20  # With fewer, our call costs more than it saves.
 _MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
 _LEAST_PIXELS = 256  # Fewer do not repay transforming the filters for Winograd.
 _MOST_ENTRIES = 9  # Of a window whose weights stay in registers.
-_MOST_KEYS = 256
+_MOST_KEYS = 256  # A head's keys and values then stay in the cache.
+_MOST_OFFSETS = 1 << 19  # In the table of one image's windows.
 
 
 def use_native_kernels(graph: fx.Graph, plan: Plan) -> None:
@@ -114,8 +115,12 @@ class _Lowering:
             kernel, pack = convolution.by_channel, convolution.by_entry
         elif self._plan.winograd and is_plain and winograd.suits(shape, filters):
             kernel, pack = winograd.convolve, winograd.at_points
-        if "weight" not in self.depends[source]:
-            # This is cached, and without padding each row of a window is one piece.
+        is_cached = "weight" not in self.depends[source]
+        entries = filters[2] if is_cached else filters[2:].numel()
+        if shape[2:].numel() * (3 if kernel is winograd.convolve else entries) > _MOST_OFFSETS:
+            return
+        if is_cached:
+            # Without padding, each row of a window is one piece.
             source = insert_before(node, _padded, source, window.padding)
             window = window._replace(padding=(0, 0))
         self._layer(
@@ -133,8 +138,9 @@ class _Lowering:
     def max_pool(self, node: fx.Node) -> None:
         source, size, stride, padding, dilation, is_ceiling = arguments(node)
         window = Window.of(size, stride or size, padding, dilation)
-        is_small = math.prod(window.size) <= _MOST_ENTRIES
-        if is_small and len(node.meta["shape"]) == 4 and not is_ceiling:
+        entries, shape = math.prod(window.size), node.meta["shape"]
+        is_small = entries <= _MOST_ENTRIES and shape[2:].numel() * entries <= _MOST_OFFSETS
+        if is_small and len(shape) == 4 and not is_ceiling:
             self._layer(node, convolution.by_channel, source, None, self._constant(window))
 
     def layer_norm(self, node: fx.Node) -> None:
@@ -155,11 +161,12 @@ class _Lowering:
 
     def recurrent(self, node: fx.Node) -> None:
         steps, starts, weights, has_biases, depth, dropout, training, *layout = arguments(node)
-        has_projections = len(weights) != depth * (1 + layout[0]) * (2 + 2 * has_biases)
+        is_two_way, batch_first = layout
+        has_projections = len(weights) != depth * (1 + is_two_way) * (2 + 2 * has_biases)
         if not (has_projections or (training and dropout)):
             layers = self._once(node, recurrent.packed_layers, weights, has_biases)
             starts = starts if node.target is aten.lstm.input else [starts]
-            self._call(node, recurrent.recurrent, steps, starts, layers, *layout)
+            self._call(node, recurrent.recurrent, steps, starts, layers, is_two_way, batch_first)
 
 
 def _packed_columns(weight: Tensor, bias: Tensor | None) -> products.Packed:

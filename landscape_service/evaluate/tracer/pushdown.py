@@ -7,6 +7,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from landscape_service.evaluate.tracer.graphs import arguments, aten, insert_before, prune
+from landscape_service.evaluate.tracer.shapes import kept_axes
 
 
 def push_selections_up(graph: fx.Graph) -> None:
@@ -42,18 +43,22 @@ def _narrowed(node: Any, dim: int, index: int) -> Any:
         return part
 
     tensors = [node.args[0]] if node.target is aten.reshape.default else node.all_input_nodes
-    if dim == -1 or not all("shape" in source.meta for source in tensors):
+    if (
+        dim == -1
+        or "memory_format" in node.kwargs
+        or not all("shape" in source.meta for source in tensors)
+    ):
         return None
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         return node.target, *fx.node.map_arg(node.args, selected)
-    target, rank = node.target, len(shape := node.meta["shape"])
+    target, rank = node.target, len(node.meta["shape"])
     if target in (aten.linear.default, aten.contiguous.default) or (
         target is aten.layer_norm.default and dim < -len(node.args[1])
     ):
         return target, selected(node.args[0]), *node.args[1:]
     if target is aten.reshape.default:
         source, kept = node.args[0], rank + dim + 1
-        if source.meta["shape"][:kept] == shape[:kept]:
+        if kept <= kept_axes(node):
             sizes = insert_before(node, _without, node.args[1], dim)
             return target, selected(source, kept - 1 - len(source.meta["shape"])), sizes
     if target is aten.transpose.int:

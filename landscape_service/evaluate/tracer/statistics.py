@@ -38,8 +38,6 @@ def measure_statistics(
             continue
         measured += [mean.meta["weight"], variance.meta["weight"]]
         given, (count, channels, *image) = (source, scale, shift, epsilon), node.meta["shape"]
-        if count % batches:
-            raise Refusal("a BatchNorm layer does not have the samples on its first axis")
         if is_native and node.meta["dtype"] == torch.float32:
             gain, offset, *found = _parts(insert_before(node, batch_norm_terms, *given, batches), 4)
             scale_and_shift(node, gain, offset, [count, channels, *[1] * len(image)])

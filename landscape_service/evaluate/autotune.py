@@ -28,7 +28,7 @@ _MUCH_PADDING = 0.2
 _NOISE = 0.97
 _FEW_POINTS = 16
 _MOST_POINTS = 1 << 16
-_SECONDS_OF_WORK = 7e-4  # For each operation, so that calling it costs little beside that.
+_SECONDS_OF_WORK = 1.5e-3  # For each operation, so that calling it costs little beside that.
 _SLICES_IN_A_RUN = 80  # At least, since tracing and timing one costs as much as several.
 _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 

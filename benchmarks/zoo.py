@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -112,6 +113,14 @@ class DenseNet(nn.Module):
                 x = torch.cat([x, layer(x)], 1)
             x = functional.avg_pool2d(transition(x), 2)
         return self.head(x.mean((2, 3)))
+
+
+def autoencoder() -> nn.Module:
+    widths = [(3, 16), (16, 32), (32, 64)]
+    down = [(nn.Conv2d(a, b, 4, 2, 1), nn.LeakyReLU(0.2)) for a, b in widths]
+    up = [(nn.ReLU(), nn.ConvTranspose2d(b, a, 4, 2, 1)) for a, b in reversed(widths)]
+    middle = nn.Flatten(), nn.Linear(1024, 32), nn.Linear(32, 1024), nn.Unflatten(1, (64, 4, 4))
+    return nn.Sequential(*chain(*down), *middle, *chain(*up), nn.Sigmoid())
 
 
 class TextCNN(nn.Module):
@@ -262,13 +271,16 @@ TUNED_ON = {
         pinn, lambda n: (torch.rand(n, 2),), 4096, (128, 4096), None, burgers_residual, True
     ),
     "graph-net": Case(GraphNet, molecules, 512),
+    "densenet": Case(DenseNet, classified(3, 32, 32), 32, (4, 32)),
 }
 KEPT_ASIDE = {
     "vgg": Case(vgg, classified(3, 32, 32), 64, (8, 64)),
     "signal-cnn": Case(signal_cnn, classified(4, 256), 256),
     "mixer": Case(Mixer, classified(3, 32, 32), 256),
     "lora": Case(lora, text, 32, (2, 32), None, moving="lora"),
-    "densenet": Case(DenseNet, classified(3, 32, 32), 32, (4, 32)),
+    "autoencoder": Case(
+        autoencoder, lambda n: (torch.rand(n, 3, 32, 32),) * 2, 128, (8, 128), functional.mse_loss
+    ),
     "text-cnn": Case(
         TextCNN, lambda n: (torch.randint(5000, (n, 64)), torch.randint(10, (n,))), 256
     ),

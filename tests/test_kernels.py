@@ -27,7 +27,7 @@ from landscape_service.evaluate.path import Refusal
 aten = torch.ops.aten
 some = settings(max_examples=12)
 # Each remainder of a row's length is compiled, so there are few.
-widths, counts = st.sampled_from([3, 8, 35, 64]), st.integers(1, 13)
+widths, counts = st.sampled_from([3, 8, 44, 64]), st.integers(1, 13)
 SUM = Step(aten.add.Tensor, (Slot(0), Slot(1)))
 ENDINGS = {
     formula_of((SUM, Step(aten.relu.default, (Slot(2),)))): lambda x, y: (x + y).relu(),
@@ -253,6 +253,7 @@ def test_reductions_bear_a_large_mean(count, width, mean):
     assert_close(
         found, F.layer_norm, rows, [width], scale, None, 1e-3, tolerance=1e-5 + mean * 5e-6
     )
+    assert_close(reductions.mean_square(rows), lambda x: x.square().mean(1, True), rows)
     joined = normal(3 * count, width, 5).add_(mean)
     gain, offset, means, variances = reductions.batch_norm_terms(joined, scale, None, 1e-3, 3)
     found = (joined.double() * gain + offset).chunk(3)

@@ -262,6 +262,9 @@ BLOCKS = {
         lambda m, x: (y := (m.a(x) * 2).sigmoid()) * (1 - y).pow(2) + y.mean(1, keepdim=True),
         a=conv(),
     ),
+    "root mean square": lambda: Apply(
+        lambda m, x: (y := m.a(x)) * (y.pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt(), a=conv()
+    ),
     "batch statistics": lambda: nn.Sequential(conv(), norm(track_running_stats=False)),
     "through a view": lambda: Apply(write_through_a_view, a=conv()),
     "into the input": lambda: Apply(add_into_the_input, a=conv()),

@@ -40,8 +40,28 @@ def _name() -> str:
     return f"v{next(listing.get().numbers)}"
 
 
+def _width(lanes: int) -> int:
+    """LLVM takes a vector apart between loops unless this is a power of two."""
+    return 1 << (lanes - 1).bit_length()
+
+
 def _type(kind: str, lanes: int) -> str:
-    return f"<{lanes} x {kind}>" if lanes else kind
+    return f"<{_width(lanes)} x {kind}>" if lanes else kind
+
+
+def _resized(vector: str, lanes: int, wanted: int) -> str:
+    """Of floats, with its type in front. Lanes that are added hold zero."""
+    if lanes == wanted:
+        return vector
+    order = ", ".join(f"i32 {min(lane, lanes)}" for lane in range(wanted))
+    zeros = f"<{lanes} x float> zeroinitializer"
+    shuffled = result(f"shufflevector {vector}, {zeros}, <{wanted} x i32> <{order}>")
+    return f"<{wanted} x float> {shuffled.name}"
+
+
+def _exact(value: "Value") -> str:
+    """Without the lanes that only fill it up."""
+    return _resized(str(value), _width(value.lanes), value.lanes) if value.lanes else str(value)
 
 
 def result(instruction: str, kind: str = FLOAT, lanes: int = 0) -> "Value":
@@ -134,7 +154,7 @@ def spread(value: Value, lanes: int) -> Value:
     if value.lanes == lanes:
         return value
     one = result(f"insertelement <1 x {value.kind}> poison, {value}, i32 0", value.kind, 1)
-    shuffle = f"shufflevector {one}, {one.type} poison, <{lanes} x i32> zeroinitializer"
+    shuffle = f"shufflevector {one}, {one.type} poison, <{_width(lanes)} x i32> zeroinitializer"
     return result(shuffle, value.kind, lanes)
 
 
@@ -175,7 +195,8 @@ def across(operation: str, vectors: Iterable[Value]) -> Any:
     """The "fadd" or the "fmax" of all their lanes. The latter passes over NaN."""
     start = "float -0.0, " * (operation == "fadd")
     found = [
-        result(f"call reassoc float @llvm.vector.reduce.{operation}({start}{v})") for v in vectors
+        result(f"call reassoc float @llvm.vector.reduce.{operation}({start}{_exact(v)})")
+        for v in vectors
     ]
     return reduce(Value.__add__ if operation == "fadd" else at_least, found)
 
@@ -193,14 +214,18 @@ class Pointer:
         return Pointer(result(f"getelementptr float, {self}, {alike(offset)[0]}").name)
 
     def load(self, lanes: int = 0, kind: str = FLOAT) -> Value:
-        return result(f"load {_type(kind, lanes)}, {self}, align 4", kind, lanes)
+        if not lanes:
+            return result(f"load {kind}, {self}, align 4", kind)
+        found = result(f"load <{lanes} x float>, {self}, align 4")
+        widened = _resized(f"<{lanes} x float> {found.name}", lanes, _width(lanes))
+        return Value(widened.split()[-1], kind, lanes)
 
     def integer(self, index: Index) -> Value:
         """From a tensor of int64."""
         return (self + 2 * index).load(kind=INDEX)
 
     def store(self, value: Value, is_volatile: bool = False) -> None:
-        write(f"store {'volatile' * is_volatile} {value}, {self}, align 4")
+        write(f"store {'volatile' * is_volatile} {_exact(value)}, {self}, align 4")
 
 
 class Variable(Value):
@@ -216,10 +241,10 @@ class Variable(Value):
 
     @property
     def name(self) -> str:
-        return self._place.load(self.lanes, self.kind).name
+        return result(f"load {self.type}, {self._place}").name
 
     def set(self, value: Value) -> None:
-        self._place.store(value)
+        write(f"store {value}, {self._place}")
 
     def add(self, value: Value) -> None:
         self.set(self + value)

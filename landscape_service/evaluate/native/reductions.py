@@ -1,5 +1,7 @@
 """Sums along rows or down columns, each in one visit to memory."""
 
+from typing import Any
+
 from torch import Tensor
 
 from landscape_service.evaluate.native.compiling import kernel
@@ -50,6 +52,31 @@ def _softmax_terms(
         (found + row * 2 + 1).store(across("fadd", sums.values()))
 
 
+def mean_square(source: Tensor) -> Tensor:
+    """Along the last axis, which is kept. It is the heart of an RMS norm."""
+    length, found = source.shape[-1], floats(*source.shape[:-1], 1)
+    _mean_square(source.contiguous(), found.numel(), length, Columns.of(length, PANEL), found)
+    return found
+
+
+def _sum_of_squares(row: Pointer, length: Value, columns: Columns, about: Value | float) -> Any:
+    squares = columns.variables(0.0)
+    for index, lanes in columns.vectors(length):
+        centred = (row + index).load(lanes) - about
+        squares[lanes].add(centred * centred)
+    return across("fadd", squares.values())
+
+
+@kernel
+def _mean_square(
+    source: Pointer, count: Value, length: Value, columns: Columns, found: Pointer
+) -> None:
+    for first, stop in shared_loop(count, ROWS_AT_ONCE):
+        for row in loop(stop, 1, first):
+            squares = _sum_of_squares(source + row * length, length, columns, 0.0)
+            (found + row).store(squares / length.as_float())
+
+
 def layer_norm(
     source: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float
 ) -> Tensor:
@@ -75,18 +102,12 @@ def _layer_norm(
     share = 1.0 / length.as_float()
     for first, stop in shared_loop(count, ROWS_AT_ONCE):
         for row in loop(stop, 1, first):
-            start, sums, squares = (
-                source + row * length,
-                columns.variables(0.0),
-                columns.variables(0.0),
-            )
+            start, sums = source + row * length, columns.variables(0.0)
             for index, lanes in columns.vectors(length):
                 sums[lanes].add((start + index).load(lanes))
             mean = across("fadd", sums.values()) * share
-            for index, lanes in columns.vectors(length):
-                centred = (start + index).load(lanes) - mean
-                squares[lanes].add(centred * centred)
-            gain = 1.0 / intrinsic("sqrt", across("fadd", squares.values()) * share + epsilon)
+            variance = _sum_of_squares(start, length, columns, mean) * share
+            gain = 1.0 / intrinsic("sqrt", variance + epsilon)
             for index, lanes in columns.vectors(length):
                 value = ((start + index).load(lanes) - mean) * gain
                 value = value * (scale + index).load(lanes) if scale else value

@@ -48,6 +48,7 @@ def use_native_kernels(graph: fx.Graph, plan: Plan) -> None:
         aten.mm.default: lowering.product,
         aten.matmul.default: lowering.product,
         aten.layer_norm.default: lowering.layer_norm,
+        aten.mean.dim: lowering.mean,
         aten.scaled_dot_product_attention.default: lowering.attention,
         aten.lstm.input: lowering.recurrent,
         aten.gru.input: lowering.recurrent,
@@ -147,6 +148,13 @@ class _Lowering:
         source, shape, scale, shift, epsilon, _ = arguments(node)
         if len(shape) == 1 and node.meta["shape"][:-1].numel() >= _LEAST_ROWS:
             self._call(node, reductions.layer_norm, source, scale, shift, epsilon)
+
+    def mean(self, node: fx.Node) -> None:
+        squares, dims, is_kept = arguments(node)
+        is_square = squares.target is aten.pow.Tensor_Scalar and squares.args[1] == 2
+        is_square = is_square and squares.args[0].meta.get("dtype") == torch.float32
+        if is_square and dims == [-1] and is_kept and node.meta["shape"].numel() >= _LEAST_ROWS:
+            self._call(node, reductions.mean_square, squares.args[0])
 
     def attention(self, node: fx.Node) -> None:
         query, key, value, mask, dropout, is_causal = arguments(node)

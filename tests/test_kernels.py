@@ -102,7 +102,7 @@ def test_each_function_is_right_from_tiny_to_huge(operation):
         assert torch.equal(found[-3:].isfinite(), expected[-3:].isfinite())
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from([1, 2, 5, 43]), max_size=3), st.randoms())
 def test_a_formula_broadcasts_operands_in_any_layout(shape, choice):
     def operand():

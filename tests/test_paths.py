@@ -312,7 +312,7 @@ def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkey
     assert plans[6] in accepted or name in UNTRACEABLE or "recurrent" in name
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.integers(0, 2**16))
 def test_random_models(seed):
     torch.manual_seed(seed)

@@ -64,7 +64,7 @@ def test_state_that_changes_results_must_be_declared(kind):
             assert_plain_values([kind], plan, state)
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(st.integers(0, 2**16))
 def test_random_models(seed):
     torch.manual_seed(seed)

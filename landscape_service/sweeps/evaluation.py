@@ -47,7 +47,10 @@ class Evaluation:
         known = {
             name: Choice(plan, why, math.nan)
             for name, record in earlier.items()
-            if points and (plan := Plan(**record["plan"])) != Plan()
+            # A release with other fast paths chooses afresh.
+            if points
+            and record["plan"].keys() == vars(Plan()).keys()
+            and (plan := Plan(**record["plan"])) != Plan()
         }
         try:
             self.first = self._plan(known)

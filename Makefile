@@ -23,7 +23,7 @@ demo: install
 test: install
 	@# The tests start over a hundred interpreters.
 	$(BIN)/python -m compileall -q landscape_service
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .
@@ -44,6 +44,7 @@ gpu: install
 	$(BIN)/python -m benchmarks --seconds 10 tiny mlp resnet resnet-head lm resnet56
 
 chaos: install
+	$(BIN)/pytest -m slow
 	$(BIN)/python tests/chaos.py
 
 runs/fashion_trajectory/epoch_12.pt: | install

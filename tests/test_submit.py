@@ -22,6 +22,7 @@ def slow(model, batch):
 """
 
 
+@pytest.mark.slow
 def test_submit_lose_a_node_stop_and_submit_again(folder, s3, tmp_path, monkeypatch):
     (slow := tmp_path / "slow").touch()
     store = f"s3://{s3.bucket}/runs/a b.zarr"

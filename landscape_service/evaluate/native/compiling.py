@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, wraps
 from itertools import count
 from threading import Lock
@@ -19,6 +20,29 @@ _COUNTERS = 2
 _compiling = Lock()
 
 
+class Launch:
+    """A kernel with its arguments."""
+
+    def __init__(self, body: Callable[..., None], arguments: Sequence[Any]) -> None:
+        numbers = [0] * _COUNTERS
+        self.tensors: dict[int, Tensor] = {}
+        """By where their addresses are in `numbers`."""
+        self._function = compiled(body, _signature(arguments, numbers, self.tensors))
+        self.numbers, self._threads = array("q", numbers), torch.get_num_threads()
+        self._address = ctypes.c_void_p(self.numbers.buffer_info()[0])
+
+    def __call__(self) -> None:
+        self.numbers[0] = self.numbers[1] = 0
+        if self._threads > 1:
+            _openmp().GOMP_parallel(self._function, self._address, self._threads, 0)
+        else:
+            self._function(self._address)
+
+
+launched: ContextVar[list[Launch] | None] = ContextVar("launched", default=None)
+"""For whoever wants to know."""
+
+
 def kernel(body: Callable[..., None]) -> Callable[..., None]:
     """Tensors arrive as pointers and integers as values, also inside tuples and lists.
 
@@ -28,29 +52,27 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(body)
     def run(*arguments: Any) -> None:
-        numbers = [0] * _COUNTERS
-        function = compiled(body, _signature(arguments, numbers))
-        block = array("q", numbers)
-        address = ctypes.c_void_p(block.buffer_info()[0])
-        if (threads := torch.get_num_threads()) > 1:
-            _openmp().GOMP_parallel(function, address, threads, 0)
-        else:
-            function(address)
+        (launch := Launch(body, arguments))()
+        if (log := launched.get()) is not None:
+            log.append(launch)
 
     return run
 
 
-def _signature(group: Sequence[Any], numbers: list[int]) -> tuple[Any, ...]:
+def _signature(
+    group: Sequence[Any], numbers: list[int], tensors: dict[int, Tensor]
+) -> tuple[Any, ...]:
     kinds: list[Any] = [type(group)]
     for each in group:
         if type(each) is int:
             numbers.append(each)
             each = int
         elif isinstance(each, _GROUPS):
-            each = _signature(each, numbers)
+            each = _signature(each, numbers, tensors)
         elif isinstance(each, Tensor):
             if not (each.is_cpu and ((address := each.data_ptr()) or not each.numel())):
                 raise TypeError("a tensor has no memory of its own on the CPU")
+            tensors[len(numbers)] = each
             numbers.append(address)
             each = each.dtype
         kinds.append(each)

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import deque
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +14,32 @@ from torch import Tensor
 from landscape_service.evaluate.native.language import Buffer, Count, Pointer, thread_number
 
 _LINE = 16  # Floats in a line of the cache.
-_SMALLEST, _LARGEST = 17, 22  # Powers of two: half a megabyte, and sixteen.
+_SMALLEST, _LARGEST = 17, 24  # Powers of two: half a megabyte, and 64.
 _spare: dict[int, deque[NDArray[np.float32]]] = {
-    power: deque(maxlen=min(16, 2 << _LARGEST - power)) for power in range(_SMALLEST, _LARGEST + 1)
+    power: deque(maxlen=min(16, max(1, (1 << 23) >> power)))
+    for power in range(_SMALLEST, _LARGEST + 1)
 }
+allocated: ContextVar[list[Tensor] | None] = ContextVar("allocated", default=None)
+"""For whoever wants to know."""
+tables = weakref.WeakValueDictionary[int, Tensor]()
+"""By their `id`, the tensors that kernels read and that depend on shapes alone."""
+
+
+def table(values: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(values)
+    tables[id(tensor)] = tensor
+    return tensor
 
 
 def floats(*shape: int) -> Tensor:
     """Whatever torch's default type and device are."""
+    tensor = _floats(shape)
+    if (log := allocated.get()) is not None:
+        log.append(tensor)
+    return tensor
+
+
+def _floats(shape: tuple[int, ...]) -> Tensor:
     count = math.prod(shape)
     if (power := (count - 1).bit_length()) < _SMALLEST:
         return torch.empty(shape, dtype=torch.float32, device="cpu")

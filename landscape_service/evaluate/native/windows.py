@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.evaluate.native.language import Buffer, Count, Index, Pointer, Value, where
-from landscape_service.evaluate.native.memory import floats
+from landscape_service.evaluate.native.memory import floats, table
 from landscape_service.evaluate.native.products import ROWS_AT_ONCE
 
 Pair = Sequence[int]
@@ -49,9 +49,9 @@ class Windows(NamedTuple):
     @classmethod
     def of(cls, images: Tensor, window: Window, places: Pair, outside: float = 0.0) -> "Windows":
         shape = images.shape[1:]
-        table = _offsets(window, shape, places)
+        offsets = _offsets(window, shape, places)
         padding = _filled(shape[0] * shape[2], outside)
-        return cls(images, shape.numel(), table, math.prod(places), table.shape[1], padding)
+        return cls(images, shape.numel(), offsets, math.prod(places), offsets.shape[1], padding)
 
     def after(self, first: Value) -> "Windows":
         """It has the next ROWS_AT_ONCE."""
@@ -81,7 +81,7 @@ def _offsets(window: Window, shape: torch.Size, places: Pair) -> Tensor:
     rows, columns = rows[place // places[1], :, None], columns[place % places[1], None]
     is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     pixels = (image[:, None, None] * height + rows) * width + columns
-    return torch.from_numpy(np.where(is_inside, pixels * channels, -1).reshape(len(image), -1))
+    return table(np.where(is_inside, pixels * channels, -1).reshape(len(image), -1))
 
 
 release_tables = _offsets.cache_clear
@@ -89,7 +89,7 @@ release_tables = _offsets.cache_clear
 
 @lru_cache(64)
 def _filled(length: int, value: float) -> Tensor:
-    return floats(length).fill_(value)
+    return table(np.full(length, value, np.float32))
 
 
 def channels_last(images: Tensor) -> Tensor:

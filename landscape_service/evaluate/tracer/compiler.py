@@ -28,6 +28,7 @@ _MOST_BRANCHES = 4  # Traces for one form, where the model's code looks at the d
 @dataclass(frozen=True)
 class Slice:
     program: Program
+    body: Callable[..., Sequence[Any]]
     cached: list[Any]
     assemble: Callable[[Sequence[Tensor]], Any]
 
@@ -87,7 +88,9 @@ class Compiler:
         started += time.perf_counter() - building
         cached = built.program.per_data(data | traced.sizes)
         self.trace_seconds = time.perf_counter() - started if is_new else self.trace_seconds
-        return Slice(built.program, cached, built.assemble or traced.assemble)
+        return Slice(
+            built.program, built.program.body(cached), cached, built.assemble or traced.assemble
+        )
 
     def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any], bool]:
         """With its data, and whether it had to be recorded."""

@@ -1,7 +1,8 @@
 """Cuts a traced graph into stages, so that each value is computed as seldom as possible."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from landscape_service.evaluate.tracer.lowering import use_native_kernels
 from landscape_service.evaluate.tracer.messages import fuse_message_passing
 from landscape_service.evaluate.tracer.onednn import use_onednn
 from landscape_service.evaluate.tracer.pushdown import push_selections_up
+from landscape_service.evaluate.tracer.replay import Replay
+
+_MOST_REPLAYS = 1024
 
 
 @dataclass(frozen=True)
@@ -74,24 +78,43 @@ class Program:
         moving = [node for node in needed if "weight" in depends[node]]
         still = [node for node in needed if "weight" not in depends[node]]
         self._moving, self._still = [n.name for n in moving], [n.name for n in still]
-        self.body = _function([*moving, *still], body, results)
-        if plan.compiled:
-            self.body = torch.compile(self.body, dynamic=False)
+        self._body, self._is_compiled = ([*moving, *still], body, results), plan.compiled
+        self._has_kernels = plan.points == 1 and any("native" in node.meta for node in body)
+        self._replays: dict[Hashable, Replay] = {}
+
+    def body(self, cached: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+        """For what `per_point` gives, followed by `cached`."""
+        if not self._has_kernels:
+            return self._plain_body
+        layouts = _layout([value for value in cached if not self.shares(value)])
+        if layouts not in self._replays and len(self._replays) < _MOST_REPLAYS:
+            self._replays[layouts] = Replay(*self._body)
+        return self._replays.get(layouts) or self._plain_body
+
+    @cached_property
+    def _plain_body(self) -> Callable[..., Sequence[Any]]:
+        function = _function(*self._body)
+        return torch.compile(function, dynamic=False) if self._is_compiled else function
 
     def shares(self, value: Any) -> bool:
         """Whether `value` is the same object for every slice."""
         return id(value) in self._shared
 
     def per_data(self, data: Mapping[str, Tensor]) -> list[Any]:
-        """The last arguments of `body`."""
+        """What a slice keeps."""
         values = self._data_stage.extend({**self._fixed, **data})
         return [values[name] for name in self._still]
 
     def per_point(self, weights: Mapping[str, Tensor]) -> list[Any]:
-        """The first arguments of `body`."""
         given = {node: weights[name] for node, name in self.weights.items()}
         values = self._point_stage.extend({**self._fixed, **given})
         return [values[name] for name in self._moving]
+
+
+def _layout(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.layout == torch.strided and value.stride()
+    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else repr(value)
 
 
 def _sources(steps: list[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:

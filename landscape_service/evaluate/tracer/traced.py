@@ -193,4 +193,4 @@ class TracedPath:
                 prepared.popitem()
             started, prepared[program] = time.perf_counter(), program.per_point(weights)
             self.seconds_on_weights += time.perf_counter() - started
-        return piece.assemble(program.body(*prepared[program], *piece.cached))
+        return piece.assemble(piece.body(*prepared[program], *piece.cached))

@@ -145,7 +145,8 @@ class _Search:
         repaying = (
             self._survey.operations * _SECONDS_OF_WORK * total / self._candidates.cost(Plan())
         )
-        wanted = fitting if self._may_trim else min(max(fitting, repaying), 4 * fitting)
+        growth = 1 if self._may_trim else 2 if self._survey.convolutional else 4
+        wanted = min(max(fitting, repaying), growth * fitting)
         return min(wanted, total * self._points / _SLICES_IN_A_RUN)
 
     def _samples(self, limit: float) -> int | None:

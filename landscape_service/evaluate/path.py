@@ -34,7 +34,12 @@ class EvaluationPath(Protocol):
         """Totals and counts [points, columns], then if asked for an excerpt of each output."""
 
 
-def summarise(replica: Replica, predictions: Predictions, excerpts: bool) -> list[Tensor]:
+def summarise(
+    replica: Replica,
+    predictions: Predictions,
+    excerpts: bool,
+    add: Callable[..., list[Tensor]] = add_up,
+) -> list[Tensor]:
     seen: dict[int, list[Tensor]] = defaultdict(list)
 
     def watched() -> Iterator[tuple[str, Any, Any]]:
@@ -45,7 +50,7 @@ def summarise(replica: Replica, predictions: Predictions, excerpts: bool) -> lis
                 seen[position].append(excerpt.to(replica.device))
             yield split, outputs, targets
 
-    tally = add_up(replica.objective, watched() if excerpts else predictions, replica.device)
+    tally = add(replica.objective, watched() if excerpts else predictions, replica.device)
     return [*tally, *map(torch.cat, seen.values())]
 
 

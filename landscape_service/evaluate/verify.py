@@ -33,7 +33,7 @@ class Expectation:
         centre = reference.subspace.rows(np.array([reference.subspace.space.centre]))[0]
         # Neighbours in a call must differ, or a path that mixes them up would pass.
         self._rows: list[Tensor] = []
-        self._span = span
+        self._span, self._is_mean = span, reference.replica.objective.is_mean
         self.results: list[list[Tensor]] = []
         self.is_finite = True
         for row in rows:
@@ -64,9 +64,8 @@ class Expectation:
             )
             is_tie = _tipped_by_rounding(total, right_total, right_count, tolerance)
             is_close = np.isclose(total, right_total, tolerance / 2, 0, equal_nan=True)
-            if not (
-                (is_close | is_tie).all() and np.allclose(count, right_count, tolerance, 0, True)
-            ):
+            counts_alike = np.isclose(count, right_count, tolerance, 0, True) | ~self._is_mean
+            if not ((is_close | is_tie) & counts_alike).all():
                 raise Refusal("its metrics differ from the reference's")
 
 

@@ -1,7 +1,5 @@
 """Cross-entropy and accuracy for the shapes at which torch's own calls are slow."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,16 +11,19 @@ _VECTOR_WIDTH = 16
 _MANY_CLASSES = 128
 _PIECE = 1 << 17  # Logits that fit the cache.
 
-log_sum_exp: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("log_sum_exp", default=None)
-"""A fast path's own, for the rows of a float32 matrix on a CPU. The reference uses torch's."""
 
-
-def apply_loss(criterion: Any, logits: Tensor, targets: Any) -> Any:
-    is_plain = (
+def is_plain_cross_entropy(criterion: Any) -> bool:
+    return (
         type(criterion) is nn.CrossEntropyLoss
         and criterion.reduction != "none"
         and criterion.weight is None
         and not criterion.label_smoothing
+    )
+
+
+def apply_loss(criterion: Any, logits: Tensor, targets: Any) -> Any:
+    is_plain = (
+        is_plain_cross_entropy(criterion)
         and isinstance(targets, Tensor)
         and targets.dtype == torch.int64
         and logits.ndim > 1
@@ -46,9 +47,6 @@ def _is_narrow(logits: Tensor) -> bool:
 
 
 def _of_labels(logits: Tensor, labels: Tensor, rows: int) -> Tensor:
-    is_wide = logits.ndim == 2 and logits.shape[1] >= _MANY_CLASSES
-    if (kernel := log_sum_exp.get()) and is_wide and logits.dtype == torch.float32:
-        return logits.gather(1, labels[:, None])[:, 0] - kernel(logits)
     pieces = zip(logits.split(rows), labels.split(rows), strict=True)
     return torch.cat([_log_probabilities(*piece) for piece in pieces])
 

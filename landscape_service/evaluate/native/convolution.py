@@ -1,28 +1,30 @@
 """Convolutions and pooling on channels-last images. Each ends with a formula of its result."""
 
 import math
-from functools import reduce
+from collections.abc import Sequence
+from functools import lru_cache
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from landscape_service.evaluate.native.compiling import kernel
-from landscape_service.evaluate.native.formula import IDENTITY, Formula, Output
+from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.language import (
     Columns,
-    Pointer,
     Value,
     Variable,
     loop,
     maximum,
     shared_loop,
 )
-from landscape_service.evaluate.native.memory import floats
+from landscape_service.evaluate.native.memory import table
 from landscape_service.evaluate.native.products import (
+    PANEL,
     ROWS_AT_ONCE,
     Packed,
     accumulate,
-    linear,
-    packed,
     row_groups,
 )
 from landscape_service.evaluate.native.windows import (
@@ -32,6 +34,8 @@ from landscape_service.evaluate.native.windows import (
     channels_last,
     new_images,
 )
+
+_WINDOW_SUMS = 8
 
 
 def direct(
@@ -69,35 +73,22 @@ def _direct(
         output.complete(first * units, stop * units)
 
 
-def packed_transposed(weight: Tensor, bias: Tensor | None) -> Packed:
-    repeated = None if bias is None else bias.repeat(weight.shape[2:].numel())
-    return packed(weight.permute(2, 3, 1, 0).flatten(0, 2), repeated)
-
-
-def transposed(images: Tensor, filters: Packed, size: Pair) -> Tensor:
-    """Where the stride is the filter's size, so that each pixel becomes a patch of its own."""
-    count, _, height, width = images.shape
-    patches = linear(images.permute(0, 2, 3, 1), filters, IDENTITY).unflatten(3, (size[0], -1))
-    rows: Tensor = patches.transpose(2, 3).reshape(count, height * size[0], width * size[1], -1)
-    return rows.permute(0, 3, 1, 2)
-
-
-def by_entry(weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Depthwise filters as [entries + 1, channels], with the bias last."""
-    rows = floats(weight[0].numel() + 1, len(weight))
-    rows[:-1], rows[-1] = weight.flatten(1).T, 0.0 if bias is None else bias
-    return rows
+def by_entry(weight: Tensor, bias: Tensor | None) -> Packed:
+    """Depthwise filters, as one panel of [entries, channels]."""
+    channels, panel = len(weight), weight.flatten(1).T.contiguous()
+    bias = weight.new_zeros(channels) if bias is None else bias.contiguous()
+    return Packed(panel, bias, len(panel), channels, Columns.of(channels, 2 * PANEL))
 
 
 def by_channel(
-    images: Tensor, filters: Tensor | None, window: Window, formula: Formula, *operands: Tensor
+    images: Tensor, filters: Packed | None, window: Window, formula: Formula, *operands: Tensor
 ) -> Tensor:
     """A depthwise convolution, or without `filters` the maximum of each window."""
     (count, channels, *image), outside = images.shape, -math.inf if filters is None else 0.0
     source = Windows.of(channels_last(images), window, places := window.places(image), outside)
-    target, entries = new_images(count, channels, *places), range(source.entries)
-    sizes = count * source.places, channels, Columns.of(channels), entries
-    _by_channel(source, *sizes, filters, Output.of(target, formula, operands))
+    target, columns = new_images(count, channels, *places), Columns.of(channels, 2 * PANEL)
+    output = Output.of(target, formula, operands)
+    _by_channel(source, count * source.places, channels, columns, filters, output)
     return target
 
 
@@ -107,20 +98,58 @@ def _by_channel(
     count: Value,
     channels: Value,
     columns: Columns,
-    entries: range,
-    filters: Pointer | None,
+    filters: Packed | None,
     output: Output,
 ) -> None:
     for first, stop in shared_loop(count, ROWS_AT_ONCE):
         windows = source.after(first)
         for channel, lanes in columns.vectors(channels):
-            rows = [*entries, len(entries)]
-            weights = filters and [(filters + channels * row + channel).load(lanes) for row in rows]
-            for row in loop(stop - first):
-                pixels = [(windows.pixel(row, entry) + channel).load(lanes) for entry in entries]
-                if weights:
-                    found = sum(map(Value.__mul__, pixels, weights), weights[-1])
-                else:
-                    found = reduce(maximum, pixels)
-                output.begin((first + row) * channels + channel, found)
+            for group in row_groups(0, stop - first, lanes, _WINDOW_SUMS):
+                start = (filters.bias + channel).load(lanes) if filters else -math.inf
+                found = [Variable(start, lanes) for _ in group]
+                for entry in loop(source.entries):
+                    weights = filters and (filters.panels + entry * channels + channel).load(lanes)
+                    for row, total in zip(group, found, strict=True):
+                        pixel = (windows.pixel(row, entry) + channel).load(lanes)
+                        total.set(pixel * weights + total if filters else maximum(total, pixel))
+                for row, total in zip(group, found, strict=True):
+                    output.begin((first + row) * channels + channel, total)
         output.complete(first * channels, stop * channels)
+
+
+def patch_filters(weight: Tensor, stride: Pair) -> Tensor:
+    """A transposed convolution's, as those of a plain one that gives a patch for each pixel."""
+    rest = [-size % step for size, step in zip(weight.shape[2:], stride, strict=True)]
+    padded = functional.pad(weight, [0, rest[1], 0, rest[0]])
+    by_phase = padded.reshape(
+        *weight.shape[:2], -1, stride[0], padded.shape[3] // stride[1], stride[1]
+    )
+    return by_phase.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
+
+
+def unpatched(
+    patches: Tensor, stride: Pair, crop: Sequence[Pair], formula: Formula, *operands: Tensor
+) -> Tensor:
+    """The patches side by side, less `crop` pixels at the two ends of each axis."""
+    count, channels = len(patches), patches.shape[1] // math.prod(stride)
+    size, offsets = _patch_offsets(patches.shape[1:], stride, crop)
+    image = channels_last(patches), patches.shape[1:].numel()
+    source, target = (
+        Windows(*image, offsets, math.prod(size), 1, offsets),
+        new_images(count, channels, *size),
+    )
+    sizes = count * source.places, channels, Columns.of(channels, 2 * PANEL)
+    _by_channel(source, *sizes, None, Output.of(target, formula, operands))
+    return target
+
+
+@lru_cache(16)
+def _patch_offsets(shape: torch.Size, stride: Pair, crop: Sequence[Pair]) -> tuple[Pair, Tensor]:
+    """As windows of one pixel."""
+    patches = np.arange(0, shape.numel(), shape[0] // math.prod(stride)).reshape(
+        *shape[1:], *stride
+    )
+    whole = patches.swapaxes(1, 2).reshape(shape[1] * stride[0], -1)
+    kept = whole[tuple(slice(start, -end or None) for start, end in crop)]
+    image, place = np.divmod(np.arange(kept.size + ROWS_AT_ONCE), kept.size)
+    return kept.shape, table(image * shape.numel() + kept.ravel()[place])

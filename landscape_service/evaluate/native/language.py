@@ -110,8 +110,14 @@ class Value:
         return result(f"fneg {self}", self.kind, self.lanes)
 
     def __lt__(self, other: Any) -> "Value":
+        return self._compared(other, "olt", "slt")
+
+    def equals(self, other: Any) -> "Value":
+        return self._compared(other, "oeq", "eq")
+
+    def _compared(self, other: Any, as_floats: str, as_integers: str) -> "Value":
         left, right = alike(self, other)
-        test = "fcmp olt" if left.kind == FLOAT else "icmp slt"
+        test = f"fcmp {as_floats}" if left.kind == FLOAT else f"icmp {as_integers}"
         return result(f"{test} {left}, {right.name}", "i1", left.lanes)
 
     def __gt__(self, other: Any) -> "Value":

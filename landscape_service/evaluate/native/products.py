@@ -86,9 +86,9 @@ def transpose(
                 (panel + lane + k * PANEL + each).store((source + k * step).load())
 
 
-def row_groups(first: Index, stop: Value, lanes: int) -> Iterator[list[Value]]:
+def row_groups(first: Index, stop: Value, lanes: int, sums: int = _SUMS) -> Iterator[list[Value]]:
     """As many as the registers hold sums for. The last row fills up the last group."""
-    count = _SUMS // -(-lanes // LANES)
+    count = sums // -(-lanes // LANES)
     for start in loop(stop, count, first):
         yield [at_most(start + each, stop - 1) for each in range(count)]
 

@@ -1,7 +1,9 @@
 """Sums along rows or down columns, each in one visit to memory."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from landscape_service.evaluate.native.compiling import kernel
@@ -18,6 +20,9 @@ from landscape_service.evaluate.native.language import (
     intrinsic,
     loop,
     shared_loop,
+    vectors,
+    when,
+    where,
 )
 from landscape_service.evaluate.native.memory import floats
 from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Rows
@@ -26,30 +31,47 @@ from landscape_service.evaluate.path import Refusal
 _SHIFTED_ROWS = 256
 
 
-def log_sum_exp(logits: Tensor) -> Tensor:
-    """Of each row of a matrix."""
-    (count, length), found = logits.shape, floats(len(logits), 2)
-    _softmax_terms(logits.contiguous(), count, length, Columns.of(length, 4 * LANES), found)
-    return found[:, 0] + found[:, 1].log()
+def classify(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """In float64: the summed cross-entropy, the hits, and the labels that count."""
+    rows = logits.movedim(1, -1).contiguous()
+    if rows.shape[:-1] != labels.shape or not rows.shape[-1]:
+        raise Refusal("the labels do not fit the outputs")
+    (count, length), found = (labels.numel(), rows.shape[-1]), floats(3, labels.numel())
+    columns = Columns.of(length, 4 * LANES)
+    _classify(rows, labels.contiguous(), (count, length, ignored), columns, found)
+    return found.sum(1, dtype=torch.float64)
 
 
 @kernel
-def _softmax_terms(
-    logits: Pointer, count: Value, length: Value, columns: Columns, found: Pointer
+def _classify(
+    logits: Pointer, labels: Pointer, sizes: list[Value], columns: Columns, found: Pointer
 ) -> None:
-    for row, _ in shared_loop(count):
-        start, highest, sums = (
-            logits + row * length,
-            columns.variables(LOWEST),
-            columns.variables(0.0),
-        )
+    count, length, ignored = sizes
+
+    def scores(row: Pointer, label: Value) -> tuple[Value, Value]:
+        highest, sums = columns.variables(-math.inf), columns.variables(0.0)
         for index, lanes in columns.vectors(length):
-            highest[lanes].set(at_least(highest[lanes], (start + index).load(lanes)))
-        shift = across("fmax", highest.values())
+            highest[lanes].set(at_least(highest[lanes], (row + index).load(lanes)))
+        top = across("fmax", highest.values())
+        shift = at_most(at_least(top, LOWEST), -LOWEST)  # So only NaN makes the total NaN.
         for index, lanes in columns.vectors(length):
-            sums[lanes].add(exp((start + index).load(lanes) - shift))
-        (found + row * 2).store(shift)
-        (found + row * 2 + 1).store(across("fadd", sums.values()))
+            sums[lanes].add(exp((row + index).load(lanes) - shift))
+        total, inside = across("fadd", sums.values()), at_most(at_least(label, 0), length - 1)
+        chosen, hit = where(label.equals(inside), (row + inside).load(), math.nan), Variable(0.0)
+        with when(
+            chosen.equals(where(total.equals(total), top, total))
+        ):  # Of equal logits, the first is the prediction.
+            earlier = Variable(-math.inf)
+            for index, lanes in vectors(label):
+                earlier.set(at_least(earlier, across("fmax", [(row + index).load(lanes)])))
+            hit.set(where(label > 0, where(earlier < chosen, 1.0, 0.0), 1.0))
+        return intrinsic("log", total) - (chosen - top) + (top - top), hit
+
+    for first, stop in shared_loop(count, ROWS_AT_ONCE):
+        for row in loop(stop, 1, first):
+            label = labels.integer(row)
+            for kind, value in enumerate([*scores(logits + row * length, label), 1.0]):
+                (found + kind * count + row).store(where(label.equals(ignored), 0.0, value))
 
 
 def mean_square(source: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from landscape_service.evaluate.tracer.trace import Trace, trace
 from landscape_service.objective import tree
 
 _MOST_FORMS = 512
+_MOST_MIXING = 4  # Programs, each of which keeps its own packed weights.
 _MOST_BRANCHES = 4  # Traces for one form, where the model's code looks at the data.
 
 
@@ -112,7 +113,8 @@ class Compiler:
         shapes.take_sizes_as_data(graph, shapes.sizes(traced).keys() - sizes.keys())
         if batches:
             assemble = measure_statistics(graph, self._statistics, batches, self._plan.native)
-        return _Built(Program(graph, self._plan, self._linear), assemble, sizes, traced, size)
+        program = Program(graph, self._plan, self._linear, len(self._programs) < _MOST_MIXING)
+        return _Built(program, assemble, sizes, traced, size)
 
 
 def _in_common(sizes: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from landscape_service.torch_internals import schema
 
 aten = torch.ops.aten
 
+CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.conv3d}
+
 Dependencies = dict[fx.Node, frozenset[str]]
 
 ROW = "(row)"

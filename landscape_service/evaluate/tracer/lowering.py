@@ -1,7 +1,7 @@
 """Hands layers to our own kernels, where those are faster than torch's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -28,14 +28,15 @@ from landscape_service.evaluate.tracer.graphs import (
     insert_before,
     placeholder,
     prune,
+    sole_user,
     substitute,
 )
+from landscape_service.evaluate.tracer.shapes import only_regroups_rows
 
 _LEAST_ROWS = 128  # Fewer do not repay packing the weights.
 _LEAST_PRODUCTS = 1 << 20  # With fewer, our call costs more than it saves.
 _MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
 _LEAST_PIXELS = 256  # Fewer do not repay transforming the filters for Winograd.
-_MOST_ENTRIES = 9  # Of a window whose weights stay in registers.
 _MOST_KEYS = 256  # A head's keys and values then stay in the cache.
 _MOST_OFFSETS = 1 << 19  # In the table of one image's windows.
 
@@ -87,6 +88,11 @@ class _Lowering:
             self._packed[key] = insert_before(node, pack, *args)
         return self._packed[key]
 
+    def _pack(self, node: fx.Node, pack: Any, weight: fx.Node, bias: fx.Node | None) -> fx.Node:
+        packed = self._once(node, pack, weight, bias)
+        packed.meta["packs"] = weight.meta["shape"].numel()
+        return packed
+
     def product(self, node: fx.Node) -> None:
         if not (found := factors(node)) or node.kwargs:
             return
@@ -96,8 +102,12 @@ class _Lowering:
         if rows < _LEAST_ROWS or rows * padded < _LEAST_PRODUCTS or size > self._room:
             return
         known = len(self._packed)
-        weights = self._once(node, products.packed if is_by_unit else _packed_columns, weight, bias)
+        weights = self._pack(node, products.packed if is_by_unit else _packed_columns, weight, bias)
         self._room -= size * (len(self._packed) - known)
+        if (user := sole_user(node)) and only_regroups_rows(user):
+            # Done to the input, it does not stand between the product and a formula.
+            source, node = insert_before(user, _with_rows, source, user.args[1]), user
+            source.meta["view"] = True
         self._layer(node, products.linear, source, weights)
 
     def convolution(self, node: fx.Node) -> None:
@@ -106,8 +116,7 @@ class _Lowering:
         if len(shape) != 4 or not filters or self._plan.points > 1:
             return
         window = Window.of(filters[2:], stride, padding, dilation)
-        is_depthwise = (groups, 1) == filters[:2] and filters[2:].numel() <= _MOST_ENTRIES
-        if groups > 1 and not is_depthwise:
+        if groups > 1 and (groups, 1) != filters[:2]:
             return
         is_plain = {groups, *stride, *dilation} == {1} and shape.numel() >= _LEAST_PIXELS * shape[1]
         kernel: Any = convolution.direct
@@ -125,22 +134,41 @@ class _Lowering:
             source = insert_before(node, _padded, source, window.padding)
             window = window._replace(padding=(0, 0))
         self._layer(
-            node, kernel, source, self._once(node, pack, weight, bias), self._constant(window)
+            node, kernel, source, self._pack(node, pack, weight, bias), self._constant(window)
         )
 
     def transposed(self, node: fx.Node) -> None:
         source, weight, bias, stride, padding, extra, groups, dilation = arguments(node)
-        size = tuple(weight.meta.get("shape") or ())[2:]
-        is_plain = {groups, self._plan.points, *dilation} == {1} and not any([*padding, *extra])
-        if is_plain and size == (stride[0], stride[-1]) and len(node.meta["shape"]) == 4:
-            packed = self._once(node, convolution.packed_transposed, weight, bias)
-            self._call(node, convolution.transposed, source, packed, size)
+        (count, units, *image), filters = node.meta["shape"], weight.meta.get("shape")
+        if {groups, self._plan.points, *dilation} != {1} or len(image) != 2 or not filters:
+            return
+        (stride, padding, extra, _), size = Window.of(stride, padding, extra, dilation), filters[2:]
+        taps, phases = [-(-size[dim] // stride[dim]) for dim in range(2)], math.prod(stride)
+        ends = [padding[d] + taps[d] * stride[d] - size[d] - extra[d] for d in range(2)]
+        if min(ends) < 0 or math.prod(image) > _MOST_OFFSETS:
+            return
+
+        def added(like: fx.Node, shape: Sequence[int], *call: Any) -> fx.Node:
+            self.depends[new := insert_before(node, *call)] = self.depends[like]
+            new.meta.update(shape=torch.Size(shape), dtype=torch.float32)
+            return new
+
+        shape = phases * units, filters[0], *taps
+        weight = added(weight, shape, convolution.patch_filters, weight, stride)
+        bias = bias and added(bias, shape[:1], aten.repeat.default, bias, [phases])
+        places = [source.meta["shape"][2 + dim] + taps[dim] - 1 for dim in range(2)]
+        given = source, weight, bias, [1, 1], [each - 1 for each in taps]
+        patches = added(node, (count, shape[0], *places), aten.conv2d.default, *given)
+        self._layer(
+            node, convolution.unpatched, patches, stride, tuple(zip(padding, ends, strict=True))
+        )
+        self.convolution(patches)
 
     def max_pool(self, node: fx.Node) -> None:
         source, size, stride, padding, dilation, is_ceiling = arguments(node)
         window = Window.of(size, stride or size, padding, dilation)
         entries, shape = math.prod(window.size), node.meta["shape"]
-        is_small = entries <= _MOST_ENTRIES and shape[2:].numel() * entries <= _MOST_OFFSETS
+        is_small = shape[2:].numel() * entries <= _MOST_OFFSETS
         if is_small and len(shape) == 4 and not is_ceiling:
             self._layer(node, convolution.by_channel, source, None, self._constant(window))
 
@@ -179,6 +207,10 @@ class _Lowering:
 
 def _packed_columns(weight: Tensor, bias: Tensor | None) -> products.Packed:
     return products.packed(weight.T, bias)
+
+
+def _with_rows(source: Tensor, sizes: Sequence[int]) -> Tensor:
+    return source.reshape(*sizes[:-1], source.shape[-1])
 
 
 def _padded(images: Tensor, padding: tuple[int, int]) -> Tensor:

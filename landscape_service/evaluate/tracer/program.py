@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from landscape_service.core.subspace import Stack
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.tracer import layout, rewrite
+from landscape_service.evaluate.tracer import layout, linearity, rewrite
 from landscape_service.evaluate.tracer.fusion import fuse_elementwise
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
 from landscape_service.evaluate.tracer.lowering import use_native_kernels
@@ -36,11 +36,14 @@ class _Stage:
 class Program:
     """Runs `per_data` for each slice, `per_point` for each point, and `body` for each pair."""
 
-    def __init__(self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Stack]) -> None:
+    def __init__(
+        self, graph: fx.Graph, plan: Plan, stacks: Mapping[str, Stack], may_mix: bool
+    ) -> None:
+        """Unless it `may_mix`, it keeps no packed copies of the `stacks`."""
         prune(graph)
         push_selections_up(graph)
-        if plan.linear:
-            rewrite.cache_linear_layers(graph, stacks, plan.points > 1)
+        if plan.linear and stacks:
+            linearity.cache_linear_layers(graph, stacks, plan.points > 1)
         rewrite.fold_batchnorm(graph)
         rewrite.pool_before_activations(graph)
         layout.spell_out_padding(graph)
@@ -53,6 +56,8 @@ class Program:
             rewrite.spell_out_batchnorm(graph)
         if plan.native:
             use_native_kernels(graph, plan)
+        if plan.native and plan.linear and plan.points == 1 and stacks and may_mix:
+            linearity.mix_packed_weights(graph, stacks)
         if plan.channels_last:
             layout.use_channels_last(graph)
         if plan.onednn:
@@ -74,6 +79,7 @@ class Program:
         self.weights = {n.name: n.meta["weight"] for n in graph.nodes if "weight" in n.meta}
 
         results: Any = graph.output_node().args[0]
+        self.gives_float32 = all(node.meta.get("dtype") == torch.float32 for node in results)
         needed = _sources(body, results)
         moving = [node for node in needed if "weight" in depends[node]]
         still = [node for node in needed if "weight" not in depends[node]]

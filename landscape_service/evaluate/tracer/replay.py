@@ -192,7 +192,8 @@ def _merged(pairs: Sequence[tuple[StorageWeakRef, _Memory | None]]) -> _Memories
 
 
 def _only_looks(node: fx.Node) -> bool:
-    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or node.target is operator.getitem or "view" in node.meta
 
 
 def _call(node: Any, values: _Values) -> None:

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextvars import copy_context
 from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
-from landscape_service.evaluate.native.reductions import log_sum_exp
 from landscape_service.evaluate.padding import Join, slices
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
@@ -23,7 +21,8 @@ from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.evaluate.tracer.compiler import Compiler, Slice
 from landscape_service.evaluate.tracer.graphs import ROW
 from landscape_service.evaluate.tracer.program import Program
-from landscape_service.objective import classification, tree
+from landscape_service.evaluate.tracer.scoring import add_up_the_usual, has_the_usual_scores
+from landscape_service.objective import tree
 
 
 class _Prepared(NamedTuple):
@@ -64,11 +63,15 @@ class TracedPath:
         self._blocks: dict[Block, list[_Prepared]] = {}
         self._every: _Work = []
         self._used: dict[str, None] = {}
+        self._scores_by_kernel = (
+            plan.native and plan.points == 1 and has_the_usual_scores(objective)
+        )
         self.seconds_on_weights = 0.0
 
     def _slice(self, inputs: Any, measured_batches: int = 0) -> Slice:
         piece = self._compiler(inputs, self._plan, measured_batches)
         program = piece.program
+        self._scores_by_kernel &= program.gives_float32 or bool(measured_batches)
         self._used |= dict.fromkeys(self._subspace.stacks.keys() & program.weights.values())
         self._budget -= tree.byte_count([v for v in piece.cached if not program.shares(v)])
         if self._budget < 0:
@@ -147,7 +150,8 @@ class TracedPath:
 
         def summary(weights: Mapping[str, Tensor]) -> list[Tensor]:
             predictions = pooled(replica.objective, self._predict(work, weights))
-            return summarise(replica, predictions, excerpts)
+            add = add_up_the_usual if self._scores_by_kernel else add_up
+            return summarise(replica, predictions, excerpts, add)
 
         def one_of_many(row: Tensor) -> list[Tensor]:
             weights = {name: self._subspace.weight(name, row) for name in self._used}
@@ -162,9 +166,7 @@ class TracedPath:
         self.seconds_on_weights = time.perf_counter() - started
         weights = {ROW: row, **self._compiler.moving}
         self._standing.write(self._statistics(measuring, weights))
-        scoring = copy_context()
-        scoring.run(classification.log_sum_exp.set, log_sum_exp if self._plan.native else None)
-        return [result[None] for result in scoring.run(summary, weights)]
+        return [result[None] for result in summary(weights)]
 
     def _statistics(self, pieces: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
         measured: dict[str, list[Tensor]] = defaultdict(list)

@@ -134,8 +134,8 @@ class Candidates:
             return min(self._extrapolated(d, s, len(d) * self._loading_seconds) for d, s in timings)
         # A whole call's worth, unless that is too much of the run.
         affordable = _CALL_SHARE * self.total * self.points / plan.points
-        sorted_among = self.batch_size if plan.trimmed else 0
-        data = self.head(int(min(max(plan.samples or self.batch_size, sorted_among), affordable)))
+        wanted = max(plan.joined_samples or self.batch_size, self.batch_size * plan.trimmed)
+        data = self.head(int(min(wanted, affordable)))
         path = self._build(data, plan)
         seconds = self._time_call(path, plan.points)
         return self._extrapolated(data, seconds, path.seconds_on_weights / plan.points)

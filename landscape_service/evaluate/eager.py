@@ -53,8 +53,8 @@ class EagerPath:
             self._load(row)
             statistics = replica.recompute_statistics(self._splits[source], plan.channels_last)
         loaded_for = None
-        for block, wanted in blocks(self._splits, span, plan.samples):
-            for group, inputs in groups(self._splits, block, replica.objective):
+        for block, wanted in blocks(self._splits, span, plan.joined_samples):
+            for group, inputs in groups(self._splits, block, replica.objective, plan.trimmed):
                 if not group.meets(wanted):
                     continue
                 if block.split != loaded_for or replica.objective.state == "reset":

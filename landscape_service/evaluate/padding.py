@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.evaluate.plan import Plan
 from landscape_service.objective import tree
-from landscape_service.objective.objective import Objective
+from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.scores import Classes
 
 Join = Callable[[Sequence[Any]], Any]
@@ -48,8 +49,31 @@ def padding_share(objective: Objective, inputs: Any, targets: Any) -> float:
     return 1 - float(needed[0].double().mean()) / needed[1] if needed else 0.0
 
 
+def evened(objective: Objective, batches: list[Batch]) -> list[Batch]:
+    """Padded to the longest, so that they can be joined. Only with one label for a sequence."""
+    needed = [_needed(objective, *each) for each in batches]
+    longest = max(each[1] if each else 0 for each in needed)
+
+    def padded(mask: Tensor, tensor: Tensor) -> Tensor:
+        if tensor.shape != mask.shape or mask.shape[1] == longest:
+            return tensor
+        filler = torch.cat([tensor[mask == 0], tensor.new_zeros(1)])[0]  # Such as the pad token.
+        return torch.cat([tensor, filler.expand(len(tensor), longest - mask.shape[1])], 1)
+
+    return (
+        [
+            Batch(tree.mapped(partial(padded, inputs[1]["attention_mask"]), inputs), targets)
+            for inputs, targets in batches
+        ]
+        if all(needed) and batches[0].targets.ndim == 1
+        else batches
+    )
+
+
 def slices(objective: Objective, inputs: Any, targets: Any, plan: Plan) -> tuple[list[Any], Join]:
     """The inputs of each call to the model."""
+    if graphs_in(inputs) is not None:
+        return [inputs], tree.joined
     if not (needed := plan.trimmed and _needed(objective, inputs, targets)):
         return tree.pieces(inputs, plan.samples), tree.joined
     lengths, full = needed

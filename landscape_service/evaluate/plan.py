@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+_SLICES_SORTED = 4
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -42,6 +44,11 @@ class Plan:
             "CUDA graph": self.cuda_graph,
         }
         return ", ".join(trait for trait, present in traits.items() if present)
+
+    @property
+    def joined_samples(self) -> int | None:
+        """Sequences are sorted among those of several slices."""
+        return self.samples and self.samples * (_SLICES_SORTED if self.trimmed else 1)
 
     def halved(self, batch_size: int) -> "Plan | None":
         """A plan that needs less memory, if there is one."""

@@ -1,6 +1,6 @@
 """Joins small batches and cuts large ones, for the model. A user's loss sees them as they were."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from landscape_service.evaluate.feed import Splits, parts
+from landscape_service.evaluate.geometric import graphs_in, joined_inputs
+from landscape_service.evaluate.padding import evened
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.reference import Predictions
 from landscape_service.objective import tree
@@ -76,19 +78,29 @@ def blocks(
             yield Block(split, range(start, min(start + size, len(batches)))), wanted
 
 
-def groups(splits: Splits, block: Block, objective: Objective) -> Iterator[tuple[BatchGroup, Any]]:
+def groups(
+    splits: Splits, block: Block, objective: Objective, is_trimmed: bool = False
+) -> Iterator[tuple[BatchGroup, Any]]:
     """Each with its inputs."""
     start, batches = block.numbers.start, [splits[block.split][n] for n in block.numbers]
-    for _, run in groupby(batches, tree.form if len(batches) > 1 else id):
+    batches = evened(objective, batches) if is_trimmed else batches
+    for _, run in groupby(batches, _form if len(batches) > 1 else id):
         alike = list(run)
         for members in [alike] if _can_be_joined(alike) else [[batch] for batch in alike]:
             inputs, targets = zip(*members, strict=True)
             together = tree.joined(targets) if _is_additive(objective, members) else None
             numbers = range(start, start := start + len(members))
-            yield BatchGroup(block.split, numbers, list(targets), together), tree.joined(inputs)
+            yield BatchGroup(block.split, numbers, list(targets), together), joined_inputs(inputs)
+
+
+def _form(batch: Batch) -> Hashable:
+    """Graphs of any sizes can be joined."""
+    return tree.form(batch if graphs_in(batch.inputs) is None else batch.targets)
 
 
 def _can_be_joined(batches: Sequence[Batch]) -> bool:
+    if graphs_in(batches[0].inputs) is not None:
+        return True
     lengths = {tensor.shape[:1] for tensor in tree.tensors(batches[0].inputs)}
     return len(lengths) == 1 and lengths != {()}
 

@@ -33,8 +33,8 @@ from landscape_service.evaluate.tracer.graphs import (
 )
 from landscape_service.evaluate.tracer.shapes import only_regroups_rows
 
-_LEAST_ROWS = 128  # Fewer do not repay packing the weights.
-_LEAST_PRODUCTS = 1 << 20  # With fewer, our call costs more than it saves.
+_LEAST_ROWS = 32  # Fewer do not repay packing the weights.
+_LEAST_PRODUCTS = 1 << 18  # With fewer, our call costs more than it saves.
 _MOST_PACKED = 1 << 23  # Entries of linear layers' weights, of which packing makes a copy.
 _LEAST_PIXELS = 256  # Fewer do not repay transforming the filters for Winograd.
 _MOST_KEYS = 256  # A head's keys and values then stay in the cache.

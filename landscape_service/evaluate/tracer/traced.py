@@ -82,7 +82,7 @@ class TracedPath:
         if span is None and self._every:
             return self._every
         work: _Work = []
-        for block, wanted in blocks(self._splits, span, self._plan.samples):
+        for block, wanted in blocks(self._splits, span, self._plan.joined_samples):
             if block not in self._blocks:
                 prepared = list(self._prepare(block))
                 if not self._blocks and self._scores_read_weights(prepared[0], row):
@@ -95,7 +95,9 @@ class TracedPath:
         return work
 
     def _prepare(self, block: Block) -> Iterator[_Prepared]:
-        for group, inputs in groups(self._splits, block, self._replica.objective):
+        for group, inputs in groups(
+            self._splits, block, self._replica.objective, self._plan.trimmed
+        ):
             self._budget -= 2 * len(group.numbers) * tree.byte_count(group.targets[0])
             pieces, join = slices(self._replica.objective, inputs, group.joined_targets, self._plan)
             targets = () if self._plan.trimmed else group.targets_of(pieces)

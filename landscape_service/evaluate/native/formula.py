@@ -77,14 +77,20 @@ class Output(NamedTuple):
     def finished(self, offset: Value, value: Value) -> Value:
         return self.formula(value, *((each + offset).load(value.lanes) for each in self.others))
 
+    @property
+    def _waits(self) -> bool:
+        """Such a formula would push a product's sums out of the registers, or keep them waiting."""
+        return self.formula.is_costly or len(self.others) > 1
+
+    def prefetch(self, offset: Value) -> None:
+        for each in self.target, *self.others:
+            (each + offset).prefetch()
+
     def begin(self, offset: Value, value: Value) -> None:
-        """A costly formula would push a product's sums out of the registers, so it waits."""
-        (self.target + offset).store(
-            value if self.formula.is_costly else self.finished(offset, value)
-        )
+        (self.target + offset).store(value if self._waits else self.finished(offset, value))
 
     def complete(self, start: Value, stop: Value) -> None:
-        for offset, lanes in vectors(stop, start) if self.formula.is_costly else ():
+        for offset, lanes in vectors(stop, start) if self._waits else ():
             place = self.target + offset
             # Otherwise LLVM may mask out the lanes that stay as they are, which is slow.
             place.store(self.finished(offset, place.load(lanes)), is_volatile=True)

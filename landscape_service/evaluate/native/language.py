@@ -230,6 +230,10 @@ class Pointer:
         """From a tensor of int64."""
         return (self + 2 * index).load(kind=INDEX)
 
+    def prefetch(self) -> None:
+        """It does no harm beyond a tensor's end."""
+        write(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
+
     def store(self, value: Value, is_volatile: bool = False) -> None:
         write(f"store {'volatile' * is_volatile} {_exact(value)}, {self}, align 4")
 

@@ -1,7 +1,8 @@
 """Matrix products, a few rows by two registers' width of columns at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -104,7 +105,11 @@ def accumulate(
 
 
 def products(
-    source: Rows, weights: Packed, rows: Value, part: tuple[Value, Value] | None = None
+    source: Rows,
+    weights: Packed,
+    rows: Value,
+    part: tuple[Value, Value] | None = None,
+    prefetch: Callable[[Value, Value], None] = lambda row, unit: None,
 ) -> Iterator[tuple[Value, Value, Value]]:
     """Each vector of the result, after its row and its unit.
 
@@ -114,6 +119,8 @@ def products(
     for unit, lanes in weights.columns.vectors(weights.units):
         panel = weights.panel(unit, start)
         for group in row_groups(0, rows, lanes):
+            for row in group:
+                prefetch(row, unit)
             bias = 0.0 if part else (weights.bias + unit).load(lanes)
             sums = [Variable(bias, lanes) for _ in group]
             accumulate(sums, list(map(source.at, group)), panel, depth)
@@ -135,7 +142,12 @@ def linear(source: Tensor, weights: Packed, formula: Formula, *operands: Tensor)
 
 @kernel
 def _linear(source: Rows, rows: Value, weights: Packed, output: Output) -> None:
+    def prefetch(first: Value, row: Value, unit: Value) -> None:
+        output.prefetch((first + row) * weights.units + unit)
+        (source.at(first + row + ROWS_AT_ONCE) + at_most(unit, weights.depth - 1)).prefetch()
+
     for first, stop in shared_loop(rows, ROWS_AT_ONCE):
-        for row, unit, value in products(source.after(first), weights, stop - first):
+        given = source.after(first), weights, stop - first
+        for row, unit, value in products(*given, prefetch=partial(prefetch, first)):
             output.begin((first + row) * weights.units + unit, value)
         output.complete(first * weights.units, stop * weights.units)

@@ -1,12 +1,12 @@
-"""LSTMs and GRUs. A few samples go through all the steps while their gates stay in the cache."""
+"""Recurrent layers. A few samples go through all the steps while their gates stay in the cache."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from landscape_service.evaluate.native.compiling import kernel
-from landscape_service.evaluate.native.functions import sigmoid, tanh
+from landscape_service.evaluate.native.functions import aten, sigmoid, tanh
 from landscape_service.evaluate.native.language import (
     Buffer,
     Columns,
@@ -46,7 +46,16 @@ def _gru(given: Sequence[Value], recalled: Sequence[Value], states: Sequence[Val
     return [proposal + keep * (states[0] - proposal)]
 
 
-_GATES: dict[_Cell, int] = {_lstm: 4, _gru: 3}
+def _elman(given: Sequence[Value], recalled: Sequence[Value], _: Sequence[Value]) -> list[Value]:
+    return [tanh(given[0] + recalled[0])]
+
+
+CELLS: dict[Any, _Cell] = {
+    aten.lstm.input: _lstm,
+    aten.gru.input: _gru,
+    aten.rnn_tanh.input: _elman,
+}
+_GATES: dict[_Cell, int] = {_lstm: 4, _gru: 3, _elman: 1}
 
 
 class _Steps(NamedTuple):
@@ -70,14 +79,15 @@ def packed_layers(weights: Sequence[Tensor], has_biases: bool) -> list[tuple[Pac
 
 
 def recurrent(
+    kind: Any,
     steps: Tensor,
     starts: Sequence[Tensor],
     layers: Sequence[tuple[Packed, Packed]],
     is_two_way: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """As `torch.lstm`, or with one kind of state `torch.gru`."""
-    cell, ways, width = _lstm if starts[1:] else _gru, 1 + is_two_way, starts[0].shape[2]
+    """As the operation `kind`, which is one of `CELLS`."""
+    cell, ways, width = CELLS[kind], 1 + is_two_way, starts[0].shape[2]
     steps = dense_rows(steps.transpose(0, 1) if batch_first else steps)
     (length, count, _), columns = steps.shape, Columns.of(width, 2 * PANEL)
     states = [floats(len(layers), count, width).copy_(each) for each in starts]

@@ -51,8 +51,7 @@ def use_native_kernels(graph: fx.Graph, plan: Plan) -> None:
         aten.layer_norm.default: lowering.layer_norm,
         aten.mean.dim: lowering.mean,
         aten.scaled_dot_product_attention.default: lowering.attention,
-        aten.lstm.input: lowering.recurrent,
-        aten.gru.input: lowering.recurrent,
+        **dict.fromkeys(recurrent.CELLS, lowering.recurrent),
     }
     if plan.channels_last:
         rules[aten.conv2d.default] = lowering.convolution
@@ -202,7 +201,8 @@ class _Lowering:
         if not (has_projections or (training and dropout)):
             layers = self._once(node, recurrent.packed_layers, weights, has_biases)
             starts = starts if node.target is aten.lstm.input else [starts]
-            self._call(node, recurrent.recurrent, steps, starts, layers, is_two_way, batch_first)
+            given = self._constant(node.target), steps, starts, layers
+            self._call(node, recurrent.recurrent, *given, is_two_way, batch_first)
 
 
 def _packed_columns(weight: Tensor, bias: Tensor | None) -> products.Packed:

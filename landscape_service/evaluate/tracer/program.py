@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from landscape_service.core.subspace import Stack
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, linearity, rewrite
+from landscape_service.evaluate.tracer.attention import fuse_attention
 from landscape_service.evaluate.tracer.fusion import fuse_elementwise
 from landscape_service.evaluate.tracer.graphs import dependencies, prune
 from landscape_service.evaluate.tracer.lowering import use_native_kernels
@@ -41,6 +42,8 @@ class Program:
     ) -> None:
         """Unless it `may_mix`, it keeps no packed copies of the `stacks`."""
         prune(graph)
+        if plan.native and plan.points == 1:
+            fuse_attention(graph)
         push_selections_up(graph)
         if plan.linear and stacks:
             linearity.cache_linear_layers(graph, stacks, plan.points > 1)

@@ -115,6 +115,7 @@ def reuse_memory(graph: fx.Graph) -> None:
         aten.add,
         aten.add_,
         aten.batch_norm,
+        aten.group_norm,
         *CONVOLUTIONS,
     }
     for node in graph.nodes:

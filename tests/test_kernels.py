@@ -195,10 +195,16 @@ def test_winograd(size, channels, units, padding, count, extra):
     assert_convolves(winograd.convolve, winograd.at_points, window, images, weight, formula)
 
 
-def test_transposed_convolution():
-    given = normal(3, 5, 4, 7), normal(5, 6, 2, 3), normal(6)
-    found = convolution.transposed(given[0], convolution.packed_transposed(*given[1:]), (2, 3))
-    assert_close(found, F.conv_transpose2d, *given, (2, 3))
+@some
+@given(pairs(1, 4), pairs(1, 3), pairs(0, 1), st.sampled_from([3, 8]))
+def test_transposed_convolution(size, stride, padding, units):
+    given, formula = (normal(3, 5, 4, 7), normal(5, units, *size)), next(iter(ENDINGS))
+    filters = convolution.patch_filters(given[1], stride)
+    patches = F.conv2d(given[0], filters, padding=[each - 1 for each in filters.shape[2:]])
+    crop = tuple((p, p + -k % s) for k, s, p in zip(size, stride, padding, strict=True))
+    plain = F.conv_transpose2d(*given, None, stride, padding)
+    found = convolution.unpatched(patches, stride, crop, formula, other := normal(*plain.shape))
+    assert_close(found, ENDINGS[formula], plain, other)
 
 
 @some
@@ -229,16 +235,18 @@ def test_attention(kind, queries, keys, depth, shared):
     assert_close(found, lambda *a: F.scaled_dot_product_attention(*a, **options), query, key, value)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@settings(max_examples=6)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@settings(max_examples=5)
 @given(st.integers(1, 60), counts, st.integers(1, 2), st.lists(st.booleans(), min_size=3))
 def test_recurrent(kind, count, length, depth, flags):
     has_biases, batch_first, is_two_way = flags[:3]
-    module = kind(5, 35, depth, has_biases, batch_first, bidirectional=is_two_way)
+    module = kind(5, 35, depth, bias=has_biases, batch_first=batch_first, bidirectional=is_two_way)
     steps = normal(count, length, 5) if batch_first else normal(length, count, 5)
     starts = [normal(depth * (1 + is_two_way), count, 35) for _ in range(1 + (kind is nn.LSTM))]
     layers = recurrent.packed_layers(list(module.parameters()), has_biases)
-    found = recurrent.recurrent(steps, starts, layers, is_two_way, batch_first)
+    found = recurrent.recurrent(
+        getattr(aten, module.mode.lower()).input, steps, starts, layers, is_two_way, batch_first
+    )
     states = [start.double() for start in starts]
     outputs, ends = module.double()(steps.double(), states if states[1:] else states[0])
     for ours, theirs in zip(found, [outputs, *(ends if states[1:] else [ends])], strict=True):
@@ -262,5 +270,24 @@ def test_reductions_bear_a_large_mean(count, width, mean):
         assert_close(found[index], F.batch_norm, *given, tolerance=1e-5 + mean * 1e-6)
         assert_close(means[index], torch.mean, batch, (0, 2))
         assert_close(variances[index], torch.var, batch, (0, 2), tolerance=1e-4)
-    rows[0, 0], rows[1, -1] = -math.inf, math.nan
-    assert_close(reductions.log_sum_exp(rows), torch.logsumexp, rows, 1, tolerance=1e-6)
+
+
+@some
+@given(
+    counts,
+    widths,
+    st.sampled_from([(), (3, 2)]),
+    st.sampled_from([0, math.nan, math.inf, -math.inf]),
+)
+def test_cross_entropy_and_hits(count, classes, pixels, odd):
+    logits = normal(count, classes, *pixels).round_().add_(1000)  # With ties.
+    guesses = torch.randint(classes, (count, *pixels))
+    last_of_the_highest = classes - 1 - logits.flip(1).argmax(1)
+    logits[0, 1] = odd
+    for labels in guesses, last_of_the_highest, logits.argmax(1).masked_fill(guesses == 0, -100):
+        loss, hits, counted = reductions.classify(logits, labels, -100)
+        expected = F.cross_entropy(logits.double(), labels, reduction="sum")
+        torch.testing.assert_close(loss, expected, rtol=1e-5, atol=1e-6, equal_nan=True)
+        assert hits == ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).sum()
+        assert counted == (labels != -100).sum()
+    assert reductions.classify(logits, guesses + 10**9, -100)[0].isnan()

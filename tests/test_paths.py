@@ -142,7 +142,34 @@ def masked_attention(m, x):
     return m.a(y, y[:, :5], x[:, :5], need_weights=False, attn_mask=by_head)[0]
 
 
+def written_out(scored):
+    """Attention, with `scored` between the scores and the softmax."""
+
+    def forward(m, x):
+        query, key, value = m.a(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        hidden = x[:, None, :, :1] + x[:, None, None, :, 1] > 1.5  # Some queries see no key.
+        weights = scored(m, query @ key.mT, hidden).softmax(-1)
+        return (weights @ value).transpose(1, 2).flatten(2)
+
+    return lambda: Apply(on_pixels(forward), a=nn.Linear(WIDTH, 3 * WIDTH))
+
+
 BLOCKS = {
+    "attention by hand": written_out(lambda m, s, hidden: (s / 2).masked_fill(hidden, -1e9)),
+    "bias and then a scale": written_out(
+        lambda m, s, hidden: (s + m.a.bias[:16] + hidden * 1.0) * 0.3
+    ),
+    "a fill that does not hide": written_out(lambda m, s, hidden: s.masked_fill(hidden, -2)),
+    "overlapping patches": lambda: nn.Sequential(
+        conv(stride=2), nn.ConvTranspose2d(WIDTH, WIDTH, 3, 2, 1, 1), nn.ReLU()
+    ),
+    "product between reshapes": lambda: Apply(
+        on_pixels(lambda m, x: (x.flatten(0, 1) @ m.a.weight).view(len(x), -1, WIDTH).relu() + x),
+        a=nn.Linear(WIDTH, WIDTH),
+    ),
+    "plain recurrent": lambda: Apply(
+        on_pixels(lambda m, x: m.a(x)[0]), a=nn.RNN(WIDTH, WIDTH, batch_first=True)
+    ),
     "convolution": lambda: nn.Sequential(conv(), nn.ReLU(inplace=True)),
     "folded": lambda: nn.Sequential(conv(bias=False, groups=2), norm(), nn.ReLU()),
     "no affine": lambda: nn.Sequential(conv(padding_mode="reflect"), norm(affine=False)),
@@ -343,6 +370,15 @@ def test_what_holds_for_one_shape_is_not_assumed_of_the_next(function):
 
 def test_plain_networks_take_every_path():
     assert accepted_plans(network("folded", "residual", "branches")) == PLANS
+
+
+def test_a_summed_loss_is_scored_on_joined_batches():
+    with evaluating(nets.mlp(), nets.batches([4] * 4), nn.CrossEntropyLoss(reduction="sum")) as (
+        evaluator,
+        means,
+    ):
+        evaluator.adopt(Plan(traced=True, samples=16))
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0] / 16, means, rtol=1e-5)
 
 
 def test_samples_that_depend_on_each_other_are_never_split():

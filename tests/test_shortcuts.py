@@ -9,18 +9,21 @@ import torch
 import transformers
 from simulated_gpu import simulated_gpu
 from support import moved
-from test_paths import POINTS, Apply, evaluating
+from test_paths import POINTS, Apply, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
-from torch_geometric.nn import GCNConv, SAGEConv
+from torch_geometric.data import Batch, Data
+from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool
 
 from landscape_service.evaluate.evaluator import Evaluator
+from landscape_service.evaluate.native import compiling
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import replica_of
 from landscape_service.evaluate.tracer import onednn
 from landscape_service.evaluate.verify import probe_points
+from landscape_service.job.loading import metric_of
 from landscape_service.objective.objective import Objective, Scoring
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
@@ -53,6 +56,29 @@ def test_an_everyday_network_runs_on_our_kernels_alone():
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
         assert flops < 0.01 * operations(evaluator, TRACED)[0]
     assert not called & {f"aten::{name}" for name in ("relu_", "gelu", "tanh", "layer_norm", "gru")}
+
+
+def test_later_points_run_no_python_for_a_kernel_and_pack_no_weights(monkeypatch):
+    layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.MaxPool2d(2), nn.Flatten()]
+    batches = [(torch.randn(40, 3, 10, 10), torch.randint(72, (40,)))]
+    with evaluating(nn.Sequential(*layers), batches) as (evaluator, expected):
+        evaluator.adopt(replace(TRACED, native=True, channels_last=True, samples=8))
+        evaluator(POINTS[:1])
+        looked_up, real = set(), compiling.compiled
+        monkeypatch.setattr(
+            compiling,
+            "compiled",
+            lambda body, kinds: looked_up.add(body.__name__) or real(body, kinds),
+        )
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+    assert looked_up == {"_classify"}
+
+
+def test_attention_by_hand_becomes_one_kernel():
+    with evaluating(network("attention by hand"), images()) as (evaluator, expected):
+        called = operations(evaluator, replace(TRACED, native=True))[1]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+    assert not called & {"aten::softmax", "aten::scaled_dot_product_attention"}
 
 
 def test_attention_is_computed_only_for_the_position_that_is_read():
@@ -112,6 +138,37 @@ def test_a_scatter_of_single_entries_is_no_message_passing():
         evaluator.adopt(replace(TRACED, onednn=True, native=True))
 
 
+def test_batches_of_graphs_are_joined_and_never_cut():
+    seen = []
+
+    def forward(m, graphs):
+        seen.append(graphs.num_graphs)
+        return global_mean_pool(m.a(graphs.x.to(m.a.bias), graphs.edge_index), graphs.batch)
+
+    graphs = [Data(torch.randn(n, 4), torch.randint(n, (2, 2 * n))) for n in range(3, 15)]
+    batches = [
+        (Batch.from_data_list(graphs[at : at + 2]), torch.randint(3, (2,)))
+        for at in range(0, 12, 2)
+    ]
+    model = Apply(forward, a=GCNConv(4, 3))
+    whole = {"graphs": Batch.from_data_list(graphs), "labels": torch.cat([y for _, y in batches])}
+    subspace = random_space(model, select(model), 2)
+    with torch.no_grad():
+        outputs = [moved(model, subspace.stacks, *p)(whole["graphs"]) for p in POINTS]
+    objective = Objective(
+        model, {"data": batches}, Scoring({"loss": metric_of(F.cross_entropy, None)})
+    )
+    with replica_of(objective, torch.device("cpu")) as replica:
+        replica.use(replica.infer())
+        evaluator = Evaluator(replica, subspace, probe_points([(-1, 1)] * 2))
+        evaluator.adopt(Plan(standing=True, samples=21))  # Nodes: three times the first batch's.
+        seen.clear()
+        halves = evaluator(POINTS, range(2)) + evaluator(POINTS, range(2, 6))
+    expected = [float(F.cross_entropy(each, whole["labels"])) for each in outputs]
+    np.testing.assert_allclose(halves.values[:, 0], expected, rtol=1e-5)
+    assert set(seen) == {6}
+
+
 SIZES = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -165,6 +222,20 @@ def test_padding_is_left_out_and_the_loss_stays(kind, plan, device):
         np.testing.assert_allclose(halves.values[:, 0], expected, rtol=1e-4)
         if plan.samples == 2:
             assert operations(evaluator, trimmed)[0] < 0.7 * operations(evaluator, plan)[0]
+
+
+def test_batches_that_are_padded_to_their_own_lengths_are_joined():
+    model, _, whole = text("classifier")
+    batches = [{key: value[at : at + 2] for key, value in whole.items()} for at in range(0, 12, 2)]
+    for batch in batches:
+        length = batch["attention_mask"].sum(1).max()
+        batch |= {key: batch[key][:, :length] for key in ("input_ids", "attention_mask")}
+    shapes = []
+    model.bert.embeddings.register_forward_hook(lambda *given: shapes.append(given[2].shape[:2]))
+    with evaluating_text(model, batches, whole) as (evaluator, expected):
+        evaluator.adopt(Plan(standing=True, samples=4, trimmed=True))
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+    assert shapes[-3:] == [(4, 8), (4, 16), (4, 32)]
 
 
 def test_padding_that_has_labels_is_kept():

@@ -59,7 +59,7 @@ class Program:
             rewrite.spell_out_batchnorm(graph)
         if plan.native:
             use_native_kernels(graph, plan)
-        if plan.native and plan.linear and plan.points == 1 and stacks and may_mix:
+        if plan.native and plan.points == 1 and stacks and may_mix:
             linearity.mix_packed_weights(graph, stacks)
         if plan.channels_last:
             layout.use_channels_last(graph)

@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import fx
 
+from landscape_service.evaluate.feed import Room
 from landscape_service.evaluate.native.formula import Slot, Step, elementwise, formula_of
 from landscape_service.evaluate.native.memory import floats
+from landscape_service.evaluate.tracer.graphs import Part
 from landscape_service.evaluate.tracer.replay import Replay
 
 aten = torch.ops.aten
@@ -46,11 +48,13 @@ STEPS = [
 ]
 
 
-def replay_of(build):
+def replay_of(build, room=1e9):
     graph = fx.Graph()
     inputs = [graph.placeholder(name) for name in "xy"]
     results = build(graph.call_function, *inputs)
-    replay = Replay(inputs, [node for node in graph.nodes if node not in inputs], results)
+    replay = Replay(
+        Part(inputs, [node for node in graph.nodes if node not in inputs], results), Room(room)
+    )
     graph.output(results)
     return replay, fx.Interpreter(torch.nn.Module(), graph=graph).run
 
@@ -76,6 +80,34 @@ def test_inputs_that_shared_memory_in_the_recording_need_not_do_so_again():
     replay(*torch.rand(2, 40))
     x, y = torch.rand(40), torch.rand(40)
     assert torch.equal(replay(x, y)[0], x - y)
+
+
+@pytest.mark.parametrize(
+    ("operation", "arguments", "choices"),
+    [
+        (
+            aten.index.Tensor,
+            lambda y: [[y]],
+            torch.arange(30) < torch.tensor([[25], [2], [25], [30]]),
+        ),
+        (aten.narrow.Tensor, lambda y: [0, y, 4], torch.tensor([3, 20, 0])),
+    ],
+    ids=["mask", "start"],
+)
+def test_values_may_decide_which_rows_a_kernel_gets(operation, arguments, choices):
+    def build(call, x, y):
+        rows = call(operation, (x, *arguments(y)))
+        return [call(by_kernel, (rows, call(aten.flip.default, (rows, [0]))))]
+
+    (replay, plain), x = replay_of(build), torch.rand(30, 8)
+    for y in choices:
+        assert torch.equal(replay(x, y)[0], plain(x, y)[0])
+
+
+def test_without_room_nothing_is_recorded(monkeypatch):
+    monkeypatch.delattr("landscape_service.evaluate.tracer.replay.Recording")
+    replay, x = replay_of(lambda call, x, y: [call(by_kernel, (x, y))], room=0)[0], torch.rand(9)
+    assert torch.equal(replay(x, -x)[0], 2 * x)
 
 
 @pytest.mark.parametrize("length", [2, 40])

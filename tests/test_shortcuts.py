@@ -143,15 +143,18 @@ def test_batches_of_graphs_are_joined_and_never_cut():
 
     def forward(m, graphs):
         seen.append(graphs.num_graphs)
-        return global_mean_pool(m.a(graphs.x.to(m.a.bias), graphs.edge_index), graphs.batch)
+        return global_mean_pool(m.a(graphs.x.to(m.a.bias), graphs.edge_index), graphs.x_batch)
 
     graphs = [Data(torch.randn(n, 4), torch.randint(n, (2, 2 * n))) for n in range(3, 15)]
     batches = [
-        (Batch.from_data_list(graphs[at : at + 2]), torch.randint(3, (2,)))
+        (Batch.from_data_list(graphs[at : at + 2], ["x"]), torch.randint(3, (2,)))
         for at in range(0, 12, 2)
     ]
     model = Apply(forward, a=GCNConv(4, 3))
-    whole = {"graphs": Batch.from_data_list(graphs), "labels": torch.cat([y for _, y in batches])}
+    whole = {
+        "graphs": Batch.from_data_list(graphs, ["x"]),
+        "labels": torch.cat([y for _, y in batches]),
+    }
     subspace = random_space(model, select(model), 2)
     with torch.no_grad():
         outputs = [moved(model, subspace.stacks, *p)(whole["graphs"]) for p in POINTS]
@@ -225,17 +228,21 @@ def test_padding_is_left_out_and_the_loss_stays(kind, plan, device):
 
 
 def test_batches_that_are_padded_to_their_own_lengths_are_joined():
-    model, _, whole = text("classifier")
+    """This model looks for the pad token, and one batch has none."""
+    config = transformers.GPT2Config(**SIZES, num_labels=8, pad_token_id=22, initializer_range=0.3)
+    model, whole = transformers.GPT2ForSequenceClassification(config).eval(), text("classifier")[2]
+    whole["attention_mask"][2:4] = torch.arange(32) < 2
+    whole["input_ids"] = (whole["input_ids"] % 22).masked_fill(whole["attention_mask"] == 0, 22)
     batches = [{key: value[at : at + 2] for key, value in whole.items()} for at in range(0, 12, 2)]
     for batch in batches:
         length = batch["attention_mask"].sum(1).max()
         batch |= {key: batch[key][:, :length] for key in ("input_ids", "attention_mask")}
     shapes = []
-    model.bert.embeddings.register_forward_hook(lambda *given: shapes.append(given[2].shape[:2]))
+    model.transformer.wte.register_forward_hook(lambda *given: shapes.append(given[2].shape[:2]))
     with evaluating_text(model, batches, whole) as (evaluator, expected):
         evaluator.adopt(Plan(standing=True, samples=4, trimmed=True))
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
-    assert shapes[-3:] == [(4, 8), (4, 16), (4, 32)]
+    assert shapes[-3:] == [(4, 8), (4, 8), (4, 32)]
 
 
 def test_padding_that_has_labels_is_kept():

@@ -19,9 +19,10 @@ from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.replica import Replica, private_copy, replica_of
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective import tree
+from landscape_service.objective.classification import is_plain_cross_entropy
 from landscape_service.objective.model_call import ModelCall
 from landscape_service.objective.objective import Batch, Inferred, Metric, Objective, Score, Scoring
-from landscape_service.objective.scores import Custom, Plain, as_torch_loss
+from landscape_service.objective.scores import Classes, Custom, Plain, as_torch_loss
 from landscape_service.objective.seeding import random_state
 from landscape_service.spaces.file import as_direction, given_space, with_buffers
 from landscape_service.spaces.random import Normalize, random_direction
@@ -118,7 +119,7 @@ def _surface(
                 tally = evaluator(np.stack(mesh).reshape(len(steps), -1).T)
             except PointError as error:
                 raise error.__cause__ or error from None
-            losses.numpy()[start * width : (start + rows) * width] = tally.totals[:, 0]
+            losses.numpy()[start * width : (start + rows) * width] = tally.values[:, 0]
     return axes, losses.reshape([count] * len(ranges))
 
 
@@ -126,8 +127,7 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     """Nothing is inferred: these functions promise `loss_fn(model(inputs), targets)`."""
     batch = tree.mapped(lambda t: widened(t.detach()), Batch(((inputs,), {}), targets))
     known_loss = as_torch_loss(loss_fn)
-    call = Plain("loss") if known_loss else Custom("loss")
-    score = Score("loss", call, {"loss": "whole"}, is_torch_loss=bool(known_loss))
+    score = _score(known_loss, targets)
     on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()
@@ -135,6 +135,15 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     return Objective(
         model, {"data": [batch]}, Scoring({"loss": Metric(known_loss or loss_fn)}), tried=known
     )
+
+
+def _score(known_loss: Any, targets: Any) -> Score:
+    is_usual = is_plain_cross_entropy(known_loss) and known_loss.reduction == "mean"
+    if is_usual and isinstance(targets, Tensor) and targets.dtype == torch.int64:
+        classes = Classes("loss", known_loss.ignore_index)
+        return Score("loss", classes, {"loss": "weight"}, is_torch_loss=True)
+    call = Plain("loss") if known_loss else Custom("loss")
+    return Score("loss", call, {"loss": "whole"}, is_torch_loss=bool(known_loss))
 
 
 def _draws_random_numbers(replica: Replica) -> bool:

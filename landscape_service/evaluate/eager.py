@@ -54,7 +54,7 @@ class EagerPath:
             statistics = replica.recompute_statistics(self._splits[source], plan.channels_last)
         loaded_for = None
         for block, wanted in blocks(self._splits, span, plan.joined_samples):
-            for group, inputs in groups(self._splits, block, replica.objective, plan.trimmed):
+            for group, inputs in groups(self._splits, block, replica.objective, plan):
                 if not group.meets(wanted):
                     continue
                 if block.split != loaded_for or replica.objective.state == "reset":

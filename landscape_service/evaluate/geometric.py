@@ -18,4 +18,6 @@ def joined_inputs(inputs: Sequence[Any]) -> Any:
     if len(inputs) == 1 or (first := graphs_in(inputs[0])) is None:
         return tree.joined(inputs)
     graphs = [graph for each in inputs for graph in graphs_in(each).to_data_list()]
-    return (first.from_data_list(graphs),), {}
+    names = list(first.keys())
+    followed = [name.removesuffix("_batch") for name in names if name.endswith("_batch")]
+    return (first.from_data_list(graphs, followed),), {}

@@ -50,24 +50,31 @@ def padding_share(objective: Objective, inputs: Any, targets: Any) -> float:
 
 
 def evened(objective: Objective, batches: list[Batch]) -> list[Batch]:
-    """Padded to the longest, so that they can be joined. Only with one label for a sequence."""
-    needed = [_needed(objective, *each) for each in batches]
-    longest = max(each[1] if each else 0 for each in needed)
+    """Padded to the longest, if they can then be joined. Only with one label for a sequence."""
+    if not all(_needed(objective, *each) and each.targets.ndim == 1 for each in batches):
+        return batches
+    masks = [each.inputs[1]["attention_mask"] for each in batches]
+    longest, columns = max(mask.shape[1] for mask in masks), []
+    for column in zip(*(tree.tensors(each.inputs) for each in batches), strict=True):
+        pairs = list(zip(column, masks, strict=True))
+        if len({tensor.shape[1:] for tensor in column}) == 1:
+            columns.append(list(column))
+            continue
+        if not all(t.shape == mask.shape + column[0].shape[2:] for t, mask in pairs):
+            return batches
+        filler = torch.cat([tensor[mask == 0][:1] for tensor, mask in pairs])[:1]  # The pad token.
+        if not len(filler):
+            return batches
+        columns.append([_padded(tensor, filler, longest) for tensor in column])
+    return [
+        Batch(tree.flatten(inputs)[1](tensors), targets)
+        for (inputs, targets), *tensors in zip(batches, *columns, strict=True)
+    ]
 
-    def padded(mask: Tensor, tensor: Tensor) -> Tensor:
-        if tensor.shape != mask.shape or mask.shape[1] == longest:
-            return tensor
-        filler = torch.cat([tensor[mask == 0], tensor.new_zeros(1)])[0]  # Such as the pad token.
-        return torch.cat([tensor, filler.expand(len(tensor), longest - mask.shape[1])], 1)
 
-    return (
-        [
-            Batch(tree.mapped(partial(padded, inputs[1]["attention_mask"]), inputs), targets)
-            for inputs, targets in batches
-        ]
-        if all(needed) and batches[0].targets.ndim == 1
-        else batches
-    )
+def _padded(sequences: Tensor, filler: Tensor, length: int) -> Tensor:
+    count, given, *entry = sequences.shape
+    return torch.cat([sequences, filler.expand(count, length - given, *entry)], 1)
 
 
 def slices(objective: Objective, inputs: Any, targets: Any, plan: Plan) -> tuple[list[Any], Join]:

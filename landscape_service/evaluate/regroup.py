@@ -11,6 +11,7 @@ from landscape_service.evaluate.feed import Splits, parts
 from landscape_service.evaluate.geometric import graphs_in, joined_inputs
 from landscape_service.evaluate.padding import evened
 from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Predictions
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
@@ -79,12 +80,13 @@ def blocks(
 
 
 def groups(
-    splits: Splits, block: Block, objective: Objective, is_trimmed: bool = False
+    splits: Splits, block: Block, objective: Objective, plan: Plan | None = None
 ) -> Iterator[tuple[BatchGroup, Any]]:
-    """Each with its inputs."""
+    """Each with its inputs. Without a `plan`, only batches of one size are joined."""
     start, batches = block.numbers.start, [splits[block.split][n] for n in block.numbers]
-    batches = evened(objective, batches) if is_trimmed else batches
-    for _, run in groupby(batches, _form if len(batches) > 1 else id):
+    batches = evened(objective, batches) if plan and plan.trimmed else batches
+    form = _form if plan else tree.form
+    for _, run in groupby(batches, form if len(batches) > 1 else id):
         alike = list(run)
         for members in [alike] if _can_be_joined(alike) else [[batch] for batch in alike]:
             inputs, targets = zip(*members, strict=True)

@@ -21,8 +21,7 @@ from landscape_service.core.tensors import (
 )
 from landscape_service.evaluate.device import current
 from landscape_service.evaluate.feed import Feed, Room, Splits
-from landscape_service.evaluate.native.memory import release_spare_blocks
-from landscape_service.evaluate.native.windows import release_tables
+from landscape_service.evaluate.native import memory as native_memory
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
@@ -186,5 +185,4 @@ def replica_of(
         try:
             yield Replica(objective, device, original, memory_share)
         finally:
-            release_spare_blocks()
-            release_tables()
+            native_memory.release()

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from landscape_service.core.grid import Integers
 from landscape_service.evaluate.native.compiling import kernel
 from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.language import (
@@ -35,7 +35,7 @@ from landscape_service.evaluate.native.windows import (
     new_images,
 )
 
-_WINDOW_SUMS = 8
+_WINDOW_SUMS = 8  # Registers of them. The others hold weights and pixels.
 
 
 def direct(
@@ -131,25 +131,22 @@ def unpatched(
     patches: Tensor, stride: Pair, crop: Sequence[Pair], formula: Formula, *operands: Tensor
 ) -> Tensor:
     """The patches side by side, less `crop` pixels at the two ends of each axis."""
-    count, channels = len(patches), patches.shape[1] // math.prod(stride)
-    size, offsets = _patch_offsets(patches.shape[1:], stride, crop)
-    image = channels_last(patches), patches.shape[1:].numel()
-    source, target = (
-        Windows(*image, offsets, math.prod(size), 1, offsets),
-        new_images(count, channels, *size),
-    )
-    sizes = count * source.places, channels, Columns.of(channels, 2 * PANEL)
-    _by_channel(source, *sizes, None, Output.of(target, formula, operands))
+    count, units, *places = patches.shape
+    size = [n * step - sum(ends) for n, step, ends in zip(places, stride, crop, strict=True)]
+    offsets, channels = _patch_offsets(patches.shape[1:], stride, crop), units // math.prod(stride)
+    images = channels_last(patches), patches.shape[1:].numel()
+    source = Windows(*images, offsets, math.prod(size), entries=1, outside=offsets)
+    target, columns = new_images(count, channels, *size), Columns.of(channels, 2 * PANEL)
+    output = Output.of(target, formula, operands)
+    _by_channel(source, count * source.places, channels, columns, None, output)
     return target
 
 
-@lru_cache(16)
-def _patch_offsets(shape: torch.Size, stride: Pair, crop: Sequence[Pair]) -> tuple[Pair, Tensor]:
-    """As windows of one pixel."""
-    patches = np.arange(0, shape.numel(), shape[0] // math.prod(stride)).reshape(
-        *shape[1:], *stride
-    )
-    whole = patches.swapaxes(1, 2).reshape(shape[1] * stride[0], -1)
-    kept = whole[tuple(slice(start, -end or None) for start, end in crop)]
-    image, place = np.divmod(np.arange(kept.size + ROWS_AT_ONCE), kept.size)
-    return kept.shape, table(image * shape.numel() + kept.ravel()[place])
+@table
+def _patch_offsets(shape: torch.Size, stride: Pair, crop: Sequence[Pair]) -> Integers:
+    """As windows of one pixel, whose maximum is that pixel."""
+    pixels = np.arange(0, shape.numel(), shape[0] // math.prod(stride))
+    whole = pixels.reshape(*shape[1:], *stride).swapaxes(1, 2).reshape(shape[1] * stride[0], -1)
+    kept = whole[tuple(slice(start, -end or None) for start, end in crop)].ravel()
+    image, place = np.divmod(np.arange(len(kept) + ROWS_AT_ONCE), len(kept))
+    return np.asarray(image * shape.numel() + kept[place])

@@ -3,7 +3,9 @@
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from landscape_service.evaluate.native.language import Buffer, Count, Pointer, thread_number
 
-_LINE = 16  # Floats in a line of the cache.
+LINE = 16  # Floats in a line of the cache.
 _SMALLEST, _LARGEST = 17, 24  # Powers of two: half a megabyte, and 64.
 _spare: dict[int, deque[NDArray[np.float32]]] = {
     power: deque(maxlen=min(16, max(1, (1 << 23) >> power)))
@@ -25,8 +27,14 @@ tables = weakref.WeakValueDictionary[int, Tensor]()
 """By their `id`, the tensors that kernels read and that depend on shapes alone."""
 
 
-def table(values: NDArray[Any]) -> Tensor:
-    tensor = torch.from_numpy(values)
+def table(make: Callable[..., NDArray[Any]]) -> Callable[..., Tensor]:
+    """The latest that `make` has made are kept, until `release`."""
+    return partial(_table, make)
+
+
+@lru_cache(96)
+def _table(make: Callable[..., NDArray[Any]], *sizes: Any) -> Tensor:
+    tensor = torch.from_numpy(make(*sizes))
     tables[id(tensor)] = tensor
     return tensor
 
@@ -55,8 +63,8 @@ def _floats(shape: tuple[int, ...]) -> Tensor:
 
 def _block(count: int) -> NDArray[np.float32]:
     """NumPy asks for huge pages."""
-    memory = np.empty(count + _LINE, np.float32)
-    return memory[-memory.ctypes.data // 4 % _LINE :][:count]
+    memory = np.empty(count + LINE, np.float32)
+    return memory[-memory.ctypes.data // 4 % LINE :][:count]
 
 
 class Scratch(NamedTuple):
@@ -74,6 +82,7 @@ class Scratch(NamedTuple):
         return row
 
 
-def release_spare_blocks() -> None:
+def release() -> None:
+    _table.cache_clear()
     for blocks in _spare.values():
         blocks.clear()

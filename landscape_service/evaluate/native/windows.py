@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from landscape_service.core.grid import Integers
 from landscape_service.evaluate.native.language import Buffer, Count, Index, Pointer, Value, where
 from landscape_service.evaluate.native.memory import floats, table
 from landscape_service.evaluate.native.products import ROWS_AT_ONCE
@@ -70,8 +71,8 @@ class Windows(NamedTuple):
         return found
 
 
-@lru_cache(48)
-def _offsets(window: Window, shape: torch.Size, places: Pair) -> Tensor:
+@table
+def _offsets(window: Window, shape: torch.Size, places: Pair) -> Integers:
     channels, height, width = shape
     rows, columns = (
         np.arange(count)[:, None] * stride + np.arange(size) * dilation - padding
@@ -81,15 +82,12 @@ def _offsets(window: Window, shape: torch.Size, places: Pair) -> Tensor:
     rows, columns = rows[place // places[1], :, None], columns[place % places[1], None]
     is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
     pixels = (image[:, None, None] * height + rows) * width + columns
-    return table(np.where(is_inside, pixels * channels, -1).reshape(len(image), -1))
+    return np.where(is_inside, pixels * channels, -1).reshape(len(image), -1)
 
 
-release_tables = _offsets.cache_clear
-
-
-@lru_cache(64)
-def _filled(length: int, value: float) -> Tensor:
-    return table(np.full(length, value, np.float32))
+@table
+def _filled(length: int, value: float) -> NDArray[np.float32]:
+    return np.full(length, value, np.float32)
 
 
 def channels_last(images: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from landscape_service.evaluate.tracer.graphs import (
     aten,
-    insert_before,
+    insert_floats,
     prune,
     sole_user,
     substitute,
@@ -20,10 +20,32 @@ _HIDING = -1e8  # A score that is filled with less gets no weight.
 _ABSORBING = -1e30  # Adding it to a score is the same as filling it in.
 
 
+class _Mask(NamedTuple):
+    """Added with a factor, or where it is true replaced by a fill."""
+
+    values: Any
+    factor: float = 1.0
+    fill: float | None = None
+
+
 def fuse_attention(graph: fx.Graph) -> None:
+    sums: dict[tuple[_Mask, ...], fx.Node] = {}  # Layers share masks, and these are cached.
     for node in list(graph.nodes):
-        if _is_product_by_head(node) and _is_softmax(node.args[0]):
-            _fuse(node)
+        given: Any = node.args
+        if not (_is_product_by_head(node) and _is_softmax(given[0])):
+            continue
+        scores, scale, masks = _before_the_softmax(given[0])
+        if not (_is_product_by_head(scores) and scores.meta["shape"] == given[0].meta["shape"]):
+            continue
+        query, columns = scores.args
+        shape = [columns.meta["shape"][dim] for dim in (0, 1, 3, 2)]
+        key = insert_floats(node, shape, aten.transpose.int, columns, 2, 3)
+        if masks and masks not in sums:
+            whole = np.broadcast_shapes((1, 1), *(each.values.meta["shape"] for each in masks))
+            sums[masks] = insert_floats(node, whole, _added, list(map(tuple, masks)))
+        operands = query, key, given[1], sums.get(masks)
+        fused = substitute(node, aten.scaled_dot_product_attention.default, *operands)
+        fused.kwargs = {"scale": scale}
     prune(graph)
 
 
@@ -42,43 +64,27 @@ def _is_softmax(node: Any) -> bool:
     return node.target is aten.softmax.int and node.args[1] in (-1, 3) and bool(sole_user(node))
 
 
-def _fuse(node: Any) -> None:
-    """Goes back from the softmax to the scores. What scales them later scales a mask too."""
-    (weights, value), scale = node.args, 1.0
-    scores, masks = weights.args[0], list[tuple[fx.Node, float]]()
+def _before_the_softmax(weights: Any) -> tuple[Any, float, tuple[_Mask, ...]]:
+    """Goes back while the scores are only scaled and masked. Scaling reaches earlier masks."""
+    scores, scale, masks = weights.args[0], 1.0, list[_Mask]()
     while sole_user(scores) and scores.meta.get("shape") == weights.meta["shape"]:
-        if scores.kwargs or len(scores.args) < 2 or _is_product_by_head(scores):
-            break
-        earlier, other, *fill = scores.args
+        given: list[Any] = [*scores.args, None, None, None]
+        earlier, other, fill = given[:3]
         is_factor = isinstance(other, int | float) and other > 0
         if is_factor and scores.target in (aten.mul.Tensor, aten.div.Tensor):
             scale *= other if scores.target is aten.mul.Tensor else 1 / other
-        elif scores.target is aten.add.Tensor and _is_float32(other):
-            masks.append((other, scale))
-        elif scores.target is aten.masked_fill.Scalar and fill[0] * scale <= _HIDING:
-            masks.append((other, _ABSORBING if math.isfinite(fill[0]) else fill[0]))
+        elif scores.target is aten.add.Tensor and _is_float32(other) and not scores.kwargs:
+            masks.insert(0, _Mask(other, factor=scale))
+        elif scores.target is aten.masked_fill.Scalar and fill * scale <= _HIDING:
+            masks.insert(0, _Mask(other, fill=_ABSORBING if math.isfinite(fill) else fill))
         else:
-            return
+            break
         scores = earlier
-    if _is_product_by_head(scores) and scores.meta["shape"] == weights.meta["shape"]:
-        query, columns = scores.args
-        key, mask = insert_before(node, aten.transpose.int, columns, 2, 3), None
-        key.meta["shape"] = torch.Size(columns.meta["shape"][dim] for dim in (0, 1, 3, 2))
-        if masks:
-            shapes = [each.meta["shape"] for each, _ in masks]
-            mask = insert_before(node, _added, masks[::-1])
-            mask.meta["shape"] = torch.Size(np.broadcast_shapes((1, 1), *shapes))
-        for each in filter(None, (key, mask)):
-            each.meta["dtype"] = torch.float32
-        fused = substitute(node, aten.scaled_dot_product_attention.default, query, key, value, mask)
-        fused.kwargs = {"scale": scale}
+    return scores, scale, tuple(masks)
 
 
-def _added(masks: Sequence[tuple[Tensor, float]]) -> Tensor:
-    """Each mask comes with its factor or, if it is boolean, with what it fills in."""
+def _added(masks: Sequence[tuple[Tensor, float, float | None]]) -> Tensor:
     total = torch.zeros(1, 1, dtype=torch.float32, device=masks[0][0].device)
-    for mask, number in masks:
-        total = (
-            torch.where(mask, number, total) if mask.dtype == torch.bool else total + mask * number
-        )
+    for values, factor, fill in masks:
+        total = total + values * factor if fill is None else torch.where(values, fill, total)
     return total

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from landscape_service.core.subspace import Stack, Subspace
+from landscape_service.evaluate.feed import Room
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.standing import StandingWeights
@@ -23,6 +24,7 @@ from landscape_service.objective import tree
 
 _MOST_FORMS = 512
 _MOST_MIXING = 4  # Programs, each of which keeps its own packed weights.
+_REPLAY_BYTES = 1 << 26
 _MOST_BRANCHES = 4  # Traces for one form, where the model's code looks at the data.
 
 
@@ -59,7 +61,7 @@ class Compiler:
             if name not in subspace.logarithmic and _is_at_hand(stack, replica.tensors[name])
         }
         self._traces: dict[Hashable, list[Trace]] = defaultdict(list)
-        self._plan = Plan()
+        self._plan, self._room = Plan(), Room(_REPLAY_BYTES)
         self._programs: dict[Hashable, _Built] = {}
         self.trace_seconds = 0.0
         """What the last input of a new form took."""
@@ -76,7 +78,7 @@ class Compiler:
         started = time.perf_counter()
         traced, data, is_new = self._traced(inputs)
         if (rewrites := replace(plan, points=min(plan.points, 2), samples=None)) != self._plan:
-            self._plan, self._programs = rewrites, {}
+            self._plan, self._programs, self._room = rewrites, {}, Room(_REPLAY_BYTES)
         key, size = (traced.outline, measured_batches), tree.byte_count(inputs)
         built, building = self._programs.get(key), time.perf_counter()
         # Kernels are chosen by size. A check on a few samples has to meet those of the sweep.
@@ -90,7 +92,10 @@ class Compiler:
         cached = built.program.per_data(data | traced.sizes)
         self.trace_seconds = time.perf_counter() - started if is_new else self.trace_seconds
         return Slice(
-            built.program, built.program.body(cached), cached, built.assemble or traced.assemble
+            built.program,
+            built.program.body(cached, self._room),
+            cached,
+            built.assemble or traced.assemble,
         )
 
     def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any], bool]:

@@ -1,6 +1,8 @@
 """Reading and editing a traced graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +18,24 @@ Dependencies = dict[fx.Node, frozenset[str]]
 
 ROW = "(row)"
 """The name under which the point's coefficients enter a graph, like one more weight."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a graph's nodes, with the values that they need and those that they give."""
+
+    inputs: Sequence[fx.Node]
+    nodes: Sequence[fx.Node]
+    results: Sequence[fx.Node]
+
+    @cached_property
+    def function(self) -> Callable[..., Sequence[Any]]:
+        graph = fx.Graph()
+        twins = {node: graph.placeholder(node.name) for node in self.inputs}
+        for node in self.nodes:
+            twins[node] = graph.node_copy(node, twins.__getitem__)
+        graph.output([twins[node] for node in self.results])
+        return fx.GraphModule(torch.nn.Module(), graph).forward
 
 
 def copied(graph: fx.Graph) -> fx.Graph:
@@ -60,6 +80,13 @@ def arguments(node: Any) -> list[Any]:
 def insert_before(node: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with node.graph.inserting_before(node):
         return node.graph.call_function(function, args, kwargs)
+
+
+def insert_floats(node: fx.Node, shape: Sequence[int], function: Any, *args: Any) -> fx.Node:
+    """For a float32 value that later rewrites look at."""
+    new = insert_before(node, function, *args)
+    new.meta.update(shape=torch.Size(shape), dtype=torch.float32)
+    return new
 
 
 def substitute(node: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:

@@ -26,6 +26,7 @@ from landscape_service.evaluate.tracer.graphs import (
     dependencies,
     factors,
     insert_before,
+    insert_floats,
     placeholder,
     prune,
     sole_user,
@@ -103,11 +104,13 @@ class _Lowering:
         known = len(self._packed)
         weights = self._pack(node, products.packed if is_by_unit else _packed_columns, weight, bias)
         self._room -= size * (len(self._packed) - known)
-        if (user := sole_user(node)) and only_regroups_rows(user):
+        if (reshape := sole_user(node)) and only_regroups_rows(reshape):
             # Done to the input, it does not stand between the product and a formula.
-            source, node = insert_before(user, _with_rows, source, user.args[1]), user
-            source.meta["view"] = True
-        self._layer(node, products.linear, source, weights)
+            regrouped = insert_before(reshape, _with_rows, source, reshape.args[1])
+            regrouped.meta["view"] = True
+            self._layer(reshape, products.linear, regrouped, weights)
+        else:
+            self._layer(node, products.linear, source, weights)
 
     def convolution(self, node: fx.Node) -> None:
         source, weight, bias, stride, padding, dilation, groups = arguments(node)
@@ -148,8 +151,7 @@ class _Lowering:
             return
 
         def added(like: fx.Node, shape: Sequence[int], *call: Any) -> fx.Node:
-            self.depends[new := insert_before(node, *call)] = self.depends[like]
-            new.meta.update(shape=torch.Size(shape), dtype=torch.float32)
+            self.depends[new := insert_floats(node, shape, *call)] = self.depends[like]
             return new
 
         shape = phases * units, filters[0], *taps

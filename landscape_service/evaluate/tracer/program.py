@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from landscape_service.core.subspace import Stack
+from landscape_service.evaluate.feed import Room
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, linearity, rewrite
 from landscape_service.evaluate.tracer.attention import fuse_attention
 from landscape_service.evaluate.tracer.fusion import fuse_elementwise
-from landscape_service.evaluate.tracer.graphs import dependencies, prune
+from landscape_service.evaluate.tracer.graphs import Part, dependencies, prune
 from landscape_service.evaluate.tracer.lowering import use_native_kernels
 from landscape_service.evaluate.tracer.messages import fuse_message_passing
 from landscape_service.evaluate.tracer.onednn import use_onednn
 from landscape_service.evaluate.tracer.pushdown import push_selections_up
+from landscape_service.evaluate.tracer.recording import layout_of
 from landscape_service.evaluate.tracer.replay import Replay
-
-_MOST_REPLAYS = 1024
 
 
 @dataclass(frozen=True)
@@ -87,23 +86,17 @@ class Program:
         moving = [node for node in needed if "weight" in depends[node]]
         still = [node for node in needed if "weight" not in depends[node]]
         self._moving, self._still = [n.name for n in moving], [n.name for n in still]
-        self._body, self._is_compiled = ([*moving, *still], body, results), plan.compiled
+        self._body = Part([*moving, *still], body, results)
+        self._compiled = plan.compiled and torch.compile(self._body.function, dynamic=False)
         self._has_kernels = plan.points == 1 and any("native" in node.meta for node in body)
         self._replays: dict[Hashable, Replay] = {}
 
-    def body(self, cached: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-        """For what `per_point` gives, followed by `cached`."""
-        if not self._has_kernels:
-            return self._plain_body
-        layouts = _layout([value for value in cached if not self.shares(value)])
-        if layouts not in self._replays and len(self._replays) < _MOST_REPLAYS:
-            self._replays[layouts] = Replay(*self._body)
-        return self._replays.get(layouts) or self._plain_body
-
-    @cached_property
-    def _plain_body(self) -> Callable[..., Sequence[Any]]:
-        function = _function(*self._body)
-        return torch.compile(function, dynamic=False) if self._is_compiled else function
+    def body(self, cached: Sequence[Any], room: Room) -> Callable[..., Sequence[Any]]:
+        """For what `per_point` gives, followed by `cached`. `room` is that for replays."""
+        if self._compiled or not self._has_kernels:
+            return self._compiled or self._body.function
+        layouts = layout_of([value for value in cached if not self.shares(value)])
+        return self._replays.setdefault(layouts, Replay(self._body, room))
 
     def shares(self, value: Any) -> bool:
         """Whether `value` is the same object for every slice."""
@@ -120,12 +113,6 @@ class Program:
         return [values[name] for name in self._moving]
 
 
-def _layout(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape, value.dtype, value.layout == torch.strided and value.stride()
-    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else repr(value)
-
-
 def _sources(steps: list[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:
     """The values from elsewhere that `steps` and `results` need."""
     inside = set(steps)
@@ -137,15 +124,4 @@ def _stage(steps: list[fx.Node]) -> _Stage:
     inside = set(steps)
     inputs, outputs = _sources(steps, []), [s for s in steps if not inside.issuperset(s.users)]
     names = [n.name for n in inputs], [n.name for n in outputs]
-    return _Stage(*names, _function(inputs, steps, outputs))
-
-
-def _function(
-    inputs: Sequence[fx.Node], steps: Sequence[fx.Node], outputs: Sequence[fx.Node]
-) -> Callable[..., Sequence[Any]]:
-    graph = fx.Graph()
-    twins = {node: graph.placeholder(node.name) for node in inputs}
-    for step in steps:
-        twins[step] = graph.node_copy(step, twins.__getitem__)
-    graph.output([twins[node] for node in outputs])
-    return fx.GraphModule(torch.nn.Module(), graph).forward
+    return _Stage(*names, Part(inputs, steps, outputs).function)

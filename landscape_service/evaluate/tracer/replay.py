@@ -1,215 +1,100 @@
-"""Runs a graph again without the Python around its kernels, much as a CUDA graph does.
+"""Runs part of a graph again without the Python around its kernels, much as a CUDA graph does.
 
-The first run notes each kernel's arguments, and in which memory its tensors lie. Later runs only
-put in the addresses. Views that only kernels read are left out, and torch's operations run as ever.
+It only puts new addresses into the recorded launches. Views that only kernels read are left out,
+and torch's own operations run as ever.
 """
 
-import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch import fx
 
-from landscape_service.evaluate.native.compiling import Launch, launched
-from landscape_service.evaluate.native.memory import allocated, floats, tables
-from landscape_service.evaluate.tracer.tape import storage
-from landscape_service.torch_internals import version
+from landscape_service.evaluate.feed import Room
+from landscape_service.evaluate.native.memory import LINE, floats
+from landscape_service.evaluate.tracer.graphs import Part
+from landscape_service.evaluate.tracer.recording import (
+    Allocation,
+    LayoutChanged,
+    Recording,
+    Step,
+    Values,
+)
 
-_LINE, _GAP = 16, 80  # Floats. With a gap, equal places in two tensors share no set of the cache.
+_GAP = 5 * LINE  # So that equal places in two tensors share no set of the cache.
+_STEP_BYTES = 2000  # About.
 _ARENA = "arena"
 
-_Values = dict[Any, Any]
-
-
-@dataclass(eq=False)
-class _Memory:
-    """Where a replay finds it: in one of its values, or in one `field` of that."""
-
-    holder: Any
-    field: int | None
-    recorded_at: int
-    size: int = 0
-    """If the replay has to provide it."""
-    start: int = 0
-
-    def tensor(self, values: _Values) -> Any:
-        return values[self.holder] if self.field is None else values[self.holder][self.field]
-
-
-_Memories = dict[StorageWeakRef, _Memory | None]
-"""None where two values that share memory now may not do so next time."""
-
-
-class _Step(NamedTuple):
-    run: Callable[[_Values], None]
-    uses: Collection[Any]
-    """Nodes and allocations."""
-    only_for: fx.Node | None = None
-    """It has no effect but to give this value."""
+_Schedule = list[tuple[Step, list[Any]]]
+"""Each step with what it is the last to use."""
 
 
 class Replay:
-    """For inputs that are always laid out alike."""
+    """For inputs that are always laid out alike. The first call records, if there is `room`."""
 
-    def __init__(
-        self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node]
-    ) -> None:
-        self._inputs, self._nodes, self._results = inputs, nodes, results
-        self._steps: list[tuple[Callable[[_Values], None], list[fx.Node]]] | None = None
+    def __init__(self, part: Part, room: Room) -> None:
+        self._part, self._room = part, room
+        self._may_record = True
+        self._schedule: _Schedule = []
         self._sizes: dict[Any, int] = {}
 
-    def __call__(self, *given: Any) -> list[Any]:
-        values: _Values = dict(zip(self._inputs, given, strict=True))
-        if self._steps is None:
-            recorder = _Recorder(values)
-            copy_context().run(recorder.run, self._nodes, self._results)
-            self._schedule(recorder.steps, recorder.allocations_behind(self._results))
-        else:
-            for holder, size in self._sizes.items():
-                values[holder] = floats(size)
-            for run, finished in self._steps:
-                run(values)
-                for node in finished:
-                    del values[node]
-        return [values[node] for node in self._results]
+    def __call__(self, *given: Any) -> Sequence[Any]:
+        values: Values = dict(zip(self._part.inputs, given, strict=True))
+        try:
+            if self._schedule:
+                self._repeat(values)
+            elif self._may_record and self._room.left > 0:
+                self._record(values)
+            else:
+                return self._part.function(*given)
+        except LayoutChanged:
+            self._schedule, self._may_record = [], False
+            return self._part.function(*given)
+        return [values[node] for node in self._part.results]
 
-    def _schedule(self, steps: Sequence[_Step], returned: Collection[_Memory]) -> None:
-        """Backwards, so that each thing's first mention is its last use."""
-        needed: set[Any] = {*self._results, *returned}
-        kept: list[tuple[_Step, list[Any]]] = []
-        for step in reversed(steps):
-            if step.only_for is None or step.only_for in needed:
-                kept.append((step, [each for each in step.uses if each not in needed]))
-                needed.update(step.uses)
-        kept.reverse()
-        self._sizes = {each: each.size for each in returned}
-        for each in returned:
-            each.holder = each
-        self._sizes[_ARENA] = _place(kept)
-        self._steps = [(s.run, [n for n in last if isinstance(n, fx.Node)]) for s, last in kept]
+    def _record(self, values: Values) -> None:
+        recording = copy_context().run(Recording, self._part, values)
+        self._room.left -= sum(t.nbytes for t in recording.tables)
+        self._room.left -= _STEP_BYTES * len(recording.steps)
+        # A result outlives the call, so it has memory of its own.
+        for each in (returned := recording.allocations_behind(self._part.results)):
+            each.holder, self._sizes[each] = each, each.size
+        schedule = _scheduled(recording.steps, [*self._part.results, *returned])
+        self._sizes[_ARENA] = _arena_size(schedule)
+        self._schedule = [(s, [n for n in last if isinstance(n, fx.Node)]) for s, last in schedule]
+
+    def _repeat(self, values: Values) -> None:
+        for holder, size in self._sizes.items():
+            values[holder] = floats(size)
+        for step, finished in self._schedule:
+            step.run(values)
+            for node in finished:
+                del values[node]
 
 
-def _place(steps: Sequence[tuple[_Step, Collection[Any]]]) -> int:
-    """Give each allocation the first gap in the arena, for as long as it is used."""
-    live: list[_Memory] = []
+def _scheduled(steps: Sequence[Step], results: Collection[Any]) -> _Schedule:
+    """Found backwards, so that each thing's first mention is its last use."""
+    needed, kept = set(results), []
+    for step in reversed(steps):
+        if step.only_for is None or step.only_for in needed:
+            kept.append((step, [each for each in step.uses if each not in needed]))
+            needed.update(step.uses)
+    return kept[::-1]
+
+
+def _arena_size(schedule: _Schedule) -> int:
+    """Gives each allocation that has no holder the arena's first gap, while it is in use."""
+    live: list[Allocation] = []
     size = 0
-    for step, finished in steps:
-        for new in (each for each in step.uses if isinstance(each, _Memory) and not each.holder):
+    for step, finished in schedule:
+        for new in step.uses:
+            if not isinstance(new, Allocation) or new.holder is not None:
+                continue
             for other in sorted(live, key=lambda each: each.start):
                 if new.start + new.size + _GAP <= other.start:
                     break
-                new.start = (other.start + other.size + _GAP) // _LINE * _LINE
+                new.start = (other.start + other.size + _GAP) // LINE * LINE
             live.append(new)
             new.holder, size = _ARENA, max(size, new.start + new.size)
         live = [each for each in live if each not in finished]
     return size
-
-
-class _Recorder:
-    def __init__(self, values: _Values) -> None:
-        self.steps: list[_Step] = []
-        self._values = values
-        self._memories = {node: _own_memories(node, value) for node, value in values.items()}
-        self._allocations: dict[StorageWeakRef, _Memory] = {}
-
-    def allocations_behind(self, nodes: Collection[fx.Node]) -> list[_Memory]:
-        places = dict.fromkeys(place for node in nodes for place in self._memories[node])
-        return [self._allocations[place] for place in places if place in self._allocations]
-
-    def run(self, nodes: Sequence[fx.Node], results: Collection[fx.Node]) -> None:
-        last_reader = {source: node for node in nodes for source in node.all_input_nodes}
-        for node in nodes:
-            self._record(node)
-            for source in node.all_input_nodes:
-                if last_reader[source] is node and source not in results:
-                    del self._values[source]
-
-    def _record(self, node: fx.Node) -> None:
-        launched.set(launches := list[Launch]())
-        allocated.set(fresh := list[Tensor]())
-        _call(node, self._values)
-        value, sources = self._values[node], node.all_input_nodes
-        known = _merged([pair for each in sources for pair in self._memories[each].items()])
-        new = {storage(t): _Memory(None, None, t.data_ptr(), t.numel() or 1) for t in fresh}
-        own, known = _own_memories(node, value), known | new
-        is_inside = bool(own) and all(map(known.get, own))
-        is_view = is_inside and _only_looks(node)
-        # Unless only kernels have worked, torch has written to that memory or made other memory.
-        read = (t for each in launches for t in each.tensors.values() if id(t) not in tables)
-        is_launched = bool(launches) and is_inside and isinstance(value, Tensor)
-        if (
-            is_launched
-            and all(version(t) == 0 for t in fresh)
-            and all(known.get(storage(t)) for t in read)
-        ):
-            self._allocations |= new
-            self._launched(node, launches, known)
-        else:
-            is_launched, uses = False, [*sources, *self.allocations_behind(sources)]
-            self.steps.append(_Step(partial(_call, node), uses, node if is_view else None))
-        self._memories[node] = (
-            {each: known[each] for each in own} if is_view or is_launched else own
-        )
-
-    def _launched(self, node: fx.Node, launches: Sequence[Launch], known: Any) -> None:
-        def uses(tensors: Collection[Tensor]) -> Collection[Any]:
-            places = list(map(storage, tensors))
-            holders = [known[place].holder for place in places]
-            return dict.fromkeys(filter(None, [*holders, *map(self._allocations.get, places)]))
-
-        def located(tensor: Tensor) -> tuple[_Memory, int]:
-            memory = known[storage(tensor)]
-            return memory, tensor.data_ptr() - memory.recorded_at
-
-        for launch in launches:
-            varying = {at: t for at, t in launch.tensors.items() if id(t) not in tables}
-            launch.tensors = {at: t for at, t in launch.tensors.items() if at not in varying}
-            pointers = [(at, *located(tensor)) for at, tensor in varying.items()]
-            self.steps.append(_Step(partial(_launch, launch, pointers), uses(varying.values())))
-        value = self._values[node]
-        view = partial(_view, node, *located(value), value.shape, value.stride())
-        self.steps.append(_Step(view, uses([value]), node))
-
-
-def _own_memories(node: fx.Node, value: Any) -> _Memories:
-    fields: Iterator[tuple[int | None, Any]] = (
-        enumerate(value) if isinstance(value, list | tuple) else iter([(None, value)])
-    )
-    dense = [(at, t) for at, t in fields if isinstance(t, Tensor) and t.layout == torch.strided]
-    return _merged([(storage(t), _Memory(node, at, t.data_ptr())) for at, t in dense])
-
-
-def _merged(pairs: Sequence[tuple[StorageWeakRef, _Memory | None]]) -> _Memories:
-    found: _Memories = {}
-    for place, memory in pairs:
-        found[place] = memory if found.get(place, memory) is memory else None
-    return found
-
-
-def _only_looks(node: fx.Node) -> bool:
-    is_view = getattr(node.target, "is_view", False)
-    return is_view or node.target is operator.getitem or "view" in node.meta
-
-
-def _call(node: Any, values: _Values) -> None:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    values[node] = node.target(*args, **kwargs)
-
-
-def _launch(launch: Launch, pointers: list[tuple[int, _Memory, int]], values: _Values) -> None:
-    for position, memory, offset in pointers:
-        launch.numbers[position] = memory.tensor(values).data_ptr() + 4 * memory.start + offset
-    launch()
-
-
-def _view(
-    node: fx.Node, memory: _Memory, offset: int, shape: Any, strides: Any, values: _Values
-) -> None:
-    whole = memory.tensor(values)
-    start = whole.storage_offset() + memory.start + offset // 4
-    values[node] = whole.as_strided(shape, strides, start)

@@ -18,7 +18,7 @@ def has_the_usual_scores(objective: Objective) -> bool:
         isinstance(loss.call, Classes)
         and loss.reductions == {"loss": "weight"}
         and is_plain_cross_entropy(objective.function("loss") or CROSS_ENTROPY)
-        and [score.call for score in others] == [loss.call.accuracy]
+        and [score.call for score in others] in ([], [loss.call.accuracy])
     )
 
 
@@ -31,5 +31,5 @@ def add_up_the_usual(
     for split, outputs, targets in predictions:
         logits, labels = classes.aligned(outputs, targets)
         sums[split] += classify(logits, labels, classes.ignore_index)
-    by_split = torch.stack(list(sums.values()))
-    return [by_split[:, :2].flatten(), by_split[:, 2].repeat_interleave(2)]
+    by_split, metrics = torch.stack(list(sums.values())), len(objective.inferred.scores)
+    return [by_split[:, :metrics].flatten(), by_split[:, 2].repeat_interleave(metrics)]

@@ -95,9 +95,7 @@ class TracedPath:
         return work
 
     def _prepare(self, block: Block) -> Iterator[_Prepared]:
-        for group, inputs in groups(
-            self._splits, block, self._replica.objective, self._plan.trimmed
-        ):
+        for group, inputs in groups(self._splits, block, self._replica.objective, self._plan):
             self._budget -= 2 * len(group.numbers) * tree.byte_count(group.targets[0])
             pieces, join = slices(self._replica.objective, inputs, group.joined_targets, self._plan)
             targets = () if self._plan.trimmed else group.targets_of(pieces)

@@ -27,6 +27,13 @@ def fuse_elementwise(graph: fx.Graph, is_vmapped: bool) -> None:
     prune(graph)
 
 
+def is_worth_fusing(node: fx.Node) -> bool:
+    """Whether even cheap steps would be, on a value like this."""
+    return bool(
+        node.meta["dtype"] == torch.float32 and node.meta["shape"].numel() >= _LEAST_ENTRIES
+    )
+
+
 def _fuse(chain: list[fx.Node], is_vmapped: bool) -> None:
     last, shape, inside = chain[-1], chain[-1].meta["shape"], set(chain)
     sources = (source for node in chain for source in node.all_input_nodes)

@@ -10,6 +10,8 @@ from torch import Tensor, fx
 from landscape_service.core.subspace import Stack, affine
 from landscape_service.evaluate.native.convolution import patch_filters
 from landscape_service.evaluate.native.products import Packed
+from landscape_service.evaluate.plan import Plan
+from landscape_service.evaluate.tracer.fusion import is_worth_fusing
 from landscape_service.evaluate.tracer.graphs import (
     CONVOLUTIONS,
     ROW,
@@ -17,6 +19,7 @@ from landscape_service.evaluate.tracer.graphs import (
     aten,
     dependencies,
     insert_before,
+    insert_floats,
     operation,
     placeholder,
     prune,
@@ -81,7 +84,7 @@ class _Terms:
         return [insert_before(node, node.target, *call, **node.kwargs) for call in calls]
 
 
-def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], is_vmapped: bool) -> None:
+def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], plan: Plan) -> None:
     """x W(c) = c @ [x W0, x D1, ...] where x does not move, so K + 1 products serve all points."""
     terms = _Terms(graph, stacks)
     for node in list(terms.depends):
@@ -94,19 +97,39 @@ def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], is_vmapped
         is_convolution = operation(node) in CONVOLUTIONS
         units = node.meta["shape"][1] if is_convolution else node.meta["shape"][-1:].numel()
         is_narrow = args[slots[0]].meta["shape"].numel() < _LEAST_FAN_IN * units
-        if is_narrow and (is_convolution or not is_vmapped):  # Many points share one reading.
+        if is_narrow and (is_convolution or plan.points == 1):  # Many points share one reading.
             continue
-        if products := terms.of_call(node, args, slots):
-            for product in products:
-                product.meta.update(node.meta)
-            # A stack keeps no layout, so the channels are put last by hand.
-            stack = insert_before(node, _stacked, products, 1 if is_convolution else -1)
-            mixed = substitute(node, _mixed, terms.row, stack, 1 if is_convolution else -1)
-            terms.depends[mixed], mixed.meta["fresh"] = terms.depends[node], True
+        if not (products := terms.of_call(node, args, slots)):
+            continue
+        for product in products:
+            product.meta.update(node.meta)
+        if plan.native and plan.points == 1 and is_worth_fusing(node):
+            mixed = _spelled_out(node, terms.row, products)
+        else:
+            axis = 1 if is_convolution else -1
+            stack = insert_before(node, _stacked, products, axis)
+            mixed = substitute(node, _mixed, terms.row, stack, axis)
+        terms.depends[mixed], mixed.meta["fresh"] = terms.depends[node], True
     prune(graph)
 
 
+def _spelled_out(node: fx.Node, row: fx.Node, products: Sequence[fx.Node]) -> fx.Node:
+    """As elementwise steps, which are then fused with the activation."""
+    total, shape = products[0], node.meta["shape"]
+    for index, product in enumerate(products[1:], 1):
+        coefficient = insert_floats(node, (), _coefficient, row, index)
+        part = insert_floats(node, shape, aten.mul.Tensor, product, coefficient)
+        total = insert_floats(node, shape, aten.add.Tensor, total, part)
+    node.replace_all_uses_with(total)
+    return total
+
+
+def _coefficient(row: Tensor, index: int) -> Tensor:
+    return row[index].to(torch.float32, copy=True)
+
+
 def _stacked(products: Sequence[Tensor], units: int) -> Tensor:
+    """A stack keeps no layout, so the axis of the `units` is put last by hand."""
     return torch.stack([each.movedim(units, -1) for each in products]).contiguous()
 
 

@@ -45,7 +45,7 @@ class Program:
             fuse_attention(graph)
         push_selections_up(graph)
         if plan.linear and stacks:
-            linearity.cache_linear_layers(graph, stacks, plan.points > 1)
+            linearity.cache_linear_layers(graph, stacks, plan)
         rewrite.fold_batchnorm(graph)
         rewrite.pool_before_activations(graph)
         layout.spell_out_padding(graph)

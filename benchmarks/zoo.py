@@ -123,6 +123,39 @@ def autoencoder() -> nn.Module:
     return nn.Sequential(*chain(*down), *middle, *chain(*up), nn.Sigmoid())
 
 
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        *(nn.Linear(784, 512), nn.ReLU(), nn.Dropout(0.2)),
+        *(nn.Linear(512, 256), nn.ReLU(), nn.Dropout(0.2)),
+        nn.Linear(256, 10),
+    )
+
+
+class WideBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.bn2 = nn.BatchNorm2d(inputs), nn.BatchNorm2d(outputs)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = functional.relu(self.bn1(x))
+        out = functional.relu(self.bn2(self.conv1(x)))
+        out = self.conv2(functional.dropout(out, 0.3, self.training))
+        return out + self.shortcut(x)
+
+
+def wide_resnet() -> nn.Module:
+    """WRN-10-2."""
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1, bias=False),
+        *(WideBlock(16, 32, 1), WideBlock(32, 64, 2), WideBlock(64, 128, 2)),
+        *(nn.BatchNorm2d(128), nn.ReLU(), nn.AvgPool2d(8), nn.Flatten(), nn.Linear(128, 10)),
+    )
+
+
 class TextCNN(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -272,15 +305,17 @@ TUNED_ON = {
     ),
     "graph-net": Case(GraphNet, molecules, 512),
     "densenet": Case(DenseNet, classified(3, 32, 32), 32, (4, 32)),
+    "autoencoder": Case(
+        autoencoder, lambda n: (torch.rand(n, 3, 32, 32),) * 2, 128, (8, 128), functional.mse_loss
+    ),
 }
 KEPT_ASIDE = {
     "vgg": Case(vgg, classified(3, 32, 32), 64, (8, 64)),
     "signal-cnn": Case(signal_cnn, classified(4, 256), 256),
     "mixer": Case(Mixer, classified(3, 32, 32), 256),
     "lora": Case(lora, text, 32, (2, 32), None, moving="lora"),
-    "autoencoder": Case(
-        autoencoder, lambda n: (torch.rand(n, 3, 32, 32),) * 2, 128, (8, 128), functional.mse_loss
-    ),
+    "mlp": Case(mlp, classified(1, 28, 28), 2048),
+    "wide-resnet": Case(wide_resnet, classified(3, 32, 32), 16, (4, 16)),
     "text-cnn": Case(
         TextCNN, lambda n: (torch.randint(5000, (n, 64)), torch.randint(10, (n,))), 256
     ),

@@ -59,6 +59,18 @@ def loss_of(job: Job, batch: Any) -> Tensor:
     return job.case.loss(job.model(batch[0]), batch[1])
 
 
+def recompute_statistics(job: Job) -> None:
+    """As `torch.optim.swa_utils.update_bn`, but with dropout left off."""
+    for layer in job.model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.reset_running_stats()
+            layer.train().momentum = None
+    with torch.no_grad():
+        for inputs, _ in job.batches:
+            job.model(inputs)
+    job.model.eval()
+
+
 def hand_loop(job: Job, steps: Sequence[float]) -> Tensor:
     """Only the weights that move are written, in place. All batches are of one size."""
     state = {name: tensor.clone() for name, tensor in job.model.state_dict().items()}
@@ -70,7 +82,7 @@ def hand_loop(job: Job, steps: Sequence[float]) -> Tensor:
             for direction, step in zip(job.directions[1:], point[1:], strict=True):
                 weight.add_(direction[name], alpha=step)
         if job.recomputes:
-            torch.optim.swa_utils.update_bn(job.batches, job.model)
+            recompute_statistics(job)
         with torch.enable_grad() if job.case.gradients else torch.inference_mode():
             losses.append(sum(loss_of(job, batch).item() for batch in job.batches))
     job.model.load_state_dict(state)

@@ -261,7 +261,9 @@ def test_reductions_bear_a_large_mean(count, width, mean):
     assert_close(
         found, F.layer_norm, rows, [width], scale, None, 1e-3, tolerance=1e-5 + mean * 5e-6
     )
-    assert_close(reductions.mean_square(rows), lambda x: x.square().mean(1, True), rows)
+    for formula, ending in ENDINGS.items():
+        found = reductions.mean_square(rows, formula, other := normal(count, 1))
+        assert_close(found, ending, rows.double().square().mean(1, True), other)
     joined = normal(3 * count, width, 5).add_(mean)
     gain, offset, means, variances = reductions.batch_norm_terms(joined, scale, None, 1e-3, 3)
     found = (joined.double() * gain + offset).chunk(3)

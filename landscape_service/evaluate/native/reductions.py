@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.evaluate.native.compiling import kernel
+from landscape_service.evaluate.native.formula import Formula, Output
 from landscape_service.evaluate.native.functions import LOWEST, exp
 from landscape_service.evaluate.native.language import (
     LANES,
@@ -20,11 +21,12 @@ from landscape_service.evaluate.native.language import (
     intrinsic,
     loop,
     shared_loop,
+    spread,
     vectors,
     when,
     where,
 )
-from landscape_service.evaluate.native.memory import floats
+from landscape_service.evaluate.native.memory import LINE, floats
 from landscape_service.evaluate.native.products import PANEL, ROWS_AT_ONCE, Rows
 from landscape_service.evaluate.path import Refusal
 
@@ -56,6 +58,8 @@ def _classify(
         shift = at_most(at_least(top, LOWEST), -LOWEST)  # So only NaN makes the total NaN.
         for index, lanes in columns.vectors(length):
             sums[lanes].add(exp((row + index).load(lanes) - shift))
+            for line in range(0, lanes, LINE):
+                (row + length + index + line).prefetch()
         total, inside = across("fadd", sums.values()), at_most(at_least(label, 0), length - 1)
         chosen, hit = where(label.equals(inside), (row + inside).load(), math.nan), Variable(0.0)
         with when(
@@ -74,10 +78,11 @@ def _classify(
                 (found + kind * count + row).store(where(label.equals(ignored), 0.0, value))
 
 
-def mean_square(source: Tensor) -> Tensor:
+def mean_square(source: Tensor, formula: Formula, *operands: Tensor) -> Tensor:
     """Along the last axis, which is kept. It is the heart of an RMS norm."""
     length, found = source.shape[-1], floats(*source.shape[:-1], 1)
-    _mean_square(source.contiguous(), found.numel(), length, Columns.of(length, PANEL), found)
+    output = Output.of(found, formula, operands)
+    _mean_square(source.contiguous(), found.numel(), length, Columns.of(length, PANEL), output)
     return found
 
 
@@ -91,12 +96,13 @@ def _sum_of_squares(row: Pointer, length: Value, columns: Columns, about: Value 
 
 @kernel
 def _mean_square(
-    source: Pointer, count: Value, length: Value, columns: Columns, found: Pointer
+    source: Pointer, count: Value, length: Value, columns: Columns, output: Output
 ) -> None:
     for first, stop in shared_loop(count, ROWS_AT_ONCE):
         for row in loop(stop, 1, first):
             squares = _sum_of_squares(source + row * length, length, columns, 0.0)
-            (found + row).store(squares / length.as_float())
+            output.begin(row, spread(squares / length.as_float(), 1))
+        output.complete(first, stop)
 
 
 def layer_norm(

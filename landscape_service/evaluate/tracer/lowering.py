@@ -183,7 +183,7 @@ class _Lowering:
         is_square = squares.target is aten.pow.Tensor_Scalar and squares.args[1] == 2
         is_square = is_square and squares.args[0].meta.get("dtype") == torch.float32
         if is_square and dims == [-1] and is_kept and node.meta["shape"].numel() >= _LEAST_ROWS:
-            self._call(node, reductions.mean_square, squares.args[0])
+            self._layer(node, reductions.mean_square, squares.args[0])
 
     def attention(self, node: fx.Node) -> None:
         query, key, value, mask, dropout, is_causal = arguments(node)

@@ -537,6 +537,20 @@ def test_the_planner_skips_a_small_job_and_explains_a_large_one():
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
+def test_the_forecast_allows_for_sequences_that_grow(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    clock = [0.0]
+
+    def forward(m, x):
+        clock[0] += x.shape[0] * x.shape[1]
+        return m.a(x).mean(1)
+
+    batches = [(torch.randn(4, length, 4), torch.randint(3, (4,))) for length in range(1, 20)]
+    with evaluating(Apply(forward, a=nn.Linear(4, 3)), batches) as (evaluator, _):
+        evaluator.on_first_batches(POINTS[0])
+        assert evaluator.rough_cost == pytest.approx(4 * sum(range(1, 20)))
+
+
 def test_trials_cut_flattened_targets_with_their_samples():
     batch = Batch(((torch.zeros(4, 3),), {}), (torch.arange(12), torch.arange(5)))
     ((inputs,), _), (flattened, common) = start_of(batch, 2)

@@ -138,6 +138,7 @@ def test_two_workers_share_one_point(folder, job, cluster, fatal):
     assert found.train_accuracy == expected.train_accuracy
 
 
+@pytest.mark.slow
 def test_any_kind_of_job_can_be_submitted(folder, job, cluster):
     def submit(**tables):
         return finish(spawn("submit", job(grid=None, **tables), "--address", cluster.url))[1]

@@ -224,6 +224,8 @@ class _Search:
         return spent < SHARE_OF_RUN * min(self._costs.values()) * self._points
 
     def climb(self, best: Plan) -> None:
+        if best.traced and self._costs[best] > _NOISE * self._candidates.cost(Plan()):
+            any(self.attempt(plan) for plan in self.guesses() if not plan.traced)
         pending = self._neighbours(best)
         while self._can_afford_trial() and (plan := next(pending, None)):
             if self.attempt(plan) and self._costs[plan] < _NOISE * self._costs[best]:

@@ -82,6 +82,16 @@ class Candidates:
         return round(sum(share * tree.rows(b) for share, b in self._on_host(_SIZES_SAMPLED)))
 
     @cached_property
+    def _unevenness(self) -> float:
+        """An average sample's size over the first ones'. Sequences are often sorted by length."""
+
+        def per_sample(batches: list[tuple[float, Batch]]) -> float:
+            size = sum(share * tree.byte_count(batch.inputs) for share, batch in batches)
+            return max(size / max(sum(share * tree.rows(b) for share, b in batches), 1), 1)
+
+        return per_sample(list(self._on_host(_FORMS_SAMPLED))) / per_sample(list(self._on_host(1)))
+
+    @cached_property
     def forms(self) -> float:
         """About how many traces the data takes."""
         seen = [(share, tree.form(batch.inputs)) for share, batch in self._on_host(_FORMS_SAMPLED)]
@@ -149,7 +159,8 @@ class Candidates:
 
     def _extrapolated(self, data: Splits, seconds: float, on_weights: float) -> float:
         once = min(on_weights, 0.9 * seconds)
-        return once + (seconds - once) * self.total / sample_count(data)
+        share = sample_count(data) / self.total
+        return once + (seconds - once) * (self._unevenness / share if share < 1 else 1)
 
     def setup_seconds(self, plan: Plan) -> float:
         """What is still to be paid for tracing batches of other forms than the first."""

@@ -40,7 +40,7 @@ class Launch:
 
 
 launched: ContextVar[list[Launch] | None] = ContextVar("launched", default=None)
-"""For whoever wants to know."""
+"""While a replay is recorded, each launch is added to this list."""
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., None]:

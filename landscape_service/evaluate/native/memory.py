@@ -22,7 +22,7 @@ _spare: dict[int, deque[NDArray[np.float32]]] = {
     for power in range(_SMALLEST, _LARGEST + 1)
 }
 allocated: ContextVar[list[Tensor] | None] = ContextVar("allocated", default=None)
-"""For whoever wants to know."""
+"""While a replay is recorded, what `floats` returns is added to this list."""
 tables = weakref.WeakValueDictionary[int, Tensor]()
 """By their `id`, the tensors that kernels read and that depend on shapes alone."""
 

@@ -62,9 +62,8 @@ def _classify(
                 (row + length + index + line).prefetch()
         total, inside = across("fadd", sums.values()), at_most(at_least(label, 0), length - 1)
         chosen, hit = where(label.equals(inside), (row + inside).load(), math.nan), Variable(0.0)
-        with when(
-            chosen.equals(where(total.equals(total), top, total))
-        ):  # Of equal logits, the first is the prediction.
+        # A row with NaN is no hit, and of equal logits the first is the prediction.
+        with when(chosen.equals(where(total.equals(total), top, total))):
             earlier = Variable(-math.inf)
             for index, lanes in vectors(label):
                 earlier.set(at_least(earlier, across("fmax", [(row + index).load(lanes)])))

@@ -14,7 +14,9 @@ from landscape_service.evaluate.device import hardware
 # These need Ray or a store, and are imported only if they run.
 _OTHERS = {
     **{name: f"awkward:{name}" for name in ("planning", "tolerance", "bfloat16")},
-    **{name: f"{name}:main" for name in ("everyday", "training", "scaling", "simulation")},
+    **{
+        name: f"{name}:main" for name in ("everyday", "counts", "training", "scaling", "simulation")
+    },
     **{
         name: f"{name}:main"
         for name in ("refinement", "resources", "matrix", "curvature", "alignment")

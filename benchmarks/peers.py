@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_secorder.analysis import landscape as secorder
 
 from benchmarks.workloads import Workload, build
-from landscape_service import compute_loss_surface_2d
+from landscape_service import compute_loss_surface_2d, sweep
 
 _MOST_RUNS = 5
 
@@ -23,6 +23,10 @@ Directions = list[list[Tensor]]
 
 
 def ours(work: Workload, directions: Directions) -> Tensor:
+    if work.inputs.is_cuda:  # The surface functions never use TF32, and the peers do.
+        axis, data = (-1, 1, work.side), [(work.inputs, work.targets)]
+        found = sweep(work.model, data, work.loss, x=axis, y=axis, directions=directions)
+        return torch.tensor(found.data_loss.values, dtype=torch.float32)
     given = work.model, work.loss, work.inputs, work.targets, *directions
     return compute_loss_surface_2d(*given, num_points=work.side)[2]
 

@@ -23,10 +23,6 @@ WEIGHT_NORM = torch._weight_norm
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 
-ONEDNN_PACK = torch.ops.mkldnn._reorder_convolution_weight.default
-ONEDNN_CONVOLUTION = torch.ops.mkldnn._convolution_pointwise.default
-ONEDNN_CONVOLUTION_SUM = torch.ops.mkldnn._convolution_pointwise.binary
-ONEDNN_CONVOLUTION_INTO_SUM = torch.ops.mkldnn._convolution_pointwise_.binary
 ONEDNN_LINEAR = torch.ops.mkldnn._linear_pointwise.default
 
 
@@ -75,30 +71,5 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> TypedStorage:
     return TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _vmap() -> tuple[int, int]:
-    """The level and the size of the innermost `vmap`."""
-    interpreter = _functorch.peek_interpreter_stack()  # The pointer does not keep it alive.
-    return interpreter.level(), _functorch.CVmapInterpreterPtr(interpreter).batchSize()
-
-
-def vmap_size() -> int:
-    return _vmap()[1]
-
-
-def out_of_vmap(tensor: Tensor) -> Tensor:
-    """A plain view, whose first axis is the one that `vmap` runs over."""
-    plain: Tensor = _functorch._remove_batch_dim(tensor, *_vmap(), 0)
-    return plain
-
-
-def into_vmap(plain: Tensor, dim: int) -> Tensor:
-    batched: Tensor = _functorch._add_batch_dim(plain, dim, _vmap()[0])
-    return batched
-
-
 def is_vmapped(tensor: Tensor) -> bool:
     return bool(_functorch.is_batchedtensor(tensor))
-
-
-def onednn_has_bfloat16() -> bool:
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -1,11 +1,13 @@
 import gc
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from servers import S3, Cluster
+from servers import HAS_GPU, S3, Cluster
+from simulated_gpu import simulated_gpu
 from support import Folder
 
 settings.register_profile(
@@ -29,6 +31,15 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request, monkeypatch):
+    """Runs a test once where no GPU is in sight, and once on a GPU, simulated if need be."""
+    if request.param == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with simulated_gpu() if request.param == "gpu" and not HAS_GPU else nullcontext():
+        yield request.param
 
 
 @pytest.fixture

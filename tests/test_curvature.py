@@ -15,6 +15,7 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
+from simulated_gpu import unwatched
 from support import CLASSIFIER, axis, cli, finish, moved, seeded, spawn, stored_count
 from test_report import texts
 from torch import nn
@@ -25,10 +26,13 @@ from landscape_service.console.units import size
 from landscape_service.evaluate.curvature import estimates, report
 from landscape_service.evaluate.curvature.eigen import Lanczos
 
+pytestmark = pytest.mark.usefixtures("device")
+
 POINT = {"x": None, "y": None}
 ALL = {"eigenvalues": 3, "smallest": True, "trace": True}
 
 
+@unwatched()
 def dense(model, loss):
     """The Hessian's eigenvalues, ascending, and the gradient."""
     twin = copy.deepcopy(model).double().eval()
@@ -198,7 +202,7 @@ def test_a_padding_row_is_held_still_unless_it_is_tied(is_tied):
 
 
 def quadratic(model, _):
-    return (model.at.square() * torch.tensor([1, 3])).sum() / 2
+    return (model.at.square() * model.at.new_tensor([1, 3])).sum() / 2
 
 
 def test_sharpness_finds_the_worst_rise_even_where_the_gradient_is_zero():
@@ -264,8 +268,9 @@ class Skewed(torch.autograd.Function):
 class InNumpy(Once):
     @staticmethod
     def backward(context, slope):
-        x = context.saved_tensors[0].detach().numpy()
-        return torch.from_numpy(3 * x**2 * slope.detach().numpy())
+        x = context.saved_tensors[0].detach().cpu().numpy()
+        found = torch.from_numpy(3 * x**2 * slope.detach().cpu().numpy())
+        return torch.empty_like(slope).copy_(found)
 
 
 @pytest.mark.parametrize(
@@ -347,6 +352,7 @@ def loss(outputs, targets):
 """
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # Its workers are other processes.
 def test_workers_share_a_report_and_outlive_one_another(folder):
     (folder.path / "slow").touch()
     tables = {"loss": {"call": "mine:loss"}, "curvature": ALL | {"density": True}, "grid": None}
@@ -359,6 +365,7 @@ def test_workers_share_a_report_and_outlive_one_another(folder):
     assert_agrees(open_landscape(folder.store), seeded(nets.mlp), on_all(nets.batches()), "test")
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_map_resumes_after_a_kill_and_says_where_the_loss_is_convex(folder):
     (folder.path / "slow").touch()
     grid = {"x": axis(-1, 1, 4), "y": axis(-1, 1, 3)}

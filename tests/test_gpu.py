@@ -3,23 +3,30 @@
 The GPU is the machine's own if it has one, which `make gpu` insists on, and else a simulated one.
 """
 
+import copy
 import json
+import math
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import nets
 import numpy as np
 import pytest
+import simulated_gpu as simulated
 import torch
 from servers import HAS_GPU, Cluster
-from simulated_gpu import simulated_gpu
-from support import CLASSIFIER, assert_bowl, cli, seeded
+from simulated_gpu import clocked_gpu, simulated_gpu
+from support import CLASSIFIER, assert_bowl, cli, plain_metrics, seeded
 from test_curvature import ALL, POINT, assert_agrees, on_all
-from test_paths import PLANS, POINTS, accepted_plans, evaluating, images, network
+from test_paths import PLANS, POINTS, TRACED, Apply, accepted_plans, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks import counts, zoo
+from benchmarks.resnet import ResNet
 from landscape_service import (
+    JobError,
     compute_loss_surface_2d,
     create_random_direction,
     ensemble,
@@ -27,7 +34,12 @@ from landscape_service import (
     sweep,
     train,
 )
+from landscape_service.core.subspace import Subspace
+from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Piece
 from landscape_service.evaluate.plan import Plan
+from landscape_service.objective.tree import byte_count
+from landscape_service.store.store import Store
+from landscape_service.store.writable import WritableStore
 
 SMALL = {"x": (-0.5, 0.5, 3), "y": (-0.5, 0.5, 3)}
 only_simulated = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's gauges")
@@ -253,8 +265,7 @@ def test_the_surface_functions(room_for_data, monkeypatch):
 
 
 def test_every_path_and_its_cuda_graph():
-    plans = [replace(plan, onednn=False, native=False) for plan in PLANS]
-    plans += [replace(plan, cuda_graph=True) for plan in plans if plan.traced]
+    plans = PLANS + [replace(plan, cuda_graph=True) for plan in PLANS if plan.in_place]
     with gpu() as card:
         assert accepted_plans(network("folded", "residual"), plans, device="cuda") == plans
     assert HAS_GPU or card.replays
@@ -282,7 +293,7 @@ def test_data_that_does_not_fit_is_streamed(monkeypatch):
 def test_the_planner_finds_a_fast_path():
     with gpu(), evaluating(network("folded"), images(), device="cuda") as (evaluator, expected):
         evaluator.tune(20_000)
-        assert evaluator.choice.plan.traced
+        assert evaluator.choice.plan.cuda_graph
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
 
 
@@ -326,6 +337,230 @@ def test_a_job_that_does_not_fit_the_gpu_is_refused_with_both_numbers(folder):
     assert "weights needs 128.0 kB" in message
 
 
+class Scheduled(nn.Linear):
+    """It keeps one tensor on the host, as diffusers' schedulers do."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.sigmas = torch.linspace(1, 2, 5)
+
+    def forward(self, x):
+        return super().forward(x) * float(self.sigmas.numpy().max())
+
+
+@pytest.mark.parametrize("costs_are_on", ["the host", "the outputs' device"])
+def test_tensors_stay_on_the_host_unless_they_are_needed_on_the_gpu(costs_are_on):
+    model, costs = Scheduled(), torch.tensor([1.0, 2, 9])
+
+    def loss(outputs, targets):
+        shares = outputs.softmax(1)
+        return (costs * (shares.cpu() if costs_are_on == "the host" else shares)).sum(1).mean()
+
+    expected = sweep(model, nets.batches(), loss, gpus_per_worker=0, **SMALL)
+    with gpu():
+        assert_same(sweep(model, nets.batches(), loss, **SMALL), expected)
+
+
+class Stepped(nn.Linear):
+    def forward(self, x, lengths=None):
+        if lengths is not None:  # This reading runs only with the lengths on the host.
+            x = x * float(lengths.numpy().max())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("batch", "loss"),
+    [
+        (lambda x, y: {"x": x, "label": y, "target": y.roll(1)}, F.cross_entropy),
+        (lambda x, y: {"x": x, "steps": y + 1, "y": y}, F.cross_entropy),
+        (lambda x, y: (x, y.roll(1), y), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 9]))),
+    ],
+    ids=["two labels", "lengths under another name", "a rival under class weights"],
+)
+@pytest.mark.usefixtures("device")
+def test_an_ambiguous_batch_is_refused_on_any_device(batch, loss):
+    with pytest.raises(JobError, match="more than one way"):
+        sweep(Stepped(4, 3), [batch(*nets.batches([9])[0])], loss, **SMALL)
+
+
+@pytest.mark.parametrize("count", [len, lambda y: torch.tensor(len(y))], ids=["int", "tensor"])
+def test_a_count_may_come_from_the_host(count):
+    def loss(outputs, targets):
+        return {"loss": F.cross_entropy(outputs, targets), "weight": count(targets)}
+
+    model = nets.mlp()
+    with gpu():
+        found = sweep(model, nets.batches(), loss, **SMALL)
+    assert found.data_loss[1, 1] == pytest.approx(plain_metrics(model, nets.batches())[0])
+
+
+def test_sums_in_any_order_are_no_reason_to_refuse():
+    import lightning
+
+    class Segmenter(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv2d(2, 3, 1)
+
+        def validation_step(self, batch, index):
+            self.log("val_loss", F.cross_entropy(self.layer(batch[0]), batch[1]))
+
+    model = Segmenter()
+    data = [(torch.randn(4, 2, 5, 5), torch.randint(3, (4, 5, 5))) for _ in range(3)]
+    with gpu():
+        stepped = sweep(model, data, **SMALL)
+        whole = sweep(model.layer, data, lambda *a: F.cross_entropy(*a), combine="whole", **SMALL)
+    for found in (stepped, whole):
+        assert found.data_loss[1, 1] == pytest.approx(plain_metrics(model.layer, data)[0])
+
+
+def test_half_precision_may_round_part_of_a_batch_otherwise_than_the_whole():
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10)).bfloat16()
+    data = [(4 * torch.randn(n, 64).bfloat16(), torch.randint(10, (n,))) for n in (9, 9, 2)]
+
+    def measure(model, batch):
+        return F.cross_entropy(model(batch[0]).float(), batch[1])
+
+    with gpu():
+        found = sweep(model, data, measure=measure, numerics={"precision": "native"}, **SMALL)
+    expected = plain_metrics(model.double(), data)[0]
+    assert found.data_loss[1, 1] == pytest.approx(expected, rel=3e-3)
+
+
+@only_simulated
+def test_a_launch_that_cuda_rejects_costs_only_its_rung(monkeypatch):
+    monkeypatch.setattr("simulated_gpu.MOST_BLOCKS", 5)
+    model, batches = network("attention"), images([5] * 4)
+    with gpu(), evaluating(model, batches, device="cuda") as (evaluator, expected):
+        evaluator.tune(2000)
+        assert "invalid configuration argument" in evaluator.choice.reason
+        assert evaluator.choice.plan.cuda_graph
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+@only_simulated
+def test_a_model_that_draws_random_numbers_gets_no_points_from_another_type_of_gpu(tmp_path):
+    model, store = Noisy(4, 3), tmp_path / "a.zarr"
+    job = partial(sweep, model, nets.batches(), F.cross_entropy, output=store, **SMALL)
+    with gpu():
+        whole = job()
+    with gpu(name="Another GPU"):
+        assert_same(job(), whole)
+        (store / "evaluated/c/0/0").unlink()
+        store_of = WritableStore(Store.open(store), lambda: None)
+        store_of.put(
+            0, [(np.array([0]), np.array([[whole.data_loss[0, 0], whole.data_accuracy[0, 0]]]))]
+        )
+        with pytest.raises(JobError, match="begun on Simulated GPU, and Another GPU draws"):
+            job()
+    with gpu():
+        assert_same(job(), whole)
+
+
+@only_simulated
+def test_the_graph_that_makes_the_values_is_verified(monkeypatch):
+    def stale(graph, real=simulated.Graph.replay):
+        graph.kernels = [each for each in graph.kernels if each[0] != torch.ops.aten.mv.out]
+        real(graph)
+
+    model, plan = network("folded"), Plan(in_place=True, cuda_graph=True)
+    with gpu(), evaluating(model, images(), device="cuda") as (evaluator, expected):
+        evaluator.adopt(plan)
+        evaluator.check(POINTS[0], range(3))  # A range does not go through the graph.
+        monkeypatch.setattr(simulated.Graph, "replay", stale)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+        assert evaluator.choice.plan == Plan(in_place=True)
+
+
+@only_simulated
+@pytest.mark.parametrize("block", ["folded", "through a view"])
+def test_streamed_data_is_locked_once_and_sent_inside_the_graph(block, monkeypatch):
+    monkeypatch.setattr("landscape_service.evaluate.replica.Replica.budget", lambda _: 0)
+    monkeypatch.setattr("landscape_service.evaluate.evaluator.Subspace.to", on_the_gpu)
+    batches, plan = images([4] * 6), Plan(in_place=True, samples=8, cuda_graph=True)
+    with gpu() as card, evaluating(network(block), batches, device="cuda") as (evaluator, expected):
+        evaluator.adopt(plan)
+        evaluator.check(POINTS[0])
+        before = copy.copy(card)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+    coefficients = len(POINTS) * 12
+    assert card.replays - before.replays == len(POINTS)
+    assert card.waits - before.waits == 1
+    assert card.bytes_locked - before.bytes_locked == coefficients
+    assert card.bytes_sent - before.bytes_sent == coefficients + len(POINTS) * byte_count(batches)
+
+
+def on_the_gpu(subspace, device, room, real=Subspace.to):
+    return real(subspace, device)
+
+
+@only_simulated
+@pytest.mark.parametrize("name", counts.MODELS)
+def test_a_further_point_sends_its_coefficients_and_waits_once(name, monkeypatch):
+    monkeypatch.setattr(counts, "simulated_gpu", clocked_gpu)
+    monkeypatch.setattr("simulated_gpu.PRODUCTS_A_SECOND", 1e11)
+    monkeypatch.setattr(counts, "BATCH_SIZE", 1)
+    monkeypatch.setitem(zoo._SIZES, "hidden_size", 16)
+    case = counts.MODELS[name]
+    case = replace(case, model=lambda: ResNet(8)) if name == "ResNet-56" else case
+    (ours, path), by_hand = counts.ours(counts.job_of(case)), counts.by_hand(counts.job_of(case))
+    assert (ours.bytes_sent, ours.waits) == (12, 1), path
+    assert ours.launches <= by_hand.launches / 10
+
+
+@pytest.mark.parametrize("vary", [None, ["*weight_hh*"]])
+def test_a_recurrent_layer_is_traced_although_cudnn_keeps_its_weights_together(vary):
+    def flattening(m, x):
+        m.a.flatten_parameters()
+        return m.b(m.a(x)[0][:, -1])
+
+    model = Apply(flattening, a=nn.LSTM(4, 5, batch_first=True), b=nn.Linear(5, 3))
+    batches, plan = (
+        [(torch.randn(6, 3, 4), torch.randint(3, (6,)))],
+        replace(TRACED, cuda_graph=True),
+    )
+    with gpu(), evaluating(model, batches, vary=vary, device="cuda") as (evaluator, expected):
+        evaluator.adopt(plan)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+        assert evaluator.choice.plan == plan
+
+
+@only_simulated
+def test_a_hessian_product_waits_no_more_for_more_batches():
+    def waits(sizes):
+        with (
+            gpu() as card,
+            evaluating(nets.batchnorm_net(), nets.batches(sizes), device="cuda") as (e, _),
+        ):
+            pieces = [Piece(range(n, n + 1)) for n in range(len(sizes))]
+            local = LocalDerivatives(e._replica, Layout(["0.weight"], "data", pieces))
+            local._reserve = math.inf  # No graph is kept.
+            for _ in range(2):
+                before = card.waits
+                local.sums(range(len(sizes)), torch.ones_like(local.like))
+        return card.waits - before
+
+    assert waits([4] * 2) == waits([4] * 9)
+
+
+@only_simulated
+def test_a_call_that_ends_in_cuda_leaves_no_copy_on_the_gpu(folder):
+    code = "import nets\ndef build(on): return nets.mlp(hidden=4000).to(on)"
+
+    def peak(on):
+        model = {"call": "mine:build", "args": {"on": on}}
+        with gpu() as card:
+            run(folder.write(code=code, model=model), inline=True, overwrite=True)
+        return card.peak
+
+    assert peak("cuda") == peak("cpu")
+
+
 class TestOnRay:
     @pytest.fixture
     def go(self, gpu_cluster, monkeypatch):
@@ -347,6 +582,14 @@ class TestOnRay:
             scale, weights = scale.cuda(), weights.cuda()
             model.cuda()
             assert_same(sweep(*given, address=gpu_cluster.address, **SMALL), expected)
+
+    def test_a_worker_on_a_cpu_sees_no_gpu(self, folder, go):
+        code = (
+            "DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+            "def loss(z, y): return nn.functional.cross_entropy(z, y.to(DEVICE))"
+        )
+        job = folder.write(code=code, loss={"call": "mine:loss"}, execution={"gpus_per_worker": 0})
+        assert (result := go(job)).exit_code == 0, result.stderr
 
     def test_a_cuda_fault_replaces_the_worker(self, folder, go):
         result = go(folder.scripted("fault once 0.25 -1.5", execution={"gpus_per_worker": 0.5}))

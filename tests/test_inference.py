@@ -24,6 +24,8 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective.scores import own_loss
 from landscape_service.objective.user_code import resolve
 
+pytestmark = pytest.mark.usefixtures("device")
+
 LINE = {"x": (0, 1, 2), "y": None}
 
 
@@ -234,7 +236,10 @@ class Reader(nn.Module):
         self.letters = nn.EmbeddingBag(256, 3)
 
     def forward(self, texts):
-        return torch.cat([self.letters(torch.tensor([list(text.encode())])) for text in texts])
+        device = self.letters.weight.device
+        return torch.cat(
+            [self.letters(torch.tensor([list(text.encode())], device=device)) for text in texts]
+        )
 
 
 class TestStrings:

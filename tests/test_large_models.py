@@ -121,7 +121,7 @@ def test_a_gpu_needs_room_for_one_copy_of_the_weights():
     expected = sweep(*given, x=(-1, 1, 3), y=(-1, 1, 3), gpus_per_worker=0)
     with simulated_gpu(capacity=int(1.5 * weights)) as card:
         found = sweep(*given, x=(-1, 1, 3), y=(-1, 1, 3))
-    assert card.kernels
+    assert card.launches
     np.testing.assert_allclose(found.data_loss, expected.data_loss, rtol=1e-5)
     with simulated_gpu(capacity=weights // 2), pytest.raises(JobError, match=r"1\.1 MB.*native"):
         sweep(*given)

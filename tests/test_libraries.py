@@ -16,6 +16,8 @@ from torch import nn
 from landscape_service import JobError, open_directions, sweep
 from landscape_service.spaces.state_dicts import load_checkpoint
 
+pytestmark = pytest.mark.usefixtures("device")
+
 LINE = {"x": (0, 1, 3), "y": None}
 
 

@@ -21,37 +21,31 @@ from landscape_service.evaluate.evaluator import Evaluator
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.replica import Replica, replica_of
+from landscape_service.evaluate.replica import replica_of
 from landscape_service.evaluate.tracer import compiler
 from landscape_service.evaluate.verify import probe_points
 from landscape_service.job.loading import metric_of
-from landscape_service.objective.classification import apply_loss, hits
+from landscape_service.objective.classification import QuickClasses
 from landscape_service.objective.objective import Batch, Objective, Scoring
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 
 POINTS = np.array([[0.3, -0.7], [-0.9, 0.1], [0.0, 0.0], [0.6, 0.8], [-0.2, -0.4]])
+TRACED = Plan(in_place=True, traced=True)
+REWRITTEN = replace(TRACED, samples=4, cached_products=True, channels_last=True)
+JOINED = replace(REWRITTEN, samples=16)
+SEVERAL_POINTS = replace(JOINED, points=3)
 PLANS = [
     Plan(),
-    Plan(samples=3, channels_last=True, standing=True),
-    Plan(traced=True),
-    Plan(traced=True, samples=4, linear=True, channels_last=True, onednn=True),
-    Plan(traced=True, points=3, linear=True),
-    Plan(traced=True, points=2, samples=3, channels_last=True),
-    Plan(
-        traced=True, points=3, samples=16, linear=True, channels_last=True, onednn=True, native=True
-    ),
-    Plan(samples=16, standing=True),
-    Plan(traced=True, samples=16, channels_last=True, onednn=True, native=True, winograd=True),
+    Plan(in_place=True, samples=3, channels_last=True),
+    Plan(in_place=True, samples=16),
+    TRACED,
+    REWRITTEN,
+    JOINED,
+    replace(TRACED, points=2, samples=3),
+    SEVERAL_POINTS,
 ]
 WIDTH = 8
-
-
-@pytest.fixture(autouse=True)
-def kernels_at_any_size(monkeypatch):
-    for limit in ("lowering._LEAST_ROWS", "lowering._LEAST_PRODUCTS", "lowering._LEAST_PIXELS"):
-        monkeypatch.setattr(f"landscape_service.evaluate.tracer.{limit}", 0)
-    monkeypatch.setattr("landscape_service.evaluate.tracer.fusion._LEAST_ENTRIES", 0)
 
 
 @contextmanager
@@ -323,20 +317,21 @@ def accepted_plans(model, plans=PLANS, **options):
                 evaluator.adopt(plan)
             except (Refusal, RuntimeError, UserWarning):
                 continue
+            evaluator.check(POINTS[0])
             np.testing.assert_allclose(
                 evaluator(POINTS).values[:, 0], expected, rtol=1e-4, err_msg=str(plan)
             )
-            accepted.append(plan)
+            accepted += [plan] if evaluator.choice.plan == plan else []
     return accepted
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkeypatch):
-    monkeypatch.setattr("landscape_service.evaluate.verify.Expectation.verify", lambda *_: None)
-    plans = [replace(plan, samples=None) for plan in PLANS]
+    monkeypatch.setattr("landscape_service.evaluate.verify.ReferenceOutputs.verify", lambda *_: 1.0)
+    plans = list(dict.fromkeys(replace(plan, samples=None) for plan in PLANS))
     accepted = accepted_plans(network(name), plans)
-    assert (plans[3] in accepted) == (plans[8] in accepted) == (name not in UNTRACEABLE)
-    assert plans[6] in accepted or name in UNTRACEABLE or "recurrent" in name
+    assert (replace(REWRITTEN, samples=None) in accepted) == (name not in UNTRACEABLE)
+    assert replace(TRACED, points=2) in accepted or name in UNTRACEABLE or "recurrent" in name
 
 
 @settings(max_examples=12)
@@ -364,7 +359,7 @@ def test_random_models(seed):
 def test_what_holds_for_one_shape_is_not_assumed_of_the_next(function):
     batches = [(torch.randn(5, WIDTH, height, 4), torch.randint(3, (5,))) for height in (4, 6)]
     with evaluating(Apply(function, a=conv()), batches) as (evaluator, expected):
-        evaluator.adopt(PLANS[8])
+        evaluator.adopt(JOINED)
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
@@ -386,11 +381,10 @@ def test_samples_that_depend_on_each_other_are_never_split():
     assert accepted == [plan for plan in PLANS if plan.samples is None]
 
 
-def test_samples_that_are_coupled_only_in_a_late_batch_are_never_split(monkeypatch):
+def test_samples_that_are_coupled_only_in_a_late_batch_are_never_split():
     def centred_if_marked(m, x):
         return m.a(x - x.mean(0) * (x[:, :1, :1, :1] > 50).any())
 
-    monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
     model, batches = Apply(centred_if_marked, a=network("convolution")), images([8] * 6)
     batches[4][0][0, 0, 0, 0] = 60
     with evaluating(model, batches) as (evaluator, expected):
@@ -398,7 +392,7 @@ def test_samples_that_are_coupled_only_in_a_late_batch_are_never_split(monkeypat
         evaluator.check(POINTS[0], range(4))
         assert evaluator.choice.plan.samples == 2
         evaluator.check(POINTS[0], range(4, 6))
-        assert evaluator.choice.plan == Plan()
+        assert evaluator.choice.plan == Plan(traced=True)
         evaluator.tune(10**5)
         assert (evaluator.choice.plan.samples or 8) >= 8
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
@@ -413,11 +407,12 @@ def test_the_tallies_of_ranges_add_up_to_the_whole(plan):
     np.testing.assert_allclose((first + rest).values[:, 0], expected, rtol=1e-4)
 
 
-def test_a_plan_that_is_tried_in_miniature_still_shows_coupled_samples(monkeypatch):
-    monkeypatch.setattr("landscape_service.evaluate.candidates._CORNER_SECONDS", (0, 0))
+def test_a_worker_that_took_no_part_in_the_check_verifies_its_own_path():
     for name, is_coupled in (("convolution", False), ("batch statistics", True)):
-        with evaluating(network(name), images([64, 64])) as (evaluator, _):
-            assert evaluator.try_to_adopt(Plan(traced=True, samples=32), "") != is_coupled
+        with evaluating(network(name), images([64, 64])) as (evaluator, expected):
+            evaluator.adopt(replace(TRACED, samples=32))  # Its trial is too short to be cut.
+            np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+            assert evaluator.choice.plan == (TRACED if is_coupled else replace(TRACED, samples=32))
 
 
 def test_the_check_sees_outputs_that_the_loss_does_not():
@@ -459,15 +454,16 @@ def test_a_loss_that_reads_the_weights_sees_the_moved_ones():
 
     with evaluating(model, nets.batches([16]), decayed) as (evaluator, _):
         reference = evaluator(POINTS).values
-        with pytest.raises(Refusal, match="reads the model's weights"):
-            evaluator.adopt(Plan(traced=True, points=2, linear=True))
-        evaluator.adopt(Plan(traced=True, linear=True))
+        with pytest.raises(Refusal, match="metrics differ"):
+            evaluator.adopt(Plan(traced=True, points=2, cached_products=True))
+        evaluator.adopt(Plan(traced=True, cached_products=True))
         np.testing.assert_allclose(evaluator(POINTS).values, reference, rtol=1e-6)
 
 
 def flops_per_point(model, batches, plan, **options):
     with evaluating(model, batches, **options) as (evaluator, _):
         evaluator.adopt(plan)
+        evaluator(POINTS[:1])
         with FlopCounterMode(display=False) as counter:
             evaluator(POINTS[:1])
     return counter.get_total_flops()
@@ -480,7 +476,10 @@ def test_what_does_not_move_or_is_linear_is_not_computed_again():
     batches, head, middle = nets.batches([16]), 2 * 16 * 500 * 3, 2 * 16 * 500 * 500
     assert flops_per_point(model, batches, Plan(traced=True), vary=["4.*"]) == head
     assert flops_per_point(model, batches, Plan(traced=True), vary=["2.*"]) == middle + head
-    assert flops_per_point(model, batches, Plan(traced=True, linear=True), vary=["2.*"]) == 2 * head
+    assert (
+        flops_per_point(model, batches, Plan(traced=True, cached_products=True), vary=["2.*"])
+        == 2 * head
+    )
 
 
 @pytest.mark.parametrize("block", ["residual", "signal", "norm over another axis", "shared"])
@@ -491,7 +490,7 @@ def test_recomputed_statistics_reach_the_traced_path(block):
     assert statistics_names(model)
     with evaluating(model, images(), batchnorm_split="data") as (evaluator, stored):
         reference = evaluator(POINTS).values
-        for plan in PLANS[3], PLANS[8]:  # The second joins two batches.
+        for plan in REWRITTEN, JOINED:  # The second joins two batches.
             evaluator.adopt(plan)
             np.testing.assert_allclose(evaluator(POINTS).values[:, 0], reference[:, 0], rtol=1e-5)
     assert not np.allclose(reference[:, 0], stored, rtol=1e-3)
@@ -501,7 +500,7 @@ def test_recomputed_statistics_reach_the_traced_path(block):
 def test_reduced_precision_is_close_and_restores_the_settings(precision):
     before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     with evaluating(nets.mlp(), nets.batches(), precision=precision) as (evaluator, expected):
-        for plan in (Plan(), Plan(traced=True, linear=True)):
+        for plan in (Plan(), Plan(traced=True, cached_products=True)):
             evaluator.adopt(plan)
             found = evaluator(POINTS).values[:, 0]
             np.testing.assert_allclose(found, expected, rtol=2e-2)
@@ -516,25 +515,15 @@ def test_tf32_is_off_by_default():
 
 
 def test_running_out_of_memory_halves_the_working_size(monkeypatch):
-    def forward(replica, inputs, number=0, real=Replica.forward):
-        if len(inputs[0][0]) > 2000:
+    def forward(layer, x):
+        if len(x) > 2000:
             raise torch.OutOfMemoryError
-        return real(replica, inputs, number)
+        return x.tanh()
 
-    monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
     with evaluating(nets.mlp(), nets.batches([4096])) as (evaluator, expected):
-        monkeypatch.setattr(Replica, "forward", forward)
+        monkeypatch.setattr(nn.Tanh, "forward", forward)
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
         assert evaluator.choice.plan.samples <= 2000
-
-
-def test_the_planner_skips_a_small_job_and_explains_a_large_one():
-    with evaluating(network("branch on a value"), images()) as (evaluator, expected):
-        evaluator.tune(9)
-        assert "too small" in evaluator.choice.reason
-        evaluator.tune(20_000)
-        assert "Python reads a value that moves" in evaluator.choice.reason
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
 def test_the_forecast_allows_for_sequences_that_grow(monkeypatch):
@@ -565,13 +554,6 @@ def test_a_known_plan_is_reused_only_if_it_still_agrees():
         assert evaluator.choice.plan == Plan()
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_the_compiled_path():
-    with evaluating(nets.mlp(), nets.batches([16])) as (evaluator, expected):
-        evaluator.adopt(Plan(traced=True, compiled=True))
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
-
-
 def test_the_pass_for_statistics_ends_at_the_last_batchnorm():
     model, batches = network("folded", "reused"), images()
     first = 2 * 13 * 16 * WIDTH * WIDTH * 9 // 2
@@ -581,7 +563,7 @@ def test_the_pass_for_statistics_ends_at_the_last_batchnorm():
     )
 
 
-@pytest.mark.parametrize("plan", PLANS[6:], ids=str)
+@pytest.mark.parametrize("plan", [PLANS[2], JOINED, SEVERAL_POINTS], ids=str)
 def test_a_users_loss_sees_its_own_batches_when_they_are_joined(plan):
     seen = []
 
@@ -612,8 +594,8 @@ def test_batches_of_one_form_are_traced_once_and_many_shapes_share_programs(monk
     model = Apply(forward, a=nn.Linear(4, 8), b=nn.Linear(4, 3))
     batches = [(torch.randn(4, 40 + n % 20, 4), torch.randint(3, (4,))) for n in range(60)]
     with evaluating(model, batches) as (evaluator, expected):
-        monkeypatch.setattr("landscape_service.evaluate.candidates._TRIAL_SECONDS", -1)
         evaluator.adopt(Plan(traced=True))
+        evaluator.check(POINTS[0], range(1))
         calls.clear(), programs.clear()
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
     assert len(calls) == len(set(calls)) == 19  # The first is known from the trial.
@@ -642,11 +624,12 @@ def test_our_cross_entropy_and_accuracy_are_torchs(seed):
     labels[torch.rand(labels.shape) < choice.choice([0, 0.3, 1])] = -100
     logits[0, 0, 1] = choice.choice([0, torch.nan, -torch.inf])
     criterion = nn.CrossEntropyLoss(reduction=choice.choice(["mean", "sum"]))
+    quick = QuickClasses("loss")
     expected = torch.stack([criterion(each, labels) for each in logits])
     torch.testing.assert_close(
-        apply_loss(criterion, logits[0], labels), expected[0], equal_nan=True
+        quick.loss(criterion, logits[0], labels), expected[0], equal_nan=True
     )
-    together = torch.vmap(lambda each: apply_loss(criterion, each, labels))(logits)
+    together = torch.vmap(lambda each: quick.loss(criterion, each, labels))(logits)
     torch.testing.assert_close(together, expected, equal_nan=True, rtol=1e-5, atol=0)
     right = (logits[0].argmax(1) == labels) & ~logits[0].isnan().any(1)
-    assert torch.equal(hits(logits[0], labels), right)
+    assert torch.equal(quick.hits(logits[0], labels), right)

@@ -1,6 +1,7 @@
-"""What release 0.1.0 wrote must open and resume in every later release.
+"""What a release wrote must open and resume in every later release.
 
-`format_1/outputs.tar.gz` holds some jobs, and under `runs` what commit b12bdbc made of them.
+Each archive in `format_1` holds some jobs, and under `runs` what one commit made of them:
+`outputs.tar.gz` is of b12bdbc, and `later_outputs.tar.gz` of 79e5827.
 """
 
 import json
@@ -14,7 +15,9 @@ from support import ROOT, cli, plain_metrics, plain_surface
 from torch.nn import functional as F
 
 from landscape_service import open_directions, open_landscape, run, sweep, train
+from landscape_service.evaluate.device import hardware
 from landscape_service.objective.user_code import inside
+from landscape_service.store.store import Store
 
 
 @pytest.fixture
@@ -22,6 +25,34 @@ def jobs(tmp_path):
     with tarfile.open(ROOT / "tests" / "format_1" / "outputs.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path
+
+
+@pytest.fixture
+def later_jobs(tmp_path):
+    with tarfile.open(ROOT / "tests" / "format_1" / "later_outputs.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["matrix", "aligned", "merge", "report", "subsets"])
+def test_a_later_store_is_recognised_and_kept(later_jobs, name):
+    before = open_landscape(store := later_jobs / "runs" / f"{name}.zarr")
+    result = cli("run", later_jobs / f"{name}.toml", "--inline")
+    assert "Nothing is left" in result.stderr
+    xr.testing.assert_equal(open_landscape(store), before)
+    assert cli("analyze", store).exit_code == 0
+
+
+def test_a_model_in_half_precision_goes_on_with_the_kernels_that_it_began_with(
+    later_jobs, monkeypatch
+):
+    monkeypatch.setattr("landscape_service.evaluate.ladder._LEAST_RUN_SECONDS", 0)
+    store = later_jobs / "runs" / "native.zarr"
+    assert int(open_landscape(store).evaluated.sum()) == 3
+    assert run(later_jobs / "native.toml", inline=True).evaluated.all()
+    record = Store.open(store).state.plans[hardware(torch.device("cpu"))]
+    assert record["path"] in ("reference", "weights in place")
+    assert "too small" not in record["reason"]
 
 
 @pytest.mark.parametrize("name", ["finished", "refined", "along", "noisy"])

@@ -9,7 +9,7 @@ import torch
 import transformers
 from simulated_gpu import simulated_gpu
 from support import moved
-from test_paths import POINTS, Apply, evaluating, images, network
+from test_paths import POINTS, Apply, evaluating, images, network, written_out
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,7 +17,6 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool
 
 from landscape_service.evaluate.evaluator import Evaluator
-from landscape_service.evaluate.native import compiling
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import replica_of
@@ -28,7 +27,7 @@ from landscape_service.objective.objective import Objective, Scoring
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import select
 
-TRACED = Plan(traced=True, linear=True)
+TRACED = Plan(traced=True, cached_products=True)
 
 
 def operations(evaluator, plan):
@@ -40,45 +39,53 @@ def operations(evaluator, plan):
     return counter.get_total_flops(), {event.name for event in profile.events()}
 
 
-def test_an_everyday_network_runs_on_our_kernels_alone():
-    model = nn.Sequential(
-        *(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.GELU()),
-        Apply(lambda m, x: (m.a(x) + x).relu(), a=nn.Conv2d(16, 16, 3, padding=1)),
-        *(nn.Conv2d(16, 16, 3, groups=16), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(2)),
-        nn.Linear(49, 64),
-        nn.TransformerEncoderLayer(64, 2, 64, activation="gelu", batch_first=True),
-        Apply(lambda m, x: m.a(x)[0][:, -1], a=nn.GRU(64, 8, batch_first=True)),
-    )
-    batches = [(torch.randn(32, 3, 16, 16), torch.randint(8, (32,)))]
-    with evaluating(model.eval(), batches) as (evaluator, expected):
-        plan = replace(TRACED, native=True, winograd=True, channels_last=True)
-        flops, called = operations(evaluator, plan)
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
-        assert flops < 0.01 * operations(evaluator, TRACED)[0]
-    assert not called & {f"aten::{name}" for name in ("relu_", "gelu", "tanh", "layer_norm", "gru")}
-
-
-def test_later_points_run_no_python_for_a_kernel_and_pack_no_weights(monkeypatch):
-    layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.MaxPool2d(2), nn.Flatten()]
-    batches = [(torch.randn(40, 3, 10, 10), torch.randint(72, (40,)))]
-    with evaluating(nn.Sequential(*layers), batches) as (evaluator, expected):
-        evaluator.adopt(replace(TRACED, native=True, channels_last=True, samples=8))
-        evaluator(POINTS[:1])
-        looked_up, real = set(), compiling.compiled
-        monkeypatch.setattr(
-            compiling,
-            "compiled",
-            lambda body, kinds: looked_up.add(body.__name__) or real(body, kinds),
-        )
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
-    assert looked_up == {"_classify"}
-
-
 def test_attention_by_hand_becomes_one_kernel():
     with evaluating(network("attention by hand"), images()) as (evaluator, expected):
-        called = operations(evaluator, replace(TRACED, native=True))[1]
+        called = operations(evaluator, TRACED)[1]
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
-    assert not called & {"aten::softmax", "aten::scaled_dot_product_attention"}
+    assert "aten::scaled_dot_product_attention" in called
+    assert "aten::softmax" not in called
+
+
+def test_a_query_that_sees_no_key_keeps_its_nan():
+    """Only the step (0.3, -0.7) hides every key, and no check meets it."""
+
+    def hidden_in_the_hole(m, scores, hidden):
+        is_in_the_hole = (m.a.bias - m.hole).abs().max() < 1e-5
+        return scores.masked_fill(is_in_the_hole.expand(16), -torch.inf)
+
+    model = nn.Sequential(written_out(hidden_in_the_hole)(), network()).eval()
+    stacks = random_space(model, select(model), 2, biases=True).stacks
+    model[0].hole = torch.tensor([1, *POINTS[0]], dtype=torch.float32) @ stacks["0.a.bias"]
+    with evaluating(model, images()) as (evaluator, expected):
+        assert np.isnan(expected).tolist() == [True, False, False, False, False]
+        evaluator.adopt(TRACED)
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
+        assert "aten::scaled_dot_product_attention" in operations(evaluator, TRACED)[1]
+
+
+def test_a_layer_of_attention_whose_mask_moves_is_not_traced():
+    def gated(m, x):
+        return m.a(x, x, x, key_padding_mask=m.gate(x)[..., 0] > 9, need_weights=False)[0][:, 0]
+
+    model = Apply(gated, a=nn.MultiheadAttention(4, 2, batch_first=True), gate=nn.Linear(4, 1))
+    with (
+        evaluating(model.eval(), [(torch.randn(5, 6, 4), torch.randint(3, (5,)))]) as (
+            evaluator,
+            _,
+        ),
+        pytest.raises(Refusal, match="mask of an attention layer moves"),
+    ):
+        evaluator.adopt(TRACED)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, None), (3, 2), ((1, 2), (2, 1))])
+def test_max_pooling_finds_no_indices(size, stride):
+    model = nn.Sequential(network("convolution")[0], nn.MaxPool2d(size, stride), network())
+    batches = [(torch.randn(5, 8, 7, 6), torch.randint(3, (5,)))]
+    with evaluating(model, batches) as (evaluator, expected):
+        assert "aten::max_pool2d" not in operations(evaluator, TRACED)[1]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
 
 
 def test_attention_is_computed_only_for_the_position_that_is_read():
@@ -93,14 +100,6 @@ def test_attention_is_computed_only_for_the_position_that_is_read():
 
     # Of six products of one size, those for the keys and the values remain.
     assert flops(lambda y: y[:, 0]) < 0.4 * flops(lambda y: y.mean(1))
-
-
-def test_a_wide_cross_entropy_is_scored_slice_by_slice():
-    batches = [(torch.randn(600, 4), torch.randint(700, (600,)).where(torch.rand(600) < 0.8, -100))]
-    with evaluating(nn.Sequential(nn.Linear(4, 700)), batches) as (evaluator, expected):
-        called = operations(evaluator, Plan(traced=True, native=True, samples=300))[1]
-        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
-    assert "aten::log_softmax" not in called
 
 
 SENDERS, RECEIVERS = EDGES = torch.tensor([[0, 1, 1, 4, 2, 2, 0], [1, 0, 2, 2, 2, 3, 1]])
@@ -123,7 +122,7 @@ PASSING = {
 def test_messages_are_passed_as_a_sparse_product(name):
     batches = [(torch.randn(6, 4), torch.randint(3, (6,))) for _ in range(2)]
     with evaluating(PASSING[name](), batches) as (evaluator, expected):
-        called = operations(evaluator, replace(TRACED, onednn=True, native=True))[1]
+        called = operations(evaluator, TRACED)[1]
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
     assert ("aten::embedding_bag" in called) == (name != "weights that move")
 
@@ -135,7 +134,7 @@ def test_a_scatter_of_single_entries_is_no_message_passing():
         evaluating(model, [(torch.randn(6, 4), torch.randint(3, (6,)))]) as (evaluator, _),
         pytest.raises(Refusal, match="whole rows"),
     ):
-        evaluator.adopt(replace(TRACED, onednn=True, native=True))
+        evaluator.adopt(TRACED)
 
 
 def test_batches_of_graphs_are_joined_and_never_cut():
@@ -164,7 +163,8 @@ def test_batches_of_graphs_are_joined_and_never_cut():
     with replica_of(objective, torch.device("cpu")) as replica:
         replica.use(replica.infer())
         evaluator = Evaluator(replica, subspace, probe_points([(-1, 1)] * 2))
-        evaluator.adopt(Plan(standing=True, samples=21))  # Nodes: three times the first batch's.
+        evaluator.adopt(Plan(in_place=True, samples=21))  # Nodes: three times the first batch's.
+        evaluator.check(POINTS[0])
         seen.clear()
         halves = evaluator(POINTS, range(2)) + evaluator(POINTS, range(2, 6))
     expected = [float(F.cross_entropy(each, whole["labels"])) for each in outputs]
@@ -211,7 +211,7 @@ def evaluating_text(model, batches, whole, device="cpu"):
     [
         (Plan(traced=True, samples=2), "cpu"),
         (Plan(traced=True, samples=3, points=2), "cpu"),
-        (Plan(standing=True, samples=4), "cuda"),
+        (Plan(in_place=True, samples=4), "cuda"),
     ],
     ids=str,
 )
@@ -240,14 +240,14 @@ def test_batches_that_are_padded_to_their_own_lengths_are_joined():
     shapes = []
     model.transformer.wte.register_forward_hook(lambda *given: shapes.append(given[2].shape[:2]))
     with evaluating_text(model, batches, whole) as (evaluator, expected):
-        evaluator.adopt(Plan(standing=True, samples=4, trimmed=True))
+        evaluator.adopt(Plan(in_place=True, samples=4, trimmed=True))
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
     assert shapes[-3:] == [(4, 8), (4, 8), (4, 32)]
 
 
 def test_padding_that_has_labels_is_kept():
     with evaluating_text(*text("causal", labels_padding=True)) as (evaluator, expected):
-        evaluator.adopt(Plan(standing=True, samples=2, trimmed=True))
+        evaluator.adopt(Plan(in_place=True, samples=2, trimmed=True))
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
 
 
@@ -256,14 +256,15 @@ def test_a_model_that_reads_its_padding_keeps_it():
     model.bert.pooler.register_forward_pre_hook(lambda _, given: given[0].mean(1, keepdim=True))
     with evaluating_text(model, batches, whole) as (evaluator, expected):
         with pytest.raises(Refusal, match="outputs differ"):
-            evaluator.adopt(Plan(standing=True, samples=2, trimmed=True))
+            evaluator.adopt(Plan(in_place=True, samples=2, trimmed=True))
         evaluator.tune(10**3)
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_a_product_as_wide_as_a_vocabulary(has_bias, monkeypatch):
-    monkeypatch.setattr(onednn, "BLAS_IS_LEVEL", True)
-    given = torch.randn(3, 2, 5).transpose(0, 1), torch.randn(20_001, 5), torch.randn(20_001)
-    given = given if has_bias else (*given[:2], None)
-    torch.testing.assert_close(onednn.linear(*given), F.linear(*given))
+@pytest.mark.parametrize("name", ["wide layers", "products", "attention"])
+def test_products_on_onednn(name, monkeypatch):
+    monkeypatch.setattr(onednn, "HAS_AVX512", True)
+    monkeypatch.setattr(onednn, "_LEAST_PRODUCTS", 0)
+    with evaluating(network(name), images()) as (evaluator, expected):
+        assert "mkldnn::_linear_pointwise" in operations(evaluator, TRACED)[1]
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)

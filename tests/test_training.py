@@ -108,7 +108,7 @@ def test_the_bends_gradient_agrees_with_finite_differences(kind):
     objective = Objective(
         model, {"train": [(x.double(), y)]}, Scoring({"loss": Metric(nn.CrossEntropyLoss())})
     )
-    objective = replace(objective, tried=infer(objective, torch.device("cpu"), lambda: None))
+    objective = replace(objective, tried=infer(objective, torch.device("cpu"), [], lambda _: None))
     divide = objective.inferred.formats["train"]
     ends, t, names = [tied().state_dict() for _ in range(2)], 0.3, dict(model.named_parameters())
     training = CurveTraining(objective, kind, ends, names, 1, 0.1, 0.05, 10)

@@ -21,9 +21,9 @@ from landscape_service.evaluate.plan import Plan
 
 PLANS = [
     Plan(),
-    Plan(standing=True),
+    Plan(in_place=True),
     Plan(samples=3),
-    Plan(traced=True, linear=True, onednn=True, native=True),
+    Plan(traced=True, cached_products=True),
     Plan(traced=True, points=4, samples=3),
 ]
 LINE = {"x": (-1, 1, 3), "y": None}

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from landscape_service import JobError, open_directions, sweep
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SMALL = {"x": (-1, 1, 3), "y": (-1, 1, 3)}
 
 
@@ -279,7 +281,7 @@ def test_changes_in_place_do_not_reach_the_next_point():
 def test_a_model_that_samples_sees_the_same_numbers_at_every_point():
     class Noisy(nn.Linear):
         def forward(self, x):
-            return super().forward(x) + torch.randn(len(x), 1) + np.random.rand()
+            return super().forward(x) + torch.randn(len(x), 1, device=x.device) + np.random.rand()
 
     batches, space = (
         [(torch.randn(8, 4), torch.randn(8, 1))],
@@ -390,8 +392,10 @@ def test_a_mask_under_another_name_is_not_dropped():
         at_origin(Masked(4, 3), batches, F.cross_entropy)
 
 
-@pytest.mark.parametrize("points", [3, 9001])
-def test_what_a_model_caches_does_not_outlive_its_point(points):
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_what_a_model_caches_does_not_outlive_its_point(is_planned, device):
+    points = {"cpu": 9001, "gpu": 401}[device] if is_planned else 3
+
     class Caching(nn.Linear):
         def train(self, mode=True):
             self.cache = {} if mode else self.cache
@@ -411,6 +415,7 @@ def test_what_a_model_caches_does_not_outlive_its_point(points):
         space=space,
         x=(-1, 1, points),
         y=None,
+        numerics={"precision": "float32"},
     )
     expected = 9 + (x @ model.weight.T).mean().item() + 2 * result.x + 0.01 * result.x**2
     np.testing.assert_allclose(result.data_loss, expected, rtol=1e-6)

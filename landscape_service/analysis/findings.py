@@ -58,6 +58,8 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
     surface = surface_of(source, most)
     chords = chord_test(_as_plane(surface.values), surface.axes, source.error)
     remarks = [source.remark]
+    if source.tf32_error:
+        remarks.append(f"Allows for TF32's measured error of {source.tf32_error:.2g} of a value")
     if surface.values.shape != tuple(map(len, source.nodes)):
         size = " x ".join(map(str, surface.values.shape))
         remarks.append(f"Chords and passes are taken at {size}; each minimum is at full resolution")
@@ -158,7 +160,7 @@ def _centre(source: Source, rise: float) -> dict[str, Any] | None:
         at = float(axes[number][nearest[number]])
         centre[name] = {
             "at": at,
-            **basin(axes[number], line, nearest[number], _sign(source) * rise),
+            **basin(axes[number], line, nearest[number], _sign(source) * rise, source.tf32_error),
         }
     return centre
 

@@ -12,12 +12,14 @@ from landscape_service.core.space import Space
 _SIGNAL_PER_NOISE = 50  # A second difference is then right to about 5%.
 
 
-def basin(x: Floats, values: Floats, centre: int, rise: float) -> dict[str, float | None]:
+def basin(
+    x: Floats, values: Floats, centre: int, rise: float, error: float = 0.0
+) -> dict[str, float | None]:
     """The second derivative at `centre`, and how far around it the values rise by under `rise`.
 
-    With a negative `rise`, how far they fall by less.
+    With a negative `rise`, how far they fall by less. `error` is the values' relative error.
     """
-    curvature = _curvature(x, values, centre)
+    curvature = _curvature(x, values, centre, error)
     values = values * np.sign(rise)
     limit = values[centre] + abs(rise)
     left, right = (_edge(x[centre::way], values[centre::way], limit) for way in (-1, 1))
@@ -28,9 +30,9 @@ def basin(x: Floats, values: Floats, centre: int, rise: float) -> dict[str, floa
 
 
 @np.errstate(all="ignore")
-def _curvature(x: Floats, values: Floats, centre: int) -> float | None:
+def _curvature(x: Floats, values: Floats, centre: int, error: float) -> float | None:
     """Over the shortest step at which it stands clear of rounding. None if there is none."""
-    noise = noise_around(values, centre)
+    noise = max(noise_around(values, centre), error * abs(values[centre]))
     step = max(len(x) // 200, 1)
     while step <= min(centre, len(x) - 1 - centre):
         before, here, after = values[around := [centre - step, centre, centre + step]]

@@ -31,8 +31,20 @@ class Source:
     basis: Literal["measured", "estimated", "derived"]
     remark: str
     """What a reader must know about it. Empty if every point is measured."""
-    error: float = 0.0
+    estimate_error: float = 0.0
     """The relative error that an estimate is known to keep."""
+
+    @property
+    def tf32_error(self) -> float:
+        """The largest relative error that TF32 was seen to cause, if it was used."""
+        errors = tf32_errors_of(self.dataset)
+        parts = [self.metric] if self.metric in errors else parts_of_mean(self.dataset, self.metric)
+        return max((errors.get(name, 0.0) for name in parts), default=0.0)
+
+    @property
+    def error(self) -> float:
+        """The relative error of its values, beyond float32's rounding."""
+        return self.estimate_error + self.tf32_error
 
     @property
     def better(self) -> str | None:
@@ -88,6 +100,10 @@ def metrics_of(dataset: xr.Dataset) -> list[str]:
 
 def losses_of(dataset: xr.Dataset) -> list[str]:
     return [name for name in metrics_of(dataset) if name in json.loads(dataset.attrs["losses"])]
+
+
+def tf32_errors_of(dataset: xr.Dataset) -> dict[str, float]:
+    return dict(json.loads(dataset.attrs.get("tf32_errors", "{}")))
 
 
 def space_of(dataset: xr.Dataset) -> Space:

@@ -15,7 +15,7 @@ import xarray as xr
 
 from landscape_service.analysis.choosing import candidates_for
 from landscape_service.analysis.members import members_of
-from landscape_service.analysis.surface import source_of, space_of
+from landscape_service.analysis.surface import source_of, space_of, tf32_errors_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.core.errors import JobError
@@ -83,7 +83,7 @@ def save(
                 point, values = saver.write_best(
                     client, packed(subspace, sweep.tensors), points, score, draft
                 )
-            _require_as_stored(dataset, point, values, file.job.numerics.precision)
+            _require_as_stored(dataset, point, values, file.job.precision)
     chosen_by = source_of(dataset, metric).metric if at == "best" else None
     return {"at": dict(zip("xy", point, strict=False)), "metric": chosen_by, "values": values}
 
@@ -139,6 +139,7 @@ def _require_as_stored(
     ):
         for name in json.loads(dataset.attrs["losses"]):
             allowed = 1e-3 if precision == "float32" else 0.1
+            allowed += 2 * tf32_errors_of(dataset).get(name, 0.0)
             if not np.isclose(values[name], near[name], allowed, 1e-6, equal_nan=True):
                 stored = (
                     f"the weights give {name} = {values[name]:.8g}, not {near[name].item():.8g}"

@@ -21,7 +21,15 @@ from landscape_service.evaluate.verify import probe_points
 from landscape_service.objective import tree
 from landscape_service.objective.classification import is_plain_cross_entropy
 from landscape_service.objective.model_call import ModelCall
-from landscape_service.objective.objective import Batch, Inferred, Metric, Objective, Score, Scoring
+from landscape_service.objective.objective import (
+    Batch,
+    Inferred,
+    Metric,
+    Objective,
+    Placement,
+    Score,
+    Scoring,
+)
 from landscape_service.objective.scores import Classes, Custom, Plain, as_torch_loss
 from landscape_service.objective.seeding import random_state
 from landscape_service.spaces.file import as_direction, given_space, with_buffers
@@ -131,7 +139,7 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()
-    known = Inferred({"data": Batch._make}, ModelCall(), [score], False, on_host)
+    known = Inferred({"data": Batch._make}, ModelCall(), [score], False, Placement(on_host))
     return Objective(
         model, {"data": [batch]}, Scoring({"loss": Metric(known_loss or loss_fn)}), tried=known
     )

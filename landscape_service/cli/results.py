@@ -46,6 +46,8 @@ def status(store: str, as_json: bool) -> None:
         click.echo(f"Writer: {found.writer}")
     for hardware, choice in found.plans.items():
         click.echo(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
+    if errors := [f"{error:.2g} in {name}" for name, error in found.tf32_errors.items()]:
+        click.echo(f"TF32 was used. Its largest measured relative error: {', '.join(errors)}")
     for text in describe_outcome(found):
         click.echo(text)
 

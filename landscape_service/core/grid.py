@@ -30,6 +30,11 @@ class Axis:
     max: float
     points: int
 
+    @property
+    def step(self) -> float:
+        """The distance between neighbouring points, or zero if there is only one."""
+        return abs(self.max - self.min) / (self.points - 1) if self.points > 1 else 0.0
+
     def at(self, index: Integers) -> Floats:
         """`np.linspace(min, max, points)[index]`, without building the whole axis."""
         if self.points == 1:

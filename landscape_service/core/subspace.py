@@ -61,7 +61,9 @@ class Subspace:
         rows[:, 0] = 1
         for column in range(self.directions):
             rows[:, column + 1] = coefficients[:, column]
-        return torch.from_numpy(rows).to(self.device)
+        if self.device.type == "cpu":
+            return torch.from_numpy(rows)
+        return torch.from_numpy(rows).pin_memory().to(self.device, non_blocking=True)
 
     def weight(self, name: str, row: Tensor) -> Tensor:
         mixed = affine(row, as_tensor(self.stacks[name], self.device))

@@ -1,42 +1,64 @@
-"""Replays all the kernels of one call of another path with a single launch."""
+"""Replays all the kernels and copies of one call of another path with a single launch."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.path import EvaluationPath
 
 
 class CudaGraphPath:
-    def __init__(self, path: EvaluationPath, rows: Tensor) -> None:
-        """`rows` has as many points as a call takes."""
-        self._path, self._rows = path, rows
-        self.seconds_on_weights = 0.0
-        self._captured: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+    def __init__(
+        self,
+        path: EvaluationPath,
+        weights: InPlaceWeights,
+        probes: Tensor,
+        require_same: Callable[[list[Tensor], list[Tensor]], None],
+    ) -> None:
+        """`probes` are the rows of two calls: one to verify the graph at, and one to capture."""
+        self._path, self._weights, self._require_same = path, weights, require_same
+        self._probes, self._rows = probes, probes[1].clone()
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._results: list[Tensor] = []
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
         if span is not None:  # No range is asked for often enough to repay a graph of its own.
             return self._path(rows, span, excerpts)
-        if excerpts not in self._captured:
-            self._captured[excerpts] = self._capture(excerpts)
-        graph, results = self._captured[excerpts]
+        self._graph = self._graph or self._verified_graph()
+        self._replay(self._graph, rows)
+        if excerpts:
+            return [result[: len(rows)].clone() for result in self._results]
+        return list(self._tally[:, : len(rows)].clone())
+
+    def _replay(self, graph: torch.cuda.CUDAGraph, rows: Tensor) -> None:
+        self._weights.reclaim()
         self._rows[: len(rows)] = rows
         graph.replay()
-        return [result[: len(rows)].clone() for result in results]
 
-    def _capture(self, excerpts: bool) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+    def _verified_graph(self) -> torch.cuda.CUDAGraph:
+        """The graph always makes excerpts, so that the one that is verified makes the values."""
+        expected = self._path(self._probes[0], None, True)
+        self._rehearse()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self._results = self._path(self._rows, None, True)
+            self._tally = torch.stack(self._results[:2])
+        self._replay(graph, self._probes[0])
+        self._require_same(self._results, expected)
+        return graph
+
+    def _rehearse(self) -> None:
+        """Raises if the path waits for the GPU, which would leave a capture in a bad state."""
         side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
         side.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_sync_debug_mode("error")
         try:
-            with torch.cuda.stream(side):
-                self._path(self._rows, None, excerpts)  # Libraries set themselves up in this one.
-                # A wait for the GPU would fail the capture, and leave the stream in a bad state.
-                torch.cuda.set_sync_debug_mode("error")
-                self._path(self._rows, None, excerpts)
+            with torch.cuda.stream(side):  # As torch advises, for libraries to set themselves up.
+                self._path(self._rows, None, True)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
             torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            return graph, self._path(self._rows, None, excerpts)

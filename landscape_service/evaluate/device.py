@@ -1,8 +1,10 @@
 """The device that a worker computes on."""
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +12,13 @@ import torch
 _FAULT = re.compile(
     r"CUDA (driver )?error|CUBLAS_STATUS_|CUDNN_STATUS_(INTERNAL|EXECUTION|ALLOC|NOT_INIT)"
 )
+# These reject one call, and leave the context as it was.
+_REJECTION = re.compile(
+    r"invalid (configuration )?argument|too many resources requested|out of memory|captur"
+    r"|CUBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)"
+)
+
+Result = TypeVar("Result")
 
 
 def hardware(device: torch.device) -> str:
@@ -23,7 +32,8 @@ def is_device_fault(error: BaseException | None) -> bool:
     """Whether this error, or one that led to it, calls for a fresh process."""
     if error is None:
         return False
-    is_fault = isinstance(error, RuntimeError) and _FAULT.search(str(error)) is not None
+    headline = str(error).strip().partition("\n")[0] if isinstance(error, RuntimeError) else ""
+    is_fault = bool(_FAULT.search(headline) and not _REJECTION.search(headline))
     return is_fault or is_device_fault(error.__cause__)
 
 
@@ -40,3 +50,12 @@ def current(device: torch.device) -> Iterator[None]:
     finally:
         torch.cuda.empty_cache()  # Another process may be next to need the memory.
         torch.cuda.set_device(before)
+
+
+def timed(device: torch.device, call: Callable[[], Result]) -> tuple[Result, float]:
+    """The call's result, and the seconds until the device has done its work."""
+    started = time.perf_counter()
+    result = call()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - started

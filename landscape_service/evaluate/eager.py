@@ -1,7 +1,7 @@
-"""The path that calls the model itself, with standing weights or regrouped batches."""
+"""The path that calls the model itself, with whichever rungs need no trace."""
 
-import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
-from landscape_service.evaluate.padding import slices
+from landscape_service.evaluate.in_place import InPlaceWeights
+from landscape_service.evaluate.numerics import casts_kept, compiled
 from landscape_service.evaluate.path import summarise
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.regroup import BatchGroup, blocks, groups, pooled
+from landscape_service.evaluate.reference import Prediction
+from landscape_service.evaluate.regroup import Regrouped, pooled
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
-from landscape_service.evaluate.standing import StandingWeights
+from landscape_service.objective.classification import with_quick_scores
 
 
 class EagerPath:
@@ -25,47 +27,48 @@ class EagerPath:
         subspace: Subspace,
         splits: Splits,
         plan: Plan,
-        standing: StandingWeights | None,
+        weights: InPlaceWeights | None,
+        budget: float,
     ) -> None:
+        """`budget` is the most that regrouped batches may take, in bytes."""
         self._replica, self._subspace, self._splits = replica, subspace, splits
-        self._plan, self._standing = plan, standing
-        self.seconds_on_weights = 0.0
+        self._plan, self._weights = plan, weights
+        self._objective = with_quick_scores(replica.objective)
+        self._groups = Regrouped(replica, splits, plan, budget)
+        self._forward = compiled(replica.forward) if plan.compiled else replica.forward
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
-        (row,) = rows
-        predictions = pooled(self._replica.objective, self._predict(row, span))
-        return [result[None] for result in summarise(self._replica, predictions, excerpts)]
+        (row,), device = rows, self._replica.device
+        with casts_kept(self._objective.precision, device):
+            predictions = pooled(self._objective, self._predict(row, span))
+            results = summarise(self._objective, device, predictions, excerpts)
+        return [result[None] for result in results]
 
     def _load(self, row: Tensor, statistics: Weights = ()) -> None:
-        started = time.perf_counter()
-        if self._standing:
-            self._standing.move_to(row, statistics=statistics)
+        torch.clear_autocast_cache()
+        if self._weights:
+            self._weights.move_to(row, statistics=statistics)
         else:
             self._replica.load(chain(self._subspace.weights(row), statistics))
-        self.seconds_on_weights = time.perf_counter() - started
 
-    def _predict(self, row: Tensor, span: range | None) -> Iterator[tuple[str, Any, Any]]:
-        replica, plan = self._replica, self._plan
+    def _predict(self, row: Tensor, span: range | None) -> Iterator[Prediction]:
         statistics: Weights = ()
-        if source := replica.objective.batchnorm_split:
+        if source := self._objective.batchnorm_split:
             self._load(row)
-            statistics = replica.recompute_statistics(self._splits[source], plan.channels_last)
+            batches = self._splits[source]
+            statistics = self._replica.recompute_statistics(batches, self._plan.channels_last)
         loaded_for = None
-        for block, wanted in blocks(self._splits, span, plan.joined_samples):
-            for group, inputs in groups(self._splits, block, replica.objective, plan):
-                if not group.meets(wanted):
-                    continue
-                if block.split != loaded_for or replica.objective.state == "reset":
-                    self._load(row, statistics)
-                loaded_for = block.split
-                yield from group.predictions(self._outputs(inputs, group), wanted)
+        for group, wanted in self._groups.within(span):
+            if group.split != loaded_for or self._objective.state == "reset":
+                self._load(row, statistics)
+            loaded_for = group.split
+            yield from group.predictions(partial(self._outputs, group.numbers[0]), wanted)
 
-    def _outputs(self, inputs: Any, group: BatchGroup) -> Any:
-        replica, plan = self._replica, self._plan
-        pieces, join = slices(replica.objective, inputs, group.joined_targets, plan)
-        copies = (private_copy(piece, plan.channels_last) for piece in pieces)
-        is_inference = plan.standing and not replica.objective.scoring.gradients
-        with torch.inference_mode(is_inference), torch.no_grad():
-            return join([replica.forward(each, group.numbers[0]) for each in copies])
+    def _outputs(self, batch_number: int, inputs: Any) -> Any:
+        own = private_copy(inputs, self._plan.channels_last)
+        # Inference mode spares some bookkeeping, but autocast keeps no casts in it.
+        needs_autograd = self._objective.scoring.gradients or self._objective.is_autocast
+        with torch.inference_mode(self._plan.in_place and not needs_autograd), torch.no_grad():
+            return self._forward(own, batch_number)

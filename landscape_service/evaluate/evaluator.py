@@ -1,10 +1,10 @@
 """From points to tallies, on the fastest path that is right."""
 
+import logging
 import math
-import time
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,17 +19,20 @@ from landscape_service.core.grid import Floats
 from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.subspace import Subspace, stack_bytes
 from landscape_service.core.tally import Tally
-from landscape_service.evaluate.autotune import choose, reason
-from landscape_service.evaluate.candidates import Candidates
-from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.device import is_device_fault, timed
 from landscape_service.evaluate.examination import Examination, require_no_state
-from landscape_service.evaluate.feed import Feed, Room, Splits, first_samples
-from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
+from landscape_service.evaluate.feed import ByteBudget, DeviceBatches, Splits, first_samples
+from landscape_service.evaluate.ladder import LEAST_POINTS, climb
+from landscape_service.evaluate.path import ReferencePath, tally_of, why_dropped
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
-from landscape_service.evaluate.verify import Expectation
+from landscape_service.evaluate.tf32 import Arithmetic
+from landscape_service.evaluate.trials import FEW_SAMPLES, Trials
+from landscape_service.evaluate.verify import ReferenceOutputs
 
-_GLIMPSE = 4  # Samples.
+Errors = dict[str, float]
+
+log = logging.getLogger(__name__)
 
 
 class PointError(Exception):
@@ -51,64 +54,90 @@ def _at_point(index: int) -> Iterator[None]:
 
 
 class Evaluator:
-    """It runs the reference until it is tuned."""
+    """It runs the reference until it is tuned, or adopts a plan."""
 
     def __init__(
         self,
         replica: Replica,
         subspace: Subspace,
         probes: Floats,
+        arithmetic: Arithmetic | None = None,
         part: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
         self._replica, self.subspace = replica, subspace.to(replica.device, 2 * replica.budget())
         self._is_large = stack_bytes(subspace.stacks) > LARGE_BYTES
-        self._probes, self._is_mean = self.subspace.rows(probes), replica.objective.is_mean
-        self._candidates = Candidates(replica, self.subspace, self._probes, part)
-        self.on_part = partial(Evaluator, replica, self.subspace, probes)
+        self._probe, arithmetic = self.subspace.rows(probes[:1]), arithmetic or Arithmetic()
+        self._trials = Trials(replica, self.subspace, probes, arithmetic, part)
+        self._reference = self._trials.reference
+        self.on_part = partial(
+            Evaluator, replica, self.subspace, probes, replace(arithmetic, steps=())
+        )
         """Makes an evaluator for other batches than the job's own."""
-        self._path: EvaluationPath = self._candidates.reference
         self.choice = Choice(Plan(), "planning was skipped", math.nan)
+        self._verified = Plan()
 
     @property
     def tolerance(self) -> float:
-        return self._candidates.tolerance
+        """How far two right evaluations may differ, TF32 aside."""
+        return self._trials.tolerance(Plan())
 
     def tune(self, points: int, on_all_data: bool = True) -> None:
-        """Choose a path for `points` points. Without `on_all_data`, `check` must follow."""
-        verified = self._verified if on_all_data else self._candidates.path
+        """Chooses a path for `points` points. Without `on_all_data`, `check` must follow."""
         with warnings.catch_warnings(action="ignore"):  # They are about paths that may not be used.
             try:
-                self.choice, self._path = choose(self._candidates, points, verified)
+                if math.isnan(self.rough_cost) and points >= LEAST_POINTS:
+                    self._trials.saw_reference(self._trials.splits, self._on_all_data.seconds)
+                self._choose(climb(self._trials, points))
+                if on_all_data and self.choice.plan != Plan():
+                    self._verify(self._on_all_data)
             except Exception as error:
                 # A fault of the user's code comes up again in the sweep, with its point.
-                self._fall_back(f"planning stopped at {reason(error)}")
-
-    def _verified(self, plan: Plan) -> EvaluationPath:
-        path = self._candidates.path(plan)
-        self._candidates.verify(plan, path, self._on_all_data)
-        return path
+                self._choose(Choice(Plan(), f"planning stopped at {why_dropped(error)}", math.nan))
 
     @cached_property
-    def _on_all_data(self) -> Expectation:
-        return Expectation(self._candidates.reference, self._probes[:1])
+    def _on_all_data(self) -> ReferenceOutputs:
+        return ReferenceOutputs(self._reference, self._probe)
 
-    def adopt(self, plan: Plan, why: str = "asked for") -> None:
-        """Use this plan, or raise if it is not right on the start of the data."""
+    def _choose(self, choice: Choice) -> None:
+        self.choice, self._verified = choice, Plan()
+
+    def adopt(self, plan: Plan, why: str = "asked for", errors: Errors | None = None) -> None:
+        """Uses this plan, or raises if it is not right on the start of the data.
+
+        `errors` are those of its TF32, if they have been measured for this job.
+        """
         with warnings.catch_warnings(action="ignore"):
-            cost = self._candidates.cost(plan)
-            self._path, self.choice = self._candidates.path(plan), Choice(plan, why, cost)
+            cost = self._trials.cost(plan)
+            self._choose(Choice(plan, why, cost, errors or self._trials.tf32_errors(plan)))
 
-    def try_to_adopt(self, plan: Plan, why: str) -> bool:
+    def try_to_adopt(self, plan: Plan, why: str, errors: Errors | None = None) -> bool:
         try:
-            self.adopt(plan, why)
+            self.adopt(plan, why, errors)
         except Exception as error:
-            self._fall_back(f"dropped ({plan}): {reason(error)}")
+            self._choose(Choice(Plan(), f"dropped ({plan}): {why_dropped(error)}", math.nan))
         return self.choice.plan == plan
 
-    def _fall_back(self, why: str) -> None:
-        self._path = self._candidates.reference
-        self.choice = replace(self.choice, plan=Plan(), reason=why)
+    def _verify(self, expected: ReferenceOutputs) -> None:
+        """Verifies the very path that is to make the values, and drops a rung that spoils it."""
+        test = partial(self._trials.verify, expected=expected)
+        if why := _failure(test, self.choice.plan):
+            self._step_down(why, test)
+        self._verified = self.choice.plan
+
+    def _step_down(self, why: str, test: Callable[[Plan], object]) -> str:
+        """Drops the highest rung without which the plan passes `test`, or else all. Says which."""
+        failed, errors = self.choice, Errors()
+
+        def full_test(plan: Plan) -> None:
+            test(plan)
+            errors.update(self._trials.tf32_errors(plan))
+
+        passing = (p for p in failed.plan.fallbacks() if p == Plan() or not _failure(full_test, p))
+        lower = next(passing, Plan())
+        note = f"dropped ({failed.plan.beyond(lower)}): {why}"
+        self._choose(Choice(lower, f"{failed.reason}; {note}", failed.seconds_per_point, errors))
+        return note
 
     @property
     def _first_batches(self) -> Splits:
@@ -122,25 +151,23 @@ class Evaluator:
         return self._timed(self._first_batches, point)
 
     def _timed(self, data: Splits, point: Floats) -> Tally:
-        started = time.perf_counter()
+        path = ReferencePath(self._replica, self.subspace, data)
         with _at_point(0):
-            found = ReferencePath(self._replica, self.subspace, data)(
-                self.subspace.rows(point[None])
-            )
-        tally = self._tally([found])
-        self._candidates.saw_reference(data, time.perf_counter() - started)
-        return tally
+            call = partial(path, self.subspace.rows(point[None]))
+            found, seconds = timed(self._replica.device, call)
+        self._trials.saw_reference(data, seconds)
+        return tally_of([found], self._replica.objective)
 
     @property
     def rough_cost(self) -> float:
         """Seconds for a point by the reference, once `on_first_batches` has run."""
-        return self._candidates.seen_cost()
+        return self._trials.reference_cost
 
     def looks_plain(self, point: Floats, centre: Floats) -> bool:
         """From a few samples: its values are finite, move, and repeat, and it keeps no state."""
-        if self._is_large or self._candidates.batch_size < 2 * _GLIMPSE:  # It would save nothing.
+        if self._is_large or self._trials.size.batch_size < 2 * FEW_SAMPLES:  # No saving.
             return False
-        few = first_samples(self._first_batches, _GLIMPSE)
+        few = first_samples(self._first_batches, FEW_SAMPLES)
         with suppress(PointError), Examination(self._replica, self.tolerance) as examination:
             found, origin, again = (
                 self._timed(few, each).values for each in (point, centre, point)
@@ -163,7 +190,7 @@ class Evaluator:
         }
         if few and self._replica.objective.state is None:
             require_no_state(
-                replace(self._candidates.reference, splits=few),
+                replace(self._reference, splits=few),
                 self.subspace.rows(point[None]),
                 None,
                 self.tolerance,
@@ -171,15 +198,12 @@ class Evaluator:
 
     def check(self, point: Floats, span: range | None = None) -> Tally:
         """The reference's tally. Verifies what was inferred, and drops a path that disagrees."""
-        rows, plan, reference = (
-            self.subspace.rows(point[None]),
-            self.choice.plan,
-            self._candidates.reference,
-        )
+        rows, reference = self.subspace.rows(point[None]), self._reference
+        is_fast = self.choice.plan != Plan()
         try:
             with _at_point(0), Examination(self._replica, self.tolerance) as examination:
                 observed = replace(reference, observe=partial(examination.observe, span))
-                expected = Expectation(observed, rows, span, is_needed=plan != Plan())
+                expected = ReferenceOutputs(observed, rows, span, is_needed=is_fast)
         except PointError as error:
             if not isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise
@@ -187,61 +211,77 @@ class Evaluator:
             return self(point[None], span)
         if examination.has_seen_state and self._replica.objective.state is None:
             require_no_state(reference, rows, span, self.tolerance)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                if plan != Plan():
-                    self._candidates.verify(plan, self._path, expected)
-        except Exception as error:
-            self._fall_back(f"dropped ({plan}): {reason(error)}")
-        return self._tally(expected.results[:1])
+        if is_fast:
+            self._verify(expected)
+        return tally_of(expected.results[:1], self._replica.objective)
 
     def on_other_data(self, point: Floats, split: str, batches: Sequence[Any]) -> Tally:
         """By the reference, with `batches` in place of one split. Only its columns have values."""
         replica = self._replica
-        splits: dict[str, Any] = {
-            split: Feed(batches, split, replica.objective.inferred, replica.device, Room(0))
-        }
+        no_room = ByteBudget(0), ByteBudget(0)
+        other = DeviceBatches(batches, split, replica.objective.inferred, replica.device, *no_room)
+        splits: dict[str, Any] = {split: other}
         source = replica.objective.batchnorm_split
         splits = splits | ({source: replica.splits[source]} if source and source != split else {})
         with _at_point(0):
             path = ReferencePath(replica, self.subspace, splits)
-            return self._tally([path(self.subspace.rows(point[None]), range(len(batches)))])
+            found = path(self.subspace.rows(point[None]), range(len(batches)))
+        return tally_of([found], replica.objective)
 
     def __call__(self, points: Floats, span: range | None = None) -> Tally:
+        if self._verified != self.choice.plan:  # Other workers have verified it on all the data.
+            with _at_point(0), suppress(torch.OutOfMemoryError):
+                self._verify(ReferenceOutputs(self._reference, self._probe, range(1)))
+            self._verified = self.choice.plan
         rows, done = self.subspace.rows(points), 0
         results: list[list[Tensor]] = []
         while done < len(rows):
             block = rows[done : done + self.choice.plan.points]
             try:
-                results.append(self._path(block, span))
-            except torch.OutOfMemoryError as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the activations.
-                if self._shrink():
-                    continue
-                raise PointError(done) from error
-            except Refusal as refusal:
-                self._fall_back(f"dropped ({self.choice.plan}): {refusal}")
-                continue
+                results.append(self._trials.path(self.choice.plan)(block, span))
+                done += len(block)
             except Exception as error:
-                if self.choice.plan == Plan() or is_device_fault(error):
-                    raise PointError(done) from error
-                for index, row in enumerate(block, start=done):
-                    with _at_point(index):
-                        results.append(self._candidates.reference(row[None], span))
-            done += len(block)
-        return self._tally(results)
+                with _at_point(done):
+                    self._recover(error, block, span)
+        return tally_of(results, self._replica.objective)
+
+    def _recover(self, error: Exception, block: Tensor, span: range | None) -> None:
+        """Changes to a plan that can evaluate `block`. Raises if the fault is not the plan's."""
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if is_out_of_memory:
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            if self._shrink():
+                return
+        if self.choice.plan == Plan() or is_device_fault(error):
+            raise error
+        expected = ReferenceOutputs(self._reference, self._probe, range(1))
+        self._reference(block[:1], span)  # If the user's code fails here, this says so.
+
+        def test(plan: Plan) -> None:
+            self._trials.path(plan)(block[: plan.points], span)
+            self._trials.verify(plan, expected)
+
+        log.warning("A worker's path failed. It %s.", self._step_down(why_dropped(error), test))
+        self._verified = self.choice.plan
 
     def _shrink(self) -> bool:
-        plan: Plan | None = self.choice.plan
-        while plan and (plan := plan.halved(self._candidates.batch_size)):
-            if self.try_to_adopt(plan, "a larger plan ran out of memory"):
+        """Changes to the largest smaller plan that is right, if there is one."""
+        choice, batch_size = self.choice, self._trials.size.batch_size
+        can_cut = not _failure(self._trials.cost, Plan(samples=FEW_SAMPLES // 2))
+        for plan in choice.plan.halves(batch_size):
+            is_allowed = can_cut or plan.samples == choice.plan.samples
+            if is_allowed and not _failure(self._trials.cost, plan):
+                self.choice = replace(choice, plan=plan, reason="a larger plan ran out of memory")
+                self._verified = plan
                 return True
         return False
 
-    def _tally(self, results: list[list[Tensor]]) -> Tally:
-        totals, counts = ([result[part] for result in results] for part in (0, 1))
-        if all(count.stride(0) == 0 for count in counts):  # They do not depend on the point.
-            counts = [counts[0][:1]]
-        return Tally(
-            torch.cat(totals).cpu().numpy(), torch.cat(counts).cpu().numpy(), self._is_mean
-        )
+
+def _failure(test: Callable[[Plan], object], plan: Plan) -> str | None:
+    """Why `plan` fails `test`, if it does."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            test(plan)
+    except Exception as error:
+        return why_dropped(error)
+    return None

@@ -17,7 +17,7 @@ from landscape_service.evaluate.feed import parts
 from landscape_service.evaluate.path import ReferencePath
 from landscape_service.evaluate.reference import Predictions
 from landscape_service.evaluate.replica import Replica, private_copy
-from landscape_service.evaluate.verify import Expectation
+from landscape_service.evaluate.verify import ReferenceOutputs
 from landscape_service.objective.objective import Batch, Score, State
 from landscape_service.objective.reduction import Experiment, require_joinable, verify_reductions
 from landscape_service.objective.snapshot import Watch, equal
@@ -63,8 +63,9 @@ class Examination:
         on_whole = [score for score in objective.inferred.scores if score.needs_whole_split]
         kept: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
         numbers = ((n, each[-1]) for _, each in parts(replica.splits, span) for n in each)
-        for (number, last), (split, outputs, targets) in zip(numbers, predictions, strict=True):
-            yield split, outputs, targets
+        for (number, last), prediction in zip(numbers, predictions, strict=True):
+            yield prediction
+            split, outputs, targets, _ = prediction
             self.sees_state(in_weights_too=number == last)
             kept[split] += [(score.own(outputs), score.own(targets)) for score in on_whole[:1]]
             for index, score in enumerate(tried if len(replica.splits[split]) > 1 else ()):
@@ -120,9 +121,9 @@ def require_no_state(
     source = replica.objective.batchnorm_split
     if source and source not in reference.splits:
         reference = replace(reference, splits={**reference.splits, source: replica.splits[source]})
-    expected: Expectation | None = None
+    expected: ReferenceOutputs | None = None
     with _under(replica, "reset"), suppress(Exception):
-        expected = Expectation(reference, rows, span)
+        expected = ReferenceOutputs(reference, rows, span)
     if expected is None or not expected.is_finite:  # The sweep will meet that, and say where.
         return
     try:

@@ -2,26 +2,34 @@
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 
-from landscape_service.core.tensors import overlapped
+from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.objective import tree
 from landscape_service.objective.batches import on_device
 from landscape_service.objective.objective import Batch, Inferred
 
 Splits = Mapping[str, Sequence[Batch]]
+Item = TypeVar("Item")
 
 
 @dataclass
-class Room:
+class ByteBudget:
     """Bytes that are still free, for several splits to draw on."""
 
     left: float
 
+    def take(self, size: int) -> bool:
+        """Takes that many bytes, if they are there."""
+        fits = size <= self.left
+        self.left -= size if fits else 0
+        return fits
 
-class Feed(Sequence[Batch]):
+
+class DeviceBatches(Sequence[Batch]):
     """A split's batches, divided and moved when they are first asked for."""
 
     def __init__(
@@ -30,11 +38,14 @@ class Feed(Sequence[Batch]):
         split: str,
         inferred: Inferred,
         device: torch.device,
-        room: Room,
+        on_device: ByteBudget,
+        locked: ByteBudget,
     ) -> None:
-        self._batches, self._inferred, self._device, self._room = batches, inferred, device, room
-        self._divide = inferred.formats[split]
+        """Batches that the device has no room for are page-locked, as far as `locked` goes."""
+        self._batches, self._on_host, self._device = batches, inferred.placement.on_host, device
+        self._divide, self._room, self._room_to_lock = inferred.formats[split], on_device, locked
         self._resident: dict[int, Batch] = {}
+        self.locked: dict[int, Any] = {}
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -42,22 +53,55 @@ class Feed(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         if index in self._resident:
             return self._resident[index]
+        if index in self.locked:
+            return self._sent(self.locked[index])
         given = self._batches[index]
-        fits = (size := tree.byte_count(given)) <= self._room.left
-        if not fits and self._device.type == "cuda":
-            given = self._overlapped(given)
-        batch = self._divide(on_device(given, self._device, self._inferred.on_host))
-        if fits:
-            self._resident[index] = batch
-            self._room.left -= size
-        return batch
+        size = tree.byte_count(given)
+        if self._room.take(size):
+            self._resident[index] = self._sent(given)
+            return self._resident[index]
+        if self._device.type == "cuda" and self._room_to_lock.take(size):
+            lock = cache(lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory())
+            given = self.locked[index] = tree.mapped(lock, given)
+        return self._sent(given)
 
-    def _overlapped(self, batch: Any) -> Any:
-        """The kernels of the previous batch are queued by now, and run during this copy."""
-        tensors, build = tree.flatten(batch)
-        sent = [i for i in range(len(tensors)) if i not in self._inferred.on_host]
-        moved = dict(zip(sent, overlapped([tensors[i] for i in sent], self._device), strict=True))
-        return build([moved.get(index, tensor) for index, tensor in enumerate(tensors)])
+    def _sent(self, batch: Any) -> Batch:
+        return self._divide(on_device(batch, self._device, self._on_host))
+
+
+def is_streamed(batches: Sequence[Batch]) -> bool:
+    return isinstance(batches, DeviceBatches) and bool(batches.locked)
+
+
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
+    """Makes each item on a second CUDA stream, while the kernels for the one before it run.
+
+    The host never waits, so a CUDA graph can capture it. An item's memory is safe to use again,
+    because the second stream waits for all earlier kernels before it makes the next.
+    """
+    computing, copying = torch.cuda.current_stream(), _copying_stream(torch.cuda.current_device())
+
+    def fetch() -> Item | None:
+        copying.wait_stream(computing)
+        with torch.cuda.stream(copying):
+            return next(items, None)
+
+    following = fetch()
+    while (item := following) is not None:
+        computing.wait_stream(copying)
+        following = fetch()
+        yield item
+    computing.wait_stream(copying)
+
+
+@cache
+def _copying_stream(device: int) -> torch.cuda.Stream:
+    """Always the same, since torch keeps a pool of memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def sample_count(splits: Splits) -> int:
+    return sum(tree.rows(batch) for batches in splits.values() for batch in batches)
 
 
 def batch_count(splits: Mapping[str, Sized]) -> int:
@@ -94,6 +138,8 @@ def first_samples(splits: Splits, count: int) -> Splits:
 
 def start_of(batch: Batch, count: int) -> Batch:
     """Its first samples, for a trial. Targets may be flattened, with several rows for a sample."""
+    if graphs_in(batch.inputs) is not None:  # Edges would lead to nodes that are cut off.
+        return batch
     total = tree.rows(batch)
 
     def cut(targets: torch.Tensor) -> torch.Tensor:

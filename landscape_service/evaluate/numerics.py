@@ -1,7 +1,8 @@
 """The process-wide settings under which evaluation runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from landscape_service.objective.objective import HALVES, Objective, Precision
 from landscape_service.objective.seeding import seeded
 
 _MATMUL = {"tf32": "high", "bf16": "medium"}
+_keeps_casts = ContextVar("keeps_casts", default=False)
 
 
 @contextmanager
@@ -46,11 +48,45 @@ def tf32(allowed: bool) -> Iterator[None]:
         backends.fp32_precision = general
 
 
+@contextmanager
+def gpu_switches(cudnn_benchmark: bool, allows_tf32: bool) -> Iterator[None]:
+    """Turns on those that are true, and leaves the others as they are."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before or cudnn_benchmark
+    try:
+        with tf32(True) if allows_tf32 else nullcontext():
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
     if precision not in HALVES:
         return nullcontext()
-    # The cache would serve one point's weights to the next.
-    return torch.autocast(device.type, HALVES[precision], cache_enabled=False)
+    # Inside a caller's own autocast, cached casts would outlive the point that they are of.
+    return torch.autocast(device.type, HALVES[precision], cache_enabled=_keeps_casts.get())
+
+
+@contextmanager
+def casts_kept(precision: Precision, device: torch.device) -> Iterator[None]:
+    """Lets autocast cast each weight once. Whoever writes weights must clear its cache."""
+    token = _keeps_casts.set(True)
+    try:
+        # Torch empties the cache when the outermost autocast ends.
+        with torch.autocast(device.type, enabled=False) if precision in HALVES else nullcontext():
+            yield
+    finally:
+        _keeps_casts.reset(token)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, without the rewrites that could turn a NaN into a number."""
+    options: dict[str, Any] = {
+        "pattern_matcher": False,
+        "joint_graph_constant_folding": False,
+        "compile_threads": torch.get_num_threads(),
+    }
+    return torch.compile(function, options=options)
 
 
 def rounding(precision: Precision, dtype: torch.dtype) -> float:

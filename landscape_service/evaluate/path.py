@@ -1,20 +1,23 @@
 """What all evaluation paths share, and the reference in the form of one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
+from landscape_service.core.tally import Tally
+from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.padding import scored_lengths
 from landscape_service.evaluate.reference import Predictions, add_up, reference
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
+from landscape_service.objective.objective import Objective
 
 _EXCERPT = 128
 
@@ -23,11 +26,17 @@ class Refusal(Exception):
     """A fast path cannot serve this job. The message says why."""
 
 
-class EvaluationPath(Protocol):
-    @property
-    def seconds_on_weights(self) -> float:
-        """In the last call. Unlike the rest, it does not grow with the data."""
+def why_dropped(error: Exception) -> str:
+    """What stopped a path, in one line. A fault of the device is no reason, and is raised again."""
+    if is_device_fault(error):
+        raise error
+    if isinstance(error, Refusal):
+        return str(error)
+    headline = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {headline[:160]}"
 
+
+class EvaluationPath(Protocol):
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
@@ -35,23 +44,30 @@ class EvaluationPath(Protocol):
 
 
 def summarise(
-    replica: Replica,
-    predictions: Predictions,
-    excerpts: bool,
-    add: Callable[..., list[Tensor]] = add_up,
+    objective: Objective, device: torch.device, predictions: Predictions, excerpts: bool
 ) -> list[Tensor]:
+    """One point's totals and counts, then if asked for an excerpt of each output."""
     seen: dict[int, list[Tensor]] = defaultdict(list)
 
-    def watched() -> Iterator[tuple[str, Any, Any]]:
-        for split, outputs, targets in predictions:
-            lengths = scored_lengths(replica.objective, targets)
-            for position, output in enumerate(tree.tensors(outputs)):
+    def watched() -> Predictions:
+        for prediction in predictions:
+            lengths = scored_lengths(objective, prediction.targets)
+            for position, output in enumerate(tree.tensors(prediction.outputs)):
                 excerpt = _excerpt(output, lengths if output.ndim == 3 else None)
-                seen[position].append(excerpt.to(replica.device))
-            yield split, outputs, targets
+                seen[position].append(excerpt.to(device))
+            yield prediction
 
-    tally = add(replica.objective, watched() if excerpts else predictions, replica.device)
+    tally = add_up(objective, watched() if excerpts else predictions, device)
     return [*tally, *map(torch.cat, seen.values())]
+
+
+def tally_of(results: list[list[Tensor]], objective: Objective) -> Tally:
+    """Brings what some calls of a path returned to the host, with one wait for the device."""
+    totals, counts = ([result[part] for result in results] for part in (0, 1))
+    if all(count.stride(0) == 0 for count in counts):  # They do not depend on the point.
+        counts = [counts[0][:1]]
+    table, points = torch.cat(totals + counts).cpu().numpy(), sum(map(len, totals))
+    return Tally(table[:points], table[points:], objective.is_mean)
 
 
 def _excerpt(output: Tensor, lengths: Tensor | None) -> Tensor:
@@ -72,7 +88,6 @@ class ReferencePath:
     subspace: Subspace
     splits: Splits
     observe: Callable[[Predictions], Predictions] = iter
-    seconds_on_weights: float = 0.0
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
@@ -80,5 +95,6 @@ class ReferencePath:
         (row,), replica = rows, self.replica
         source = self.splits.get(replica.objective.batchnorm_split or "")
         weights = partial(self.subspace.weights, row)
-        predictions = reference(replica, weights, self.splits, span, source)
-        return [result[None] for result in summarise(replica, self.observe(predictions), excerpts)]
+        predictions = self.observe(reference(replica, weights, self.splits, span, source))
+        results = summarise(replica.objective, replica.device, predictions, excerpts)
+        return [result[None] for result in results]

@@ -1,67 +1,84 @@
-"""The ways to evaluate a job, as plain data."""
+"""A way to evaluate a job, as plain data: which rungs of the ladder it stands on."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 _SLICES_SORTED = 4
 
 
+def _rung(text: str, off: int | None = False, needs: str | None = None) -> Any:
+    return field(default=off, metadata={"text": text, "needs": needs})
+
+
 @dataclass(frozen=True)
 class Plan:
-    """The defaults are the reference: the model itself, one point and one whole batch a call."""
+    """The rungs in use, lowest first. With none it is the reference."""
 
-    standing: bool = False
-    """Write only what a point changes, in place of restoring the whole model first."""
-    traced: bool = False
-    points: int = 1
-    samples: int | None = None
+    in_place: bool = _rung("weights in place")
+    cudnn_benchmark: bool = _rung("cuDNN's benchmark")
+    samples: int | None = _rung("{} samples a call", off=None)
     """Larger batches are cut to this, and smaller ones joined."""
-    channels_last: bool = False
-    linear: bool = False
-    onednn: bool = False
-    native: bool = False
-    """Use the kernels in `native`, and fuse what can be."""
-    winograd: bool = False
-    trimmed: bool = False
-    """Sort padded sequences by length, and leave out the padding that a slice has in common."""
-    compiled: bool = False
-    cuda_graph: bool = False
+    trimmed: bool = _rung("padding trimmed", needs="samples")
+    channels_last: bool = _rung("channels-last")
+    traced: bool = _rung("traced", needs="in_place")
+    cached_products: bool = _rung("products cached", needs="traced")
+    points: int = _rung("{} points a call", off=1, needs="traced")
+    cuda_graph: bool = _rung("CUDA graph", needs="in_place")
+    tf32: bool = _rung("TF32")
+    compiled: bool = _rung("compiled")
 
     def __str__(self) -> str:
-        if self == Plan():
-            return "reference"
-        traits = {
-            "traced" if self.traced else "eager": True,
-            "standing weights": self.standing and not self.traced,
-            f"{self.points} points a call": self.points > 1,
-            f"{self.samples} samples a call": self.samples,
-            "channels-last": self.channels_last,
-            "linear caching": self.linear,
-            "oneDNN": self.onednn,
-            "own kernels": self.native,
-            "Winograd": self.winograd,
-            "padding trimmed": self.trimmed,
-            "compiled": self.compiled,
-            "CUDA graph": self.cuda_graph,
+        return ", ".join(self.rungs.values()) or "reference"
+
+    @property
+    def rungs(self) -> dict[str, str]:
+        """The name of each rung in use, with its description."""
+        return {
+            rung.name: rung.metadata["text"].format(getattr(self, rung.name))
+            for rung in fields(self)
+            if getattr(self, rung.name) != rung.default
         }
-        return ", ".join(trait for trait, present in traits.items() if present)
+
+    def beyond(self, lower: "Plan") -> str:
+        """Describes the rungs that `lower` lacks."""
+        return ", ".join(text for text in self.rungs.values() if text not in lower.rungs.values())
+
+    def without(self, name: str) -> "Plan":
+        """Leaves out one rung, and those that need it."""
+        gone: dict[str, Any] = {}
+        for rung in fields(self):
+            if rung.name == name or rung.metadata["needs"] in gone:
+                gone[rung.name] = rung.default
+        return replace(self, **gone)
+
+    def fallbacks(self) -> Iterator["Plan"]:
+        """The plans to try if this one fails: each lacks one rung, the highest first."""
+        return (self.without(name) for name in reversed(self.rungs))
+
+    def halves(self, batch_size: int) -> Iterator["Plan"]:
+        """The plans to try if this one runs out of memory: each needs half of the one before."""
+        points, samples = self.points, self.samples or batch_size
+        while points > 1:
+            points //= 2
+            yield replace(self, points=points)
+        while samples > 1:
+            samples //= 2
+            yield replace(self, points=1, samples=samples)
 
     @property
     def joined_samples(self) -> int | None:
-        """Sequences are sorted among those of several slices."""
+        """How many samples are joined. Padded sequences are sorted among several slices' worth."""
         return self.samples and self.samples * (_SLICES_SORTED if self.trimmed else 1)
-
-    def halved(self, batch_size: int) -> "Plan | None":
-        """A plan that needs less memory, if there is one."""
-        if self.points > 1:
-            return replace(self, points=self.points // 2)
-        if (samples := self.samples or batch_size) > 1:
-            return replace(self, samples=samples // 2)
-        return Plan(samples=1) if self.traced or self.standing else None
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A plan, and what is known about it."""
+
     plan: Plan
     reason: str
     seconds_per_point: float
     """An estimate, from part of the data."""
+    tf32_errors: dict[str, float] = field(default_factory=dict)
+    """With TF32, the largest relative error that was measured in each column."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,18 @@ from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.samples import joined
 
-Predictions = Iterable[tuple[str, Any, Any]]
-"""Each batch's split, outputs and targets."""
+
+class Prediction(NamedTuple):
+    """What the model made of one batch."""
+
+    split: str
+    outputs: Any
+    targets: Any
+    own_loss: Tensor | None = None
+    """The model's own, where fast paths compute it from the logits."""
+
+
+Predictions = Iterable[Prediction]
 
 
 def reference(
@@ -25,7 +35,7 @@ def reference(
     span: range | None = None,
     statistics_from: Sequence[Batch] | None = None,
     channels_last: bool = False,
-) -> Iterator[tuple[str, Any, Any]]:
+) -> Iterator[Prediction]:
     statistics: Weights = ()
     if statistics_from:
         replica.load(weights())
@@ -35,7 +45,9 @@ def reference(
             if number == numbers[0] or replica.objective.state == "reset":
                 replica.load(chain(weights(), statistics))
             inputs, targets = splits[split][number]
-            yield split, replica.forward(private_copy(inputs, channels_last), number), targets
+            own = Batch(private_copy(inputs, channels_last), targets)
+            outputs, own_loss = replica.forward_with_own_loss(own, number)
+            yield Prediction(split, outputs, targets, own_loss)
 
 
 def add_up(objective: Objective, predictions: Predictions, device: torch.device) -> list[Tensor]:
@@ -46,15 +58,15 @@ def add_up(objective: Objective, predictions: Predictions, device: torch.device)
     on_whole = [score for score in objective.inferred.scores if score.needs_whole_split]
     per_batch = [score for score in objective.inferred.scores if not score.needs_whole_split]
 
-    def add(split: str, scores: Any, outputs: Any, targets: Any) -> None:
+    def add(split: str, scores: Any, outputs: Any, targets: Any, own_loss: Any = None) -> None:
         for score in scores:
-            for name, total, count in objective.shares(score, outputs, targets):
+            for name, total, count in objective.shares(score, outputs, targets, own_loss):
                 key = split, name
                 totals[key] = totals[key] + total if key in totals else total
                 counts[key] = counts[key] + count if key in counts else count
 
-    for split, outputs, targets in predictions:
-        add(split, per_batch, outputs, targets)
+    for split, outputs, targets, own_loss in predictions:
+        add(split, per_batch, outputs, targets, own_loss)
         if on_whole:  # Only a loss's part of a pair is ever needed whole.
             kept.setdefault(split, []).append((on_whole[0].own(outputs), on_whole[0].own(targets)))
     for split, batches in kept.items():

@@ -1,10 +1,10 @@
 """The one place where weights are put into the model, and where it is run."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,16 +20,19 @@ from landscape_service.core.tensors import (
     write,
 )
 from landscape_service.evaluate.device import current
-from landscape_service.evaluate.feed import Feed, Room, Splits
-from landscape_service.evaluate.native import memory as native_memory
+from landscape_service.evaluate.feed import ByteBudget, DeviceBatches, Splits
 from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
 from landscape_service.objective.memory import free_memory, require_memory
-from landscape_service.objective.objective import Batch, Inferred, Objective
+from landscape_service.objective.objective import Batch, Inferred, Objective, Placement
+from landscape_service.objective.placement import held_by_scores, loose_tensors
 from landscape_service.objective.seeding import seed_all
-from landscape_service.objective.snapshot import Snapshot, Watch, working_copy
+from landscape_service.objective.snapshot import Snapshot, Watch, move, working_copy
 from landscape_service.torch_internals import version
+
+SMALL_TENSOR = 1 << 16
+"""Entries. Copying such a tensor back costs less than finding out whether to."""
 
 Weights = Iterable[tuple[str, Tensor | Blocks]]
 
@@ -38,18 +41,27 @@ class Replica:
     """The model on its device. Build one with `replica_of`."""
 
     def __init__(
-        self, objective: Objective, device: torch.device, original: Snapshot, memory_share: float
+        self,
+        objective: Objective,
+        device: torch.device,
+        original: Snapshot,
+        loose: Mapping[str, list[Tensor]],
+        memory_share: float,
     ) -> None:
         self.objective, self.device, self.model = objective, device, objective.model
         self._memory_share = memory_share
+        self._loose, self._moved = loose, frozenset[str]()
         self.tensors = named_tensors(self.model)
         self.originals = {id(t): m for t, m in zip(original.tensors, original.memory, strict=True)}
+        self._nearby: dict[tuple[int, torch.device], Tensor] = {}
+        self._room_nearby = ByteBudget(self.budget() / 4)
         self._batchnorm = self._learning = batchnorm_layers(self.model)
         self._handed_over = Snapshot(objective.modules)
         self._versioned = [t for t in self._handed_over.tensors if version(t) is not None]
         self.on_load: Callable[[], None] = lambda: None
         self.loads = 0
         """How often the model has been restored, which undoes whatever a fast path set up."""
+        self.seconds_to_load = 0.0
 
     def original(self, name: str) -> Tensor:
         """As it was handed over."""
@@ -61,31 +73,59 @@ class Replica:
 
     def infer(self) -> Inferred:
         with tf32(False):  # Trials tell reductions apart by small differences.
-            return infer(self.objective, self.device, self.load)
+            return infer(self.objective, self.device, list(self._loose), self._load_with)
 
     def use(self, inferred: Inferred) -> None:
+        self._place(inferred.placement)
         self.objective = replace(self.objective, tried=inferred)
+
+    def _load_with(self, placement: Placement) -> None:
+        self._place(placement)
+        self.load()
+
+    def _place(self, placement: Placement) -> None:
+        """Moves the tensors that are neither parameters nor buffers to where they belong."""
+        for holder in self._loose.keys() & (placement.moved ^ self._moved):
+            self.restore()
+            device = self.device if holder in placement.moved else torch.device("cpu")
+            move(self._loose[holder], device, self.objective.widens)
+            self._handed_over = Snapshot(self.objective.modules)
+        self._moved = placement.moved
 
     @cached_property
     def splits(self) -> Splits:
         return self.fed(self.objective.splits)
 
     def fed(self, batches: Mapping[str, Sequence[Any]]) -> Splits:
-        room, inferred = Room(self.budget()), self.objective.inferred
-        return {k: Feed(v, k, inferred, self.device, room) for k, v in batches.items()}
+        on_device = ByteBudget(self.budget())
+        # Torch rounds page-locked memory up to a power of two.
+        locked = ByteBudget(free_memory(torch.device("cpu")) * self._memory_share / 3)
+        given = self.objective.inferred, self.device, on_device, locked
+        return {name: DeviceBatches(split, name, *given) for name, split in batches.items()}
 
-    def restore(self) -> None:
-        """Back to the model as it was handed over, whatever has happened to it."""
+    def restore(self, but: Collection[Tensor] = ()) -> None:
+        """Back to the model as it was handed over, `but` for values about to be written."""
         self.loads += 1
-        snapshot = self._handed_over
+        snapshot, skipped = self._handed_over, set(map(id, but))
         snapshot.restore()
         for tensor, memory in zip(snapshot.tensors, snapshot.memory, strict=True):
-            memory.copy_(self.originals[id(tensor)])
+            if id(tensor) not in skipped:
+                memory.copy_(self._original_nearby(tensor))
         torch.autograd.graph.increment_version(self._versioned)  # Some caches go by it.
+
+    def _original_nearby(self, tensor: Tensor) -> Tensor:
+        """Its values as they were handed over. Those of a small tensor are kept beside it."""
+        original, key = self.originals[id(tensor)], (id(tensor), tensor.device)
+        is_new = original.numel() <= SMALL_TENSOR and key not in self._nearby
+        if is_new and self._room_nearby.take(tree.byte_count(original)):
+            self._nearby[key] = original.to(tensor.device)
+        return self._nearby.get(key, original)
 
     def load(self, weights: Weights = ()) -> None:
         """What a user's script does before it evaluates."""
-        self.restore()
+        started = time.perf_counter()
+        weights = list(weights)
+        self.restore(but=[self.tensors[name] for name, _ in weights if name in self.tensors])
         for name, value in weights:
             if is_extra_state(name):
                 self.model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
@@ -99,6 +139,7 @@ class Replica:
             module.eval()
         if self.objective.tried and self.objective.tried.is_lightning_step:
             lightning.start(self.model)
+        self.seconds_to_load = time.perf_counter() - started
         self.on_load()
 
     @property
@@ -112,15 +153,23 @@ class Replica:
 
     def forward(self, inputs: Any, batch_number: int = 0, part: int | None = None) -> Any:
         """The outputs for `inputs`, which the model is free to change."""
+        return self._run(batch_number, self.objective.forward, inputs, part)
+
+    def forward_with_own_loss(self, batch: Batch, batch_number: int) -> tuple[Any, Tensor | None]:
+        """The outputs, and the model's own loss if the job's loss stands in for that."""
+        outputs, own_loss = self._run(batch_number, self.objective.forward_with_own_loss, batch)
+        return outputs, own_loss
+
+    def _run(self, batch_number: int, forward: Callable[..., Any], *args: Any) -> Any:
         objective = self.objective
         if objective.inferred.random:
             seed_all(batch_number)
         with autocast(objective.precision, self.device):
             if not objective.scoring.gradients:
-                return tree.mapped(widened, objective.forward(inputs, part))
+                return tree.mapped(widened, forward(*args))
             self.model.zero_grad()
             with torch.enable_grad():
-                return tree.mapped(lambda t: widened(t.detach()), objective.forward(inputs, part))
+                return tree.mapped(lambda t: widened(t.detach()), forward(*args))
 
     def recompute_statistics(
         self, batches: Iterable[Batch], channels_last: bool = False
@@ -152,37 +201,22 @@ def private_copy(inputs: Any, channels_last: bool = False) -> Any:
     )
 
 
-def _captured(function: Any) -> list[Any]:
-    """The tensors and modules that a loss holds without being a module, such as class weights."""
-    if isinstance(function, partial):
-        held = [*function.args, *function.keywords.values(), *_captured(function.func)]
-    elif inspect.isfunction(function):
-        seen = inspect.getclosurevars(function)
-        held = [*seen.nonlocals.values(), *seen.globals.values(), *(function.__defaults__ or ())]
-    else:
-        held = list(getattr(getattr(function, "__self__", function), "__dict__", {}).values())
-    held = [value for value in held if not inspect.ismodule(value)]
-    return tree.flatten(held, Tensor | torch.nn.Module)[0]
-
-
 @contextmanager
 def replica_of(
     objective: Objective, device: torch.device, memory_share: float = 1.0
 ) -> Iterator[Replica]:
     """Afterwards the model, the generators and torch's settings are as they were."""
     require_memory(objective.working_bytes, device, "A worker's copy of the weights")
-    others = (
-        [objective.on_gpu, *map(_captured, objective.scoring.functions)]
-        if device.type != "cpu"
-        else []
-    )
+    roots: list[Any] = list(objective.modules)
+    loose: dict[str, list[Tensor]] = {}
+    if device.type != "cpu":
+        roots += [objective.on_gpu, held_by_scores(objective)]
+        loose = loose_tensors(objective)
+    on_host = [tensor for tensors in loose.values() for tensor in tensors]
     with (
         torch.inference_mode(False),
         current(device),
         numerics(objective),
-        working_copy([*objective.modules, *others], device, objective.widens) as original,
+        working_copy(roots, device, objective.widens, on_host) as original,
     ):
-        try:
-            yield Replica(objective, device, original, memory_share)
-        finally:
-            native_memory.release()
+        yield Replica(objective, device, original, loose, memory_share)

@@ -1,7 +1,9 @@
 """Holds the reference's results at a few points, for a fast path to reproduce."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +11,13 @@ from torch import Tensor
 
 from landscape_service.core.grid import Floats, Mask
 from landscape_service.core.tally import Tally
+from landscape_service.evaluate.device import timed
 from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
+from landscape_service.objective.objective import Objective
 
 OFF_CENTRE = np.array([0.587, 0.439])
 _FEWEST_FOR_A_TIE = 200
+_LOOSEST_FOR_METRICS = 2**-6  # Half of it is one step of bfloat16.
 
 
 def probe_points(ranges: Sequence[tuple[float, float]]) -> Floats:
@@ -21,7 +26,7 @@ def probe_points(ranges: Sequence[tuple[float, float]]) -> Floats:
     return np.array([low + (high - low) * OFF_CENTRE[: len(low)], *itertools.product(*ranges)])
 
 
-class Expectation:
+class ReferenceOutputs:
     def __init__(
         self,
         reference: ReferencePath,
@@ -33,48 +38,67 @@ class Expectation:
         centre = reference.subspace.rows(np.array([reference.subspace.space.centre]))[0]
         # Neighbours in a call must differ, or a path that mixes them up would pass.
         self._rows: list[Tensor] = []
-        self._span, self._is_mean = span, reference.replica.objective.is_mean
+        self._span, self._replica = span, reference.replica
         self.results: list[list[Tensor]] = []
-        self.is_finite = True
+        self.is_finite, self.seconds = True, math.inf
         for row in rows:
             # Two paths that overflow prove nothing, so such a point is also tried nearer in.
             for share in (0, 0.5, 0.9, 0.99):
                 self._rows.append(torch.lerp(row, centre, share))
-                self.results.append(reference(self._rows[-1][None], span, excerpts=is_needed))
-                if all(excerpt.isfinite().all() for excerpt in self.results[-1][2:]):
+                call = partial(reference, self._rows[-1][None], span, is_needed)
+                results, seconds = timed(self._replica.device, call)
+                self.results.append(results)
+                self.seconds = min(self.seconds, seconds)
+                if all(excerpt.isfinite().all() for excerpt in results[2:]):
                     break
             else:
                 self.is_finite = False
 
-    def verify(self, path: EvaluationPath, points_per_call: int, tolerance: float) -> None:
-        """Raise a refusal unless `path` gives every sample's outputs, and every metric."""
+    def verify(self, path: EvaluationPath, points_per_call: int, tolerance: float) -> float:
+        """Raises a refusal unless `path` gives every sample's outputs, and every metric.
+
+        Returns the seconds of its quickest call.
+        """
         if not self.is_finite:
             raise Refusal("the outputs are not finite anywhere near, so nothing can be checked")
-        blocks = torch.stack(self._rows).split(points_per_call)
-        calls = [path(rows, self._span, excerpts=True) for rows in blocks]
-        found = [torch.cat(parts) for parts in zip(*calls, strict=True)]
-        for index, expected in enumerate(self.results):
-            ours, theirs = [each[index] for each in found], [each[0] for each in expected]
-            if len(ours) != len(theirs) or not all(
-                agree(*pair, tolerance) for pair in zip(ours[2:], theirs[2:], strict=True)
-            ):
-                raise Refusal("its outputs differ from the reference's")
-            total, count, right_total, right_count = (
-                t.cpu().numpy() for t in (*ours[:2], *theirs[:2])
-            )
-            is_tie = _tipped_by_rounding(total, right_total, right_count, tolerance)
-            is_close = np.isclose(total, right_total, tolerance / 2, 0, equal_nan=True)
-            counts_alike = np.isclose(count, right_count, tolerance, 0, True) | ~self._is_mean
-            if not ((is_close | is_tie) & counts_alike).all():
-                raise Refusal("its metrics differ from the reference's")
+        quickest = math.inf
+        for start in range(0, len(self._rows), points_per_call):
+            points = slice(start, start + points_per_call)
+            call = partial(path, torch.stack(self._rows[points]), self._span, True)
+            found, seconds = timed(self._replica.device, call)
+            quickest = min(quickest, seconds)
+            for index, expected in enumerate(self.results[points]):
+                one_point = [each[index:] for each in found]
+                require_same(self._replica.objective, tolerance, one_point, expected)
+        return quickest
 
 
-def reproduces(found: Tally, expected: Sequence[float], rounding: float, is_alike: bool) -> Mask:
+def require_same(
+    objective: Objective, tolerance: float, found: list[Tensor], expected: list[Tensor]
+) -> None:
+    """Raises a refusal unless two paths' results agree at their first point."""
+    ours, theirs = [each[0] for each in found], [each[0] for each in expected]
+    if len(ours) != len(theirs) or not all(
+        agree(*pair, tolerance) for pair in zip(ours[2:], theirs[2:], strict=True)
+    ):
+        raise Refusal("its outputs differ from the reference's")
+    total, count, right_total, right_count = torch.stack([*ours[:2], *theirs[:2]]).cpu().numpy()
+    tolerance = min(tolerance, _LOOSEST_FOR_METRICS)
+    is_tie = _tipped_by_rounding(total, right_total, right_count, tolerance)
+    is_close = np.isclose(total, right_total, tolerance / 2, 0, equal_nan=True)
+    counts_alike = np.isclose(count, right_count, tolerance, 0, True) | ~objective.is_mean
+    if not ((is_close | is_tie) & counts_alike).all():
+        raise Refusal("its metrics differ from the reference's")
+
+
+def reproduces(
+    found: Tally, expected: Sequence[float], rounding: float | Floats, is_alike: bool
+) -> Mask:
     """For each column, whether a point's value is what another evaluation gave.
 
     `is_alike` says that both ran on the same kind of hardware.
     """
-    tolerance = max(2 * rounding, 1e-7 if is_alike else 1e-3)
+    tolerance = np.maximum(2 * rounding, 1e-7 if is_alike else 1e-3)
     counts = np.where(found.is_mean, found.counts[0], 1)
     is_tie = _tipped_by_rounding(found.totals[0], expected * counts, counts, tolerance)
     # A value near zero may be the difference of larger ones.
@@ -83,7 +107,9 @@ def reproduces(found: Tally, expected: Sequence[float], rounding: float, is_alik
 
 
 @np.errstate(all="ignore")
-def _tipped_by_rounding(ours: Floats, theirs: Floats, counts: Floats, tolerance: float) -> Mask:
+def _tipped_by_rounding(
+    ours: Floats, theirs: Floats, counts: Floats, tolerance: float | Floats
+) -> Mask:
     """Whether two totals count hits, and differ by no more than a tie or two would explain."""
     are_whole = np.isclose([ours, theirs], np.rint([ours, theirs]), 2e-7, 0).all(0)
     return np.asarray(are_whole & (np.abs(ours - theirs) <= 1.5 + tolerance * counts))

@@ -77,7 +77,7 @@ def sweep_identity(
         **data.fingerprints,
         "directions (space)": space,
         "axes (grid)": digest([axis.model_dump() for axis in job.grid.axes]),
-        "numerics": digest([job.numerics.precision, batchnorm]),
+        "numerics": digest([job.precision, batchnorm]),
     }
     if job.curvature:
         parts["curvature"] = digest([job.curvature.model_dump(), list(loaded.origin())])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Generic
 
@@ -22,7 +23,7 @@ from landscape_service.objective.objective import BatchKeys, Combine, Metric, Ob
 from landscape_service.objective.samples import joined
 from landscape_service.objective.scores import as_torch_loss
 from landscape_service.objective.seeding import seeded
-from landscape_service.objective.snapshot import working_copy
+from landscape_service.objective.snapshot import Snapshot, memory_of, move, working_copy
 from landscape_service.objective.user_code import inside, modules_from, resolve
 from landscape_service.spaces.selection import select
 from landscape_service.spaces.state_dicts import load_checkpoint, load_state, read_state
@@ -102,7 +103,7 @@ class LoadedJob(Generic[Kind]):
                     'numerics.batchnorm_split, or set numerics.batchnorm = "interpolate" or '
                     '"stored".'
                 )
-        if numerics.precision not in ("float32", "native") and torch.float64 in {
+        if self.job.precision not in ("float32", "native") and torch.float64 in {
             p.dtype for p in model.parameters()
         }:
             raise JobError(
@@ -114,7 +115,7 @@ class LoadedJob(Generic[Kind]):
                 splits = {name: [joined(split)] for name, split in splits.items()}
         keys = {name: BatchKeys(t.inputs, t.targets) for name, t in self.job.data.items()}
         return Objective(
-            model, splits, scoring, source, numerics.precision, self.job.model.state, keys
+            model, splits, scoring, source, self.job.precision, self.job.model.state, keys
         )
 
 
@@ -219,6 +220,7 @@ def _model(job: Job, inputs: Inputs) -> nn.Module:
     model = uncompiled(model)
     if is_on_meta(model):
         return model
+    _bring_to_host(model)
     if not isinstance(job, SweepJob):  # A sweep leaves that to its workers.
         for tensor in (*model.parameters(), *model.buffers()):
             if not nn.parameter.is_lazy(tensor):
@@ -226,3 +228,15 @@ def _model(job: Job, inputs: Inputs) -> nn.Module:
     if table.checkpoint:
         load_checkpoint(model, inputs.path(table.checkpoint), table.checkpoint_key, job.widens)
     return model
+
+
+def _bring_to_host(model: nn.Module) -> None:
+    """Frees the GPU that the user's call put the model on, since a worker will need it."""
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+        # With a `device_map`, these send each layer's inputs to the GPU that it was given.
+        import_module("accelerate.hooks").remove_hook_from_module(model, recurse=True)
+    if on_gpu := [t for t in (*model.parameters(), *model.buffers()) if t.is_cuda]:
+        memories = set(map(memory_of, on_gpu))
+        views = [t for t in Snapshot([model]).tensors if memory_of(t) in memories]
+        move(views, torch.device("cpu"), widens=False)
+        torch.cuda.empty_cache()

@@ -271,9 +271,10 @@ class CurvatureTable(Table):
 
 
 class NumericsTable(Table):
-    precision: Literal["float32", "tf32", "bfloat16", "float16", "native"] = "float32"
-    """Of the forward pass. `native` runs the model in the dtypes that it was loaded in. Weights are
-    always formed in float32 or float64.
+    precision: Literal["float32", "tf32", "bfloat16", "float16", "native"] | None = None
+    """Of the forward pass. By default float32, or on a GPU [TF32](gpus.md#tf32) where that proves
+    exact enough. `native` runs the model in the dtypes that it was loaded in. Weights are always
+    formed in float32 or float64.
     """
     batchnorm: Literal["stored", "interpolate", "recompute"] | None = None
     """By default `recompute` for a space that is made of checkpoints, and otherwise `stored`."""
@@ -334,6 +335,11 @@ class Job(Table):
     @property
     def batchnorm(self) -> str:
         return self.numerics.batchnorm or "stored"
+
+    @property
+    def precision(self) -> Literal["float32", "tf32", "bfloat16", "float16", "native"]:
+        """That of the reference."""
+        return self.numerics.precision or "float32"
 
     @property
     def widens(self) -> bool:

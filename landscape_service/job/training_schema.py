@@ -82,7 +82,7 @@ class TrainJob(Job):
             raise ValueError("training needs the split 'train'. Add [data.train]")
         if self.train.kind == "fge" and not self.model.checkpoint:
             raise ValueError("fge starts from a trained model. Set model.checkpoint")
-        if self.numerics.precision != "float32":
+        if self.precision != "float32":
             raise ValueError(
                 "training runs in the model's own precision. Remove numerics.precision"
             )

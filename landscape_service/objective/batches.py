@@ -108,7 +108,8 @@ def on_device(batch: Any, device: torch.device, on_host: Collection[int] = ()) -
     if all(tensor.device == device for tensor in tree.tensors(batch)):
         return batch
     tensors, build = tree.flatten(batch)
-    move = cache(lambda tensor: tensor.to(device))  # One that is input and target is sent once.
+    # The cache sends a tensor once that is both input and target.
+    move = cache(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
     return build([t if index in on_host else move(t) for index, t in enumerate(tensors)])
 
 

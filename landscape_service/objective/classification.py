@@ -1,10 +1,13 @@
-"""Cross-entropy and accuracy for the shapes at which torch's own calls are slow."""
+"""Cross-entropy and accuracy for fast paths, at the shapes where torch's own calls are slow."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from landscape_service.objective.objective import Objective, Score
+from landscape_service.objective.scores import Classes
 from landscape_service.torch_internals import is_vmapped
 
 _VECTOR_WIDTH = 16
@@ -21,22 +24,39 @@ def is_plain_cross_entropy(criterion: Any) -> bool:
     )
 
 
-def apply_loss(criterion: Any, logits: Tensor, targets: Any) -> Any:
-    is_plain = (
-        is_plain_cross_entropy(criterion)
-        and isinstance(targets, Tensor)
-        and targets.dtype == torch.int64
-        and logits.ndim > 1
-        and targets.shape == logits.shape[:1] + logits.shape[2:]
-    )
-    if not is_plain:
-        return criterion(logits, targets)
-    rows = max(_PIECE // max(logits.shape[1:].numel(), 1), 1) if logits.is_cpu else len(logits)
-    if len(logits) <= rows and not (_is_narrow(logits) or is_vmapped(logits)):
-        return criterion(logits, targets)
-    counted = targets != criterion.ignore_index
-    total = -_of_labels(logits, targets * counted, rows).where(counted, 0).sum()
-    return total / counted.sum() if criterion.reduction == "mean" else total
+class QuickClasses(Classes):
+    def loss(self, criterion: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        if not is_plain_cross_entropy(criterion) or logits.ndim < 2:
+            return super().loss(criterion, logits, labels)
+        rows = max(_PIECE // max(logits.shape[1:].numel(), 1), 1) if logits.is_cpu else len(logits)
+        if len(logits) <= rows and not (_is_narrow(logits) or is_vmapped(logits)):
+            return super().loss(criterion, logits, labels)
+        counted = labels != criterion.ignore_index
+        total = -_of_labels(logits, labels * counted, rows).where(counted, 0).sum()
+        return total / counted.sum() if criterion.reduction == "mean" else total
+
+    def hits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        is_wide = logits.ndim == 2 and logits.shape[1] >= _MANY_CLASSES
+        if not (is_wide and logits.is_cpu) or is_vmapped(logits):
+            return super().hits(logits, labels)
+        # Torch's own is not vectorised.
+        predicted = torch.from_numpy(logits.detach().numpy().argmax(1))
+        highest = logits.gather(1, predicted[:, None])[:, 0]
+        return (predicted == labels) & ~highest.isnan()
+
+
+def with_quick_scores(objective: Objective) -> Objective:
+    """The same objective, with `QuickClasses` wherever it has `Classes`."""
+
+    def quick(score: Score) -> Score:
+        classes = getattr(score.call, "__self__", score.call)
+        if not isinstance(classes, Classes):
+            return score
+        twin = QuickClasses(**asdict(classes))
+        return replace(score, call=twin.accuracy if score.is_share else twin)
+
+    scores = list(map(quick, objective.inferred.scores))
+    return replace(objective, tried=replace(objective.inferred, scores=scores))
 
 
 def _is_narrow(logits: Tensor) -> bool:
@@ -55,20 +75,3 @@ def _log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
     if _is_narrow(logits):
         return logits.T.contiguous().log_softmax(0).gather(0, labels[None])[0]
     return logits.log_softmax(1).gather(1, labels.unsqueeze(1)).squeeze(1)
-
-
-def hits(logits: Tensor, labels: Tensor) -> Tensor:
-    """Where the first of the highest logits is the label's, and none is NaN."""
-    if (
-        logits.is_cpu
-        and logits.shape[-1] >= _MANY_CLASSES
-        and logits.ndim == 2
-        and not is_vmapped(logits)
-    ):
-        predicted = torch.from_numpy(
-            logits.detach().numpy().argmax(1)
-        )  # Torch's is not vectorised.
-        highest = logits.gather(1, predicted[:, None])[:, 0]
-    else:
-        highest, predicted = logits.max(1)
-    return (predicted == labels) & ~highest.isnan()

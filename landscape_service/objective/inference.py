@@ -1,8 +1,7 @@
 """Decides what a job measures, from trials of its model: a loss, a measure, or both."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,12 +9,15 @@ from typing import Any
 import torch
 
 from landscape_service.core.errors import JobError
-from landscape_service.objective import lightning, tree
+from landscape_service.objective import lightning
+from landscape_service.objective.model_call import AmbiguousBatch, Misplaced
 from landscape_service.objective.objective import (
     Batch,
     Inferred,
     Objective,
+    Placement,
 )
+from landscape_service.objective.placement import is_misplacement, placements
 from landscape_service.objective.seeding import seeded
 from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.trial import Trial
@@ -23,31 +25,32 @@ from landscape_service.objective.trial import Trial
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
 
 
-def infer(objective: Objective, device: torch.device, reset: Callable[[], None]) -> Inferred:
-    """`reset` puts the model on `device` and in eval mode, as it was handed over."""
+def infer(
+    objective: Objective,
+    device: torch.device,
+    holders: list[str],
+    reset: Callable[[Placement], None],
+) -> Inferred:
+    """Tries the model, with one placement of its tensors after another until one works.
+
+    `holders` have tensors that are neither parameters nor buffers. `reset` puts the model on
+    `device` and in eval mode, as it was handed over.
+    """
     errors = []
-    for on_host in _host_choices(next(iter(objective.splits.values()))[0], device):
-        reset()
+    for placement in placements(next(iter(objective.splits.values()))[0], holders, device):
+        reset(placement)
+        trial = partial(Trial, objective, device, placement, Watch(objective.modules))
         try:
             with seeded():
-                inferred = _inferred(
-                    partial(Trial, objective, device, on_host, Watch(objective.modules)), objective
-                )
+                inferred = _inferred(trial, objective)
+        except AmbiguousBatch:  # Another placement could only hide one of the readings.
+            raise
         except JobError as error:
             errors.append(error)
             continue
         _require_names(replace(objective, tried=inferred))
         return inferred
-    raise errors[0]
-
-
-def _host_choices(batch: Any, device: torch.device) -> Iterator[frozenset[int]]:
-    """Torch wants the lengths of sequences on the host, and they look like any labels."""
-    yield frozenset()
-    if device.type != "cpu":
-        tensors = enumerate(tree.tensors(batch))
-        lengths = [i for i, tensor in tensors if tensor.ndim == 1 and tensor.dtype == torch.int64]
-        yield from dict.fromkeys(map(frozenset, [*([each] for each in lengths), lengths[:-1]]))
+    raise next((error for error in errors if not is_misplacement(error)), errors[0])
 
 
 def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
@@ -55,8 +58,12 @@ def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
     if not scoring.measure:
         try:
             return trial().supervised()
-        except JobError:
-            if "loss" in scoring.metrics or not lightning.step_of(objective.model):
+        except JobError as error:
+            if (
+                isinstance(error, Misplaced)
+                or "loss" in scoring.metrics
+                or not lightning.step_of(objective.model)
+            ):
                 raise
         measured = trial().stepped()
         return _side_by_side(trial().supervised(False), measured) if scoring.metrics else measured
@@ -65,8 +72,12 @@ def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
     if "loss" in scoring.metrics and has_loss:
         raise JobError("Both [loss] and the measure give 'loss'. Rename the measure's.")
     if not has_loss and objective.wants_own_loss and "loss" not in scoring.metrics:
-        with suppress(JobError):
+        try:
             return _side_by_side(trial().supervised(), measured)
+        except Misplaced:
+            raise
+        except JobError:
+            pass  # The model has no loss of its own.
     if scoring.metrics:
         return _side_by_side(trial().supervised("loss" in scoring.metrics), measured)
     if any(keys.inputs for keys in objective.keys.values()):

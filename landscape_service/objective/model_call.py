@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, blame, user_traceback
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import BatchFormat, Reading, entries, entry, readings
 from landscape_service.objective.objective import BatchKeys, Objective
+from landscape_service.objective.placement import held_by_scores, is_misplacement
 from landscape_service.objective.reduction import disturbed
-from landscape_service.objective.scores import Classes, own_loss
+from landscape_service.objective.scores import Classes, own_loss, repeats
+from landscape_service.objective.snapshot import working_copy
 
 _FORMS = (
     "A batch is (inputs, targets), or a dict of the model's arguments and `labels`. For another "
@@ -26,13 +28,29 @@ class NoLoss(JobError):
     """The model runs, and gives no loss of its own."""
 
 
+class AmbiguousBatch(JobError):
+    """A batch can be read in more than one way."""
+
+
+class Misplaced(JobError):
+    """A reading failed only because a tensor is on the wrong device, so it may well fit."""
+
+
 @dataclass(frozen=True)
 class ModelCall:
     logits_only: bool = False
 
     def __call__(self, objective: Objective, inputs: Any) -> Any:
         args, kwargs = inputs
-        outputs = objective.model(*args, **kwargs)
+        return self._kept(objective.model(*args, **kwargs))
+
+    def with_labels(self, objective: Objective, inputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
+        """The outputs, and the loss that the model computes when it is given the labels."""
+        args, kwargs = inputs
+        outputs = objective.model(*args, **kwargs | {"labels": labels.clone()})
+        return self._kept(outputs), own_loss(outputs)
+
+    def _kept(self, outputs: Any) -> Any:
         return entry(outputs, "logits") if self.logits_only else outputs
 
 
@@ -47,34 +65,36 @@ class _Fit:
 class CallSearch:
     def __init__(
         self,
-        model: nn.Module,
+        objective: Objective,
         run: Callable[[Any], Any],
         batches: Sequence[Any],
         first: Any,
         keys: BatchKeys,
     ) -> None:
         """`first` is the first of `batches`, on the model's device."""
-        self._model, self._run, self._first, self._keys = model, run, first, keys
+        self._objective, self._model = objective, objective.model
+        self._run, self._first, self._keys = run, first, keys
         with blame("Dividing the batches into inputs and targets", "Give all batches one form."):
-            self._readings = readings(model, batches, keys)
+            self._readings = readings(self._model, batches, keys)
         self._model_errors: list[Exception] = []
         self._loss_errors: list[Exception] = []
 
     def choose(self, loss: Callable[[Any, Any], float]) -> tuple[BatchFormat, Any]:
         """The one format under which `loss(outputs, targets)` has a value, and its outputs."""
         fits = self._fitting(loss, "usual") or self._fitting(loss, "fallback")
-        rivals = self._fitting(loss, "rival")
-        if not (fits or rivals):
-            raise self._failure()
         # A decoder may run without its labels, and then decode something else.
         labelled = [fit for fit in fits if "labels" in fit.format(self._first).inputs[1]]
         if labelled and not _is_same(fits[0].loss, labelled[0].loss):
             fits = labelled
-        others = [
-            fit for fit in (*fits, *rivals) if not (fits and _is_same(fits[0].loss, fit.loss))
-        ]
+
+        def differing(found: list[_Fit]) -> list[_Fit]:
+            return [fit for fit in found if not (fits and _is_same(fits[0].loss, fit.loss))]
+
+        others = differing(fits) or differing(self._fitting(loss, "rival"))
+        if not (fits or others):
+            raise self._failure()
         if others:
-            raise JobError(
+            raise AmbiguousBatch(
                 f"The first batch, {tree.sketch(self._first)}, "
                 + (
                     "can be read in more than one way:"
@@ -95,13 +115,12 @@ class CallSearch:
                 continue
             form, outputs = called
             given = outputs, form(self._first).targets
-            if standing == "rival":  # On a GPU, a label out of range would end the process.
-                given = tree.mapped(Tensor.cpu, given)
             try:
                 if form not in tried:
-                    fits.append(_Fit(form, standing, outputs, loss(*given)))
+                    value = self._on_the_host(loss, given) if standing == "rival" else loss(*given)
+                    fits.append(_Fit(form, standing, outputs, value))
             except Exception as error:
-                self._loss_errors.append(error)
+                self._note(error, self._loss_errors)
             tried.append(form)
         return fits
 
@@ -110,8 +129,25 @@ class CallSearch:
             try:
                 return form, self._run(form(self._first).inputs)
             except Exception as error:
-                self._model_errors.append(error)
+                self._note(error, self._model_errors)
         return None
+
+    def _on_the_host(self, loss: Callable[[Any, Any], float], given: tuple[Any, Any]) -> float:
+        """For targets that may be no labels: on a GPU, one out of range would end the process."""
+        held = held_by_scores(self._objective) if self._is_on_gpu else []
+        with working_copy(held, torch.device("cpu"), widens=False):
+            return loss(*tree.mapped(Tensor.cpu, given))
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return next(self._model.parameters()).is_cuda
+
+    def _note(self, error: Exception, errors: list[Exception]) -> None:
+        """Keeps the reason why a reading failed, unless that says nothing about the reading."""
+        if self._is_on_gpu and is_misplacement(error):
+            cause = user_traceback(error.__cause__ or error)
+            raise Misplaced(f"Evaluating the first batch on the GPU failed:\n{cause}") from error
+        errors.append(error)
 
     def _failure(self) -> Exception:
         form = tree.sketch(self._first)
@@ -153,7 +189,7 @@ class CallSearch:
                 # Nothing predicts the first label of a causal model.
                 other = torch.cat([(labels[:, :1] == 0).to(labels), labels[:, 1:]], 1)
                 changed = self._run((args, kwargs | {"labels": other}))
-                shifted = bool(own_loss(changed) == own_loss(outputs))
+                shifted = repeats(own_loss(changed), own_loss(outputs))
             if (
                 not labels.is_floating_point()
                 and entry(outputs, "logits").shape[:-1] == labels.shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -92,6 +93,16 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Where a job on a GPU departs from moving its modules and its whole batch, and no more."""
+
+    on_host: frozenset[int] = frozenset()
+    """Which of a batch's tensors must stay behind, such as the lengths of sequences."""
+    moved: frozenset[str] = frozenset()
+    """Whose other tensors must go too: the "model"'s, or those of the "scores"."""
+
+
+@dataclass(frozen=True)
 class Inferred:
     """What a worker learns by trying the model. It holds none of the user's objects."""
 
@@ -101,8 +112,7 @@ class Inferred:
     scores: Sequence[Score]
     random: bool = False
     """Whether evaluation draws random numbers, which must then be the same at every point."""
-    on_host: frozenset[int] = frozenset()
-    """Which of a batch's tensors must not go to the GPU, such as the lengths of sequences."""
+    placement: Placement = Placement()
     notes: Sequence[str] = ()
     is_lightning_step: bool = False
 
@@ -138,6 +148,10 @@ class Objective:
     def widens(self) -> bool:
         """Whether weights in half precision are evaluated in float32."""
         return self.precision != "native"
+
+    @property
+    def is_autocast(self) -> bool:
+        return self.precision in HALVES
 
     @property
     def working_bytes(self) -> int:
@@ -200,16 +214,35 @@ class Objective:
         forward: Any = self.inferred.forward
         return (forward if part is None else forward.parts[part])(self, inputs)
 
+    def forward_with_own_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:
+        """The outputs, and the model's own loss if the job's loss is a stand-in for that."""
+        score = self.loss_score
+        if not self._stands_in(score):
+            return self.forward(batch.inputs), None
+        forward: Any = self.inferred.forward
+        if score.part is None:
+            found: tuple[Any, Tensor] = forward.with_labels(self, *batch)
+            return found
+        outputs, loss = forward.parts[0].with_labels(self, *map(score.own, batch))
+        return (outputs, self.forward(batch.inputs[1], part=1)), loss
+
+    def _stands_in(self, score: Score) -> bool:
+        """Whether it is the cross-entropy that the model's own loss was found to equal."""
+        return score.is_torch_loss and not score.is_share and self.function(score.key) is None
+
     def function(self, key: str) -> Any:
         metric = self.scoring.metrics.get(key)
         return metric.function if metric else None
 
     def shares(
-        self, score: Score, outputs: Any, targets: Any
+        self, score: Score, outputs: Any, targets: Any, own_loss: Tensor | None = None
     ) -> Iterator[tuple[str, Tensor, Tensor | int]]:
         """What one batch adds to the total and the count of each of a score's metrics."""
         outputs, targets = score.own(outputs), score.own(targets)
-        scalars = score.call(self.function(score.key), outputs, targets)
+        function = self.function(score.key)
+        if own_loss is not None and self._stands_in(score):
+            function = partial(_given, own_loss)
+        scalars = score.call(function, outputs, targets)
         for name, reduction in score.reductions.items():
             if reduction in ("sum", "whole"):
                 yield name, scalars[name].double(), 1
@@ -223,8 +256,13 @@ class Objective:
         return next((total, count) for name, total, count in shares if name == self.loss)
 
 
+def _given(loss: Tensor, outputs: Any, targets: Any) -> Tensor:
+    return loss
+
+
 def _weighted(mean: Tensor, count: Tensor | int) -> Tensor:
     # The mean over a batch of padding is NaN, and must add nothing.
     if isinstance(count, Tensor):
-        return (mean * count).masked_fill(count == 0, 0)
+        total = mean * count
+        return total.masked_fill((count == 0).to(total.device), 0)
     return mean * count if count else torch.zeros_like(mean)

@@ -18,14 +18,16 @@ from landscape_service.objective import tree
 from landscape_service.objective.batch_format import TARGET_KEYS, at, entry
 from landscape_service.objective.objective import Batch, Count, Reduction
 from landscape_service.objective.samples import Samples, joined, some, some_of
+from landscape_service.objective.scores import repeats
 from landscape_service.objective.seeding import seeded
-from landscape_service.objective.snapshot import equal
 
 _IGNORED = -100
 _MOST_BATCHES = 6
 _ENOUGH_SAMPLES = 256  # Of a batch, unless they leave a doubt.
 _MOST_DISTURBED = 1 << 24  # Weights.
 _TOLERANCE = 2e-5
+# In half precision, a GPU rounds part of a batch otherwise than the whole.
+_HALF_TOLERANCES = _TOLERANCE, 2e-4, 2e-3, 2e-2
 ADVICE = (
     'Say combine = "mean" (each batch weighted by its samples), "sum" or "whole" (once, on all '
     'outputs), or return a dict whose "weight" is the number of items that it averages.'
@@ -111,6 +113,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 def infer_reductions(
     model: nn.Module,
+    is_half: bool,
     experiment: Experiment,
     names: Sequence[str],
     batches: Sequence[Batch],
@@ -118,6 +121,7 @@ def infer_reductions(
 ) -> dict[str, Reduction]:
     """For each name, "sum" or the count that its mean is over. `verify_reductions` must follow."""
     counts = _counts(batches, experiment.samples)
+    tolerances = _HALF_TOLERANCES if is_half else (_TOLERANCE,)
 
     def from_samples(most: float) -> dict[str, Reduction]:
         evidence: Evidence = []
@@ -129,7 +133,7 @@ def infer_reductions(
                         evidence += _evidence(experiment, batch, most)
             if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
                 break
-        return {name: _only_reduction(name, evidence, counts) for name in names}
+        return {name: _only_reduction(name, evidence, counts, tolerances) for name in names}
 
     if counts[experiment.samples].max() > 2 * _ENOUGH_SAMPLES:
         with suppress(JobError):
@@ -182,7 +186,7 @@ def require_joinable(
         with seeded():
             values.append(score(*(joined(side, index) for side in zip(*batches, strict=True))))
     for name in values[0] if values else ():
-        if not all(equal(values[0][name], other[name]) for other in values):
+        if not all(repeats(values[0][name], other[name]) for other in values):
             raise JobError(
                 f"'{name}' is to be computed on the whole split, but it reads an output or target "
                 "that is one number for each batch, and those cannot be joined. Give it a number "
@@ -243,7 +247,7 @@ def _explains(
     name: str,
     whole: _Part,
     parts: list[_Part],
-    tolerance: float = _TOLERANCE,
+    tolerance: float,
     slack: float = 0.0,
 ) -> bool:
     weights = [float(reduction(part.targets)) if callable(reduction) else 1.0 for part in parts]
@@ -252,10 +256,16 @@ def _explains(
     return abs(sum(terms) - whole.values[name]) <= tolerance * sum(map(abs, terms)) + slack
 
 
-def _only_reduction(name: str, evidence: Evidence, counts: Mapping[Count, Floats]) -> Reduction:
+def _only_reduction(
+    name: str, evidence: Evidence, counts: Mapping[Count, Floats], tolerances: Sequence[float]
+) -> Reduction:
+    """The one that explains the evidence, at the tightest tolerance at which any does."""
     usable = [(whole, parts) for whole, parts in evidence if math.isfinite(whole.values[name])]
     candidates: list[Reduction] = [*counts, "sum"]
-    fitting = [r for r in candidates if all(_explains(r, name, *case) for case in usable)]
+    for tolerance in tolerances:
+        fitting = [r for r in candidates if all(_explains(r, name, *c, tolerance) for c in usable)]
+        if fitting:
+            break
     # Counts in proportion to each other give the same mean.
     shares = [counts[r] / (counts[r].sum() or 1) if callable(r) else None for r in fitting]
     if usable and fitting and all(_alike(shares[0], other) for other in shares):

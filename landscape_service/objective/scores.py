@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,7 +13,9 @@ from torch.nn import functional
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import entry
-from landscape_service.objective.classification import apply_loss, hits
+
+JITTER = 1e-6
+"""Relative, between two runs of one computation. A GPU adds some sums up in any order."""
 
 CROSS_ENTROPY = nn.CrossEntropyLoss()
 _AS_MODULE: dict[Any, type[nn.Module]] = {
@@ -43,6 +46,12 @@ class Custom:
         return scalars((function or own_loss)(tree.cloned(given), tree.cloned(targets)), self.name)
 
 
+def repeats(first: Tensor, second: Tensor) -> bool:
+    """Whether two scalars could be two runs of one computation."""
+    tolerance = max(JITTER, torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
+    return bool(np.isclose(float(first), float(second), tolerance, 0, equal_nan=True))
+
+
 def own_loss(outputs: Any, _: Any = None) -> Any:
     return outputs if isinstance(outputs, Tensor) and outputs.ndim == 0 else entry(outputs, "loss")
 
@@ -50,13 +59,15 @@ def own_loss(outputs: Any, _: Any = None) -> Any:
 def scalars(result: Any, name: str) -> dict[str, Tensor]:
     """A scalar, or a dict of them, as a dict of 0-dimensional tensors."""
     named = result if isinstance(result, Mapping) else {name: result}
+    # A number joins the tensors on their device, since bringing it there later means a wait.
+    device = next((value.device for value in named.values() if isinstance(value, Tensor)), None)
     found = {}
     for key, value in named.items():
         if value is None or (isinstance(value, Tensor) and value.numel() != 1):
             what = "None" if value is None else f"a tensor of shape {list(value.shape)}"
             raise JobError(f"'{key}' must be one number for a batch, but is {what}. Reduce it.")
         if not isinstance(value, Tensor):
-            value = torch.tensor(float(value), dtype=torch.float64)
+            value = torch.full((), float(value), dtype=torch.float64, device=device)
         found[key] = value.reshape(())
     return found
 
@@ -92,7 +103,7 @@ class Plain:
     def __call__(self, criterion: Any, outputs: Any, targets: Any) -> dict[str, Tensor]:
         if self.takes_several:
             return {self.name: criterion(logits_of(outputs), *targets)}
-        return {self.name: apply_loss(criterion, logits_of(outputs), targets)}
+        return {self.name: criterion(logits_of(outputs), targets)}
 
 
 @dataclass(frozen=True)
@@ -109,15 +120,24 @@ class Classes:
         criterion = criterion or CROSS_ENTROPY
         logits, labels = self.aligned(outputs, targets)
         counted = labels != self.ignore_index
-        if criterion.weight is not None:
+        if getattr(criterion, "weight", None) is not None:
             counted = criterion.weight[labels * counted].double() * counted
-        return {self.name: apply_loss(criterion, logits, labels), "weight": counted.sum()}
+        return {self.name: self.loss(criterion, logits, labels), "weight": counted.sum()}
 
     def accuracy(self, _: Any, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits, labels = self.aligned(outputs, targets)
         counted = labels != self.ignore_index
-        right, count = hits(logits, labels) & counted, counted.sum()
+        right, count = self.hits(logits, labels) & counted, counted.sum()
         return {"accuracy": right.sum(dtype=torch.float64) / count, "weight": count}
+
+    def loss(self, criterion: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        value: Tensor = criterion(logits, labels)
+        return value
+
+    def hits(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Where the first of the highest logits is the label's, and none is NaN."""
+        highest, predicted = logits.max(1)
+        return (predicted == labels) & ~highest.isnan()
 
     def describe(self, is_mean: bool) -> str:
         axis = "last" if self.classes_last else "second"

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from types import ModuleType
@@ -122,26 +122,40 @@ def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
 
 @contextmanager
 def working_copy(
-    roots: Sequence[Any], device: torch.device, widens: bool = True
+    roots: Sequence[Any],
+    device: torch.device,
+    widens: bool = True,
+    on_host: Collection[Tensor] = (),
 ) -> Iterator[Snapshot]:
-    """Give every tensor memory of its own on `device`, and then undo it all.
+    """Give every tensor memory of its own, on `device` or `on_host`, and then undo it all.
 
     The modules themselves are used, since hooks and losses may refer to them and would miss a
     copy. The snapshot has the memory that they came with, which is never written.
     """
     original = Snapshot(roots)
-    sharing: dict[Any, list[Tensor]] = defaultdict(list)
-    for tensor in original.tensors:
-        is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
-        key = StorageWeakRef(tensor.untyped_storage()) if is_dense else id(tensor)
-        sharing[key, tensor.dtype].append(tensor)
+    staying = set(map(id, on_host))
     with versions_kept([t for t in original.tensors if version(t) is not None]):
         try:
-            for tensors in sharing.values():
-                _move_together(tensors, device, widens)
+            move([t for t in original.tensors if id(t) not in staying], device, widens)
+            move(on_host, torch.device("cpu"), widens)
             yield original
         finally:
             original.restore()
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are views of one piece of memory."""
+    is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
+    return (StorageWeakRef(tensor.untyped_storage()) if is_dense else id(tensor)), tensor.dtype
+
+
+def move(tensors: Iterable[Tensor], device: torch.device, widens: bool) -> None:
+    """Points each tensor at a copy of its memory on `device`."""
+    sharing: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        sharing[memory_of(tensor)].append(tensor)
+    for views in sharing.values():
+        _move_together(views, device, widens)
 
 
 def _move_together(tensors: list[Tensor], device: torch.device, widens: bool) -> None:

@@ -23,15 +23,16 @@ from landscape_service.objective.objective import (
     Combine,
     Inferred,
     Objective,
+    Placement,
     Reduction,
     Score,
     weight_of,
 )
 from landscape_service.objective.reduction import ADVICE, Experiment, infer_reductions
 from landscape_service.objective.samples import Samples, find_samples
-from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, scalars
+from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, repeats, scalars
 from landscape_service.objective.seeding import random_state, seed_all
-from landscape_service.objective.snapshot import Watch, equal
+from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.torch_losses import torch_scores
 
 
@@ -48,11 +49,11 @@ class _WholeBatch:
 
 class Trial:
     def __init__(
-        self, objective: Objective, device: torch.device, on_host: frozenset[int], watch: Watch
+        self, objective: Objective, device: torch.device, placement: Placement, watch: Watch
     ) -> None:
         self.watch = watch
-        self.objective, self.scoring, self.on_host = objective, objective.scoring, on_host
-        self.placed = partial(on_device, device=device, on_host=on_host)
+        self.objective, self.scoring, self.placement = objective, objective.scoring, placement
+        self.placed = partial(on_device, device=device, on_host=placement.on_host)
         self.split, self.batches = next(iter(objective.splits.items()))
         self.first = self.placed(self.batches[0])
         self.forward: Callable[[Objective, Any], Any] = ModelCall()
@@ -76,7 +77,7 @@ class Trial:
 
     def _result(self, scores: Sequence[Score]) -> Inferred:
         return Inferred(
-            self.formats, self.forward, scores, self.is_random, self.on_host, self.notes
+            self.formats, self.forward, scores, self.is_random, self.placement, self.notes
         )
 
     def _on_whole_batch(self, who: str, advice: str) -> Any:
@@ -124,14 +125,14 @@ class Trial:
         for number in {0, min(2, last), last} - {1}:
             with suppress(Exception):  # Such as a picture for a logger.
                 other = self.run(self.first, partial(_step, number))
-                differing |= {n for n in found if n not in other or not equal(found[n], other[n])}
+                differing |= {n for n in found if n not in other or not repeats(found[n], other[n])}
         return differing
 
     def supervised(self, with_loss: bool = True) -> Inferred:
         given, is_plain, shifted = self.scoring.metrics, False, False
         names = list(dict.fromkeys(["loss", *given] if with_loss else given))
         search = CallSearch(
-            self.objective.model, self.run, self.batches, self.first, self._keys(self.split)
+            self.objective, self.run, self.batches, self.first, self._keys(self.split)
         )
         if "loss" not in given or isinstance(given["loss"].function, torch.nn.CrossEntropyLoss):
             # Computed by us, it brings accuracy with it, and batches can be split.
@@ -202,7 +203,7 @@ class Trial:
             is_alike = entries(batches[0]).keys() == entries(self.first).keys()
             if not is_alike or keys not in (BatchKeys(), self._keys(self.split)):
                 search = CallSearch(
-                    self.objective.model, self.run, batches, self.placed(batches[0]), keys
+                    self.objective, self.run, batches, self.placed(batches[0]), keys
                 )
                 self.formats[split] = search.choose(loss)[0]
             is_positional = isinstance(batches[0], list | tuple) and ((),) not in (
@@ -308,6 +309,7 @@ class Trial:
         )
         reductions = infer_reductions(
             self.objective.model,
+            bool(self.objective.half_weights),
             experiment,
             names,
             [divide(batch) for divide, batch in given],

@@ -69,6 +69,10 @@ class State:
     """For each kind of hardware, the evaluation path and why it was chosen."""
     estimate: dict[str, Any] | None = None
     estimate_pending: bool = False
+    tf32_errors: dict[str, float] | None = None
+    """For each metric, the largest relative error that was measured, if TF32 was chosen. Empty if
+    it was not, and None in a store of a release that never chose it.
+    """
 
     def attributes(self) -> dict[str, Any]:
         return {key: json.dumps(value) for key, value in asdict(self).items()}

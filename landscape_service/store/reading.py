@@ -27,7 +27,16 @@ from landscape_service.store.store import Store, stores_of
 
 _LOAD_AT_ONCE_BYTES = 1 << 27
 _MOST_EIGENVALUES = 8192
-_OWN_ATTRIBUTES = ("fingerprints", "space", "estimate", "job", "metrics", "losses", "better")
+_OWN_ATTRIBUTES = (
+    "fingerprints",
+    "space",
+    "estimate",
+    "job",
+    "metrics",
+    "losses",
+    "better",
+    "tf32_errors",
+)
 
 
 def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -78,9 +87,12 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
     common = {
         key: value
         for key, value in first.attrs.items()
-        if key not in ("estimate", "fingerprints", "known_point")
+        if key not in ("estimate", "fingerprints", "known_point", "tf32_errors")
     }
     attributes = {"metrics": list(metrics), "members": own, "job": matrix.job}
+    errors = [json.loads(each.setdefault("tf32_errors", "{}")) for each in own.values()]
+    if any(errors):  # A mean over members has at most their largest.
+        attributes["tf32_errors"] = {m: max(each.get(m, 0) for each in errors) for m in metrics}
     return xr.Dataset(
         arrays, coordinates, common | {k: json.dumps(v) for k, v in attributes.items()}
     )
@@ -118,6 +130,8 @@ def _dataset(store: Store) -> xr.Dataset:
             damaged += bool(mask.any())
     arrays = {metric: _Values(store, metric, sound, evaluated) for metric in metrics}
     attributes = store.metadata.attributes()
+    if state.tf32_errors:
+        attributes["tf32_errors"] = json.dumps(state.tf32_errors)
     if record := state.estimate:
         names = list(map(estimate_of, metrics))
         if not damaged and all(store.is_sound(names, chunk) for chunk in grid.chunks):

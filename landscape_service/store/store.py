@@ -36,6 +36,7 @@ class Status:
     metrics: list[str]
     writer: str | None
     plans: dict[str, Any]
+    tf32_errors: dict[str, float]
     estimate: dict[str, Any] | None
     facts: dict[str, Any]
     """The space's, such as eigenvalues."""
@@ -176,6 +177,7 @@ class Store:
             self.header.metrics,
             writer,
             self.state.plans,
+            self.state.tf32_errors or {},
             self.state.estimate,
             self.header.space.facts,
             self._only_point(),

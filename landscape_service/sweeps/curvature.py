@@ -14,6 +14,7 @@ from landscape_service.core.tensors import vector_like
 from landscape_service.evaluate.curvature.eigen import vectors_held
 from landscape_service.evaluate.curvature.local import Layout, Whole
 from landscape_service.evaluate.curvature.report import Report, Request, report
+from landscape_service.evaluate.numerics import tf32
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_memory
@@ -112,7 +113,7 @@ def _vector_bytes(request: Request, like: torch.Tensor) -> int:
 def _report(loss: Whole, request: Request, hint: torch.Tensor | None = None) -> Report:
     needed = _vector_bytes(request, loss.like)
     require_memory(needed, loss.like.device, "Finding eigenvalues", "Move fewer with model.vary.")
-    with blame("Differentiating the loss twice"):
+    with blame("Differentiating the loss twice"), tf32(False):
         return report(loss, request, hint)
 
 

@@ -12,6 +12,7 @@ from landscape_service.core.grid import Floats, Grid, Integers, nodes_with
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.tf32 import SHARE_OF_LOSS
 from landscape_service.evaluate.verify import OFF_CENTRE
 from landscape_service.objective.subsets import Subsets
 from landscape_service.sweeps import task as on_worker
@@ -37,12 +38,14 @@ class Evaluation:
 
         A dry run asks no autoscaler for the nodes that those points would need.
         """
-        self.client, self.task, self._points = client, task, 0 if is_dry else points
+        self.client, self.task, self.points = client, task, 0 if is_dry else points
         self._prepare = client.bound(on_worker.prepare, task)
         self._share = math.ceil(points / (workers or client.scheduler.workers))
         self._fatal: dict[int, str] = {}
         self.verified: dict[str, Choice] = {}
         """The plans that agreed with the reference on all the data, by hardware."""
+        self.tf32_errors: dict[str, float] = {}
+        """The largest relative error of TF32 in each column, if any value is made with it."""
         why = "chosen earlier on like hardware, and checked again"
         known = {
             name: Choice(plan, why, math.nan)
@@ -51,6 +54,7 @@ class Evaluation:
             if points
             and record["plan"].keys() == vars(Plan()).keys()
             and (plan := Plan(**record["plan"])) != Plan()
+            and task.arithmetic.allows(plan)
         }
         try:
             self.first = self._plan(known)
@@ -83,14 +87,32 @@ class Evaluation:
         )
         choice = self.first.choice
         computation = self._computation(on_worker.check, {ANY_HARDWARE: choice}, 0)
-        computation.points_to_follow = self._points
+        computation.points_to_follow = self.points
         for each in itertools.islice(cells, _CHECK_ATTEMPTS):
             for _, found in list(self.client.scheduler.run(computation, [np.array([each])], 1)):
-                if found.plans == {choice.plan}:
-                    self.verified[self.first.hardware] = choice
+                agreed, *others = found.choices.values()
+                if not others:
+                    self._take_note(
+                        self.first.hardware, choice if agreed.plan == choice.plan else agreed
+                    )
                 self.checked = each, found.tally
                 return self.checked
         raise computation.give_up()
+
+    def _take_note(self, hardware: str, choice: Choice) -> None:
+        self.verified.setdefault(hardware, choice)
+        self.allow_for(choice.tf32_errors)
+
+    def allow_for(self, tf32_errors: Mapping[str, float]) -> None:
+        for column, error in tf32_errors.items():
+            self.tf32_errors[column] = max(error, self.tf32_errors.get(column, 0.0))
+
+    @property
+    def rounding(self) -> Floats:
+        """How far two right evaluations may differ, in each column."""
+        least = SHARE_OF_LOSS if self.tf32_errors else 0.0
+        errors = [self.tf32_errors.get(column, 0.0) for column in self.client.objective.columns]
+        return np.maximum(errors, max(least, self.first.tolerance))
 
     def computation(self, function: Callable[..., Any] = on_worker.evaluate) -> Computation:
         """A worker on other hardware, or after a failed check, plans and verifies by itself."""
@@ -98,7 +120,7 @@ class Evaluation:
         speed = computation.on_setup
 
         def on_setup(ready: Prepared) -> Speed:
-            self.verified.setdefault(ready.hardware, ready.choice)
+            self._take_note(ready.hardware, ready.choice)
             return speed(ready)
 
         computation.on_setup = on_setup
@@ -149,5 +171,5 @@ def unfitness(grid: Grid, centre: list[float], cells: Integers) -> Any:
     """A check point lies a little off the middle, and where every direction counts."""
     spans = np.maximum(np.array(grid.shape) - 1, 1)
     distance = np.abs(np.stack(grid.indices(cells), axis=1) / spans - OFF_CENTRE).sum(1)
-    steps = np.array([(axis.max - axis.min) / max(axis.points - 1, 1) for axis in grid.axes])
+    steps = np.array([axis.step for axis in grid.axes])
     return distance + 2 * (np.abs(grid.coordinates(cells) - centre) <= steps / 4).sum(1)

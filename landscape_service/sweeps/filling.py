@@ -31,6 +31,8 @@ def fill(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refined 
     missing, reported = grid.size - store.evaluated, set[str]()
 
     def record_plans() -> None:
+        if evaluation.tf32_errors:  # Before any value that it has made is stored.
+            store.update(replace(store.state, tf32_errors=dict(evaluation.tf32_errors)))
         for name in evaluation.verified.keys() - reported:
             reported.add(name)
             choice = evaluation.verified[name]

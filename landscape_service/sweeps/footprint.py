@@ -10,7 +10,7 @@ import torch
 
 from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.evaluate.activations import peak_bytes
-from landscape_service.evaluate.reference import add_up
+from landscape_service.evaluate.reference import Prediction, add_up
 from landscape_service.evaluate.replica import private_copy
 from landscape_service.job.loading import LoadedJob, is_on_meta
 from landscape_service.job.schema import SweepJob
@@ -81,7 +81,7 @@ def activations_on(worker: Worker) -> int | None:
 
     def evaluate() -> None:
         outputs = replica.forward(private_copy(inputs))
-        add_up(replica.objective, [(split, outputs, targets)], replica.device)
+        add_up(replica.objective, [Prediction(split, outputs, targets)], replica.device)
 
     with suppress(torch.OutOfMemoryError):
         return peak_bytes(evaluate)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from landscape_service.core.errors import RunError
+from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats, Integers, Mask
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.verify import reproduces
@@ -31,13 +31,10 @@ def require_same_values(
         evaluation.first,
         evaluation.client.objective,
     )
-    # Each kind of device has its own random numbers.
-    is_comparable = (
-        not objective.inferred.random
-        or (store.header.known_point or {}).get("device") == first.device
-    )
-    is_same = reproduces(found, stored, first.tolerance, first.hardware in store.state.plans)
-    if is_comparable:
+    if not objective.inferred.random or _has_the_same_generator(evaluation, store):
+        is_same = reproduces(
+            found, stored, evaluation.rounding, first.hardware in store.state.plans
+        )
         _require(is_same, found, stored, evaluation, store, cell)
         _require_same_far_out(evaluation, store, cell)
     for split, loader in unrepeatable.items():
@@ -46,6 +43,22 @@ def require_same_values(
                 store.location,
                 f"these differ: data.{split}, by more than its draws differ from each other",
             )
+
+
+def _has_the_same_generator(evaluation: Evaluation, store: WritableStore) -> bool:
+    """Raises if it has not and points are missing, since they would be of another surface."""
+    was_on_gpu = (store.header.known_point or {}).get("device") == "cuda"
+    gpus = [hardware for hardware in store.state.plans if not hardware.startswith("CPU")]
+    began_on = (gpus or [evaluation.first.generator])[0] if was_on_gpu else "CPU"
+    if began_on == evaluation.first.generator:
+        return True
+    if not evaluation.points:
+        return False
+    raise JobError(
+        f"The model draws random numbers. {store.location} was begun on {began_on}, and "
+        f"{evaluation.first.generator} draws other numbers from the same seed. Resume on "
+        f"{began_on}, or run the job afresh, with another output or with --overwrite."
+    )
 
 
 def _require(
@@ -72,7 +85,7 @@ def _require(
 
 def _require_same_far_out(evaluation: Evaluation, store: WritableStore, checked: int) -> None:
     """A changed clamp or activation may show only where the loss is high."""
-    objective, rounding = evaluation.client.objective, evaluation.first.tolerance
+    objective, rounding = evaluation.client.objective, evaluation.rounding
     is_loss = np.isin(objective.columns, objective.loss_columns)
     filled = np.flatnonzero(store.counts)[[0, -1]].tolist()
     ends = [_stored_points(store, chunk, len(is_loss)) for chunk in filled]

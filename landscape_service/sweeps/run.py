@@ -67,7 +67,7 @@ def run_sweep(
                 attachments |= sweep.data.attachments() | sweep.recipe.attachments
                 header = _header(sweep, evaluation)
                 store = WritableStore.create(
-                    location, guard, header, attachments, _state(sweep, State())
+                    location, guard, header, attachments, _state(sweep, State(tf32_errors={}))
                 )
                 del attachments
                 _store_check_point(sweep, store, cell, tally)
@@ -165,7 +165,8 @@ def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
 
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     subspace, header = stored_subspace(sweep, client, store), store.header
-    task = Task(packed(subspace, sweep.tensors), store.grid)
+    arithmetic = sweep.arithmetic_on_resume(store)
+    task = Task(packed(subspace, sweep.tensors), store.grid, arithmetic)
     if (columns := sweep.columns(client.objective)) != header.metrics:
         raise another_job(
             store.location, f"it holds {header.metrics}, and this job gives {columns}"
@@ -178,6 +179,7 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     if sweep.curvature and store.evaluated < store.grid.size:
         sweep.curvature.prepare(client)
     evaluation = Evaluation(client, task, left, store.state.plans)
+    evaluation.allow_for(store.state.tf32_errors or {})
     if store.evaluated:
         loaders = sweep.loaded.given.loaders
         require_same_values(evaluation, store, {k: loaders[k] for k in sweep.data.unrepeatable})

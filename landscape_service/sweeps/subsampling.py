@@ -78,7 +78,7 @@ def _verified(subsets: Subsets, unit: Unit, evaluation: Evaluation) -> Subsets |
     def readings(parts: Sequence[Tally], shares: Floats, whole: Tally) -> Mask:
         """[2, columns]: whether they add up as they are, and once weighted by their samples."""
         weighted = [replace(t, totals=t.totals * s) for t, s in zip(parts, shares, strict=True)]
-        values, rounding = whole.values[0].tolist(), evaluation.first.tolerance
+        values, rounding = whole.values[0].tolist(), evaluation.rounding
         sums = (reduce(add, each) for each in (parts, weighted))
         return np.array([reproduces(total, values, rounding, True) for total in sums])
 

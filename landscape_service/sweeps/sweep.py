@@ -13,9 +13,10 @@ from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors, wide
 from landscape_service.evaluate.feed import batch_count
+from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.job.data import Data, Drawn, fixed_data
 from landscape_service.job.drawing import packed
-from landscape_service.job.identity import Identity, sweep_identity
+from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.recipe import Recipe
 from landscape_service.job.schema import SweepJob
@@ -100,7 +101,23 @@ class Sweep:
         return objective.columns + (self.curvature.request.columns if self.curvature else [])
 
     def task(self, subspace: Subspace) -> Task:
-        return Task(packed(subspace, self.tensors), grid_over(self.loaded.job.grid, subspace.space))
+        grid = grid_over(self.loaded.job.grid, subspace.space)
+        return Task(packed(subspace, self.tensors), grid, self._arithmetic(grid))
+
+    def _arithmetic(self, grid: Grid) -> Arithmetic:
+        if self.loaded.job.numerics.precision or self.curvature:
+            return Arithmetic()
+        return Arithmetic(tuple(axis.step for axis in grid.axes))
+
+    def arithmetic_on_resume(self, store: Store) -> Arithmetic:
+        """A store goes on with the arithmetic that it began with."""
+        errors = store.state.tf32_errors
+        if errors and self.loaded.job.numerics.precision:
+            raise another_job(store.location, "it holds values that were computed with TF32")
+        if errors:
+            return self._arithmetic(store.grid)
+        # Earlier releases ran a model in half precision on the reference's own kernels.
+        return Arithmetic(is_fixed=errors is None and self.objective.half_weights is not None)
 
     def better(self, objective: Objective) -> dict[str, str]:
         """Which way is better, for each column of which that is known."""

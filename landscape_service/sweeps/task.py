@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import hardware, is_device_fault
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.evaluate.verify import probe_points, reproduces
 from landscape_service.job.drawing import unpacked
+from landscape_service.objective.scores import JITTER
 from landscape_service.objective.subsets import Dealt, Subsets
 from landscape_service.workers.worker import Worker
 
@@ -32,6 +34,7 @@ _NODES_OF_A_SMALL_PART = 4096
 class Task:
     subspace: Subspace
     grid: Grid
+    arithmetic: Arithmetic
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -54,15 +57,20 @@ class Prepared:
     """The metrics on each split's first batch at one point. Later workers must reproduce them."""
     at_origin: dict[str, float] | None = None
 
+    @property
+    def generator(self) -> str:
+        """What makes its random numbers. One seed gives others on each type of GPU."""
+        return self.hardware if self.device == "cuda" else "CPU"
+
 
 @dataclass(frozen=True)
 class Checked:
     tally: Tally
-    plans: frozenset[Plan]
+    choices: dict[Plan, Choice]
     """Those that were still in use afterwards."""
 
     def __add__(self, other: "Checked") -> "Checked":
-        return Checked(self.tally + other.tally, self.plans | other.plans)
+        return Checked(self.tally + other.tally, self.choices | other.choices)
 
 
 @dataclass
@@ -89,19 +97,22 @@ def prepare(
     name, held = hardware(worker.replica.device), worker.held
     if not (isinstance(held, _Held) and held.task.key == task.key):
         worker.held = None  # Its memory is about to be needed.
-        held = _Held(task, Evaluator(worker.replica, unpacked(task.subspace, worker), task.probes))
+        subspace = unpacked(task.subspace, worker)
+        held = _Held(task, Evaluator(worker.replica, subspace, task.probes, task.arithmetic))
         if wrong := _compare(worker, held, standard):
             return wrong
         worker.held = held
     evaluator, choice = held.evaluator, known.get(name) or known.get(ANY_HARDWARE)
     is_settled = choice and (
-        choice.plan == evaluator.choice.plan or evaluator.try_to_adopt(choice.plan, choice.reason)
+        choice.plan == evaluator.choice.plan
+        or evaluator.try_to_adopt(choice.plan, choice.reason, choice.tf32_errors)
     )
     if points and not is_settled:
         evaluator.tune(points, on_all_data)
     ours = evaluator.choice
     cost = evaluator.rough_cost if math.isnan(ours.seconds_per_point) else ours.seconds_per_point
-    ours = Choice(ours.plan, choice.reason if choice and is_settled else ours.reason, cost)
+    reason = choice.reason if choice and is_settled else ours.reason
+    ours = replace(ours, reason=reason, seconds_per_point=cost)
     device = worker.replica.device.type
     return Prepared(name, device, ours, evaluator.tolerance, held.first_batches, held.at_origin)
 
@@ -112,6 +123,13 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
         f"A worker on {hardware(worker.replica.device)}",
         standard and standard.first_batches,
     )
+
+    generator = hardware(worker.replica.device) if worker.replica.device.type == "cuda" else "CPU"
+    if standard and objective.inferred.random and generator != standard.generator:
+        return WrongWorker(
+            f"{who} would draw other random numbers than the first, on {standard.generator}. "
+            "A model that draws them needs workers of one type."
+        )
 
     def named(tally: Tally) -> dict[str, float]:
         return dict(zip(objective.columns, tally.values[0].tolist(), strict=True))
@@ -149,7 +167,8 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
             "that, or draw from torch's global generator, which is seeded at every point."
         )
     still = task.subspace.space.facts.get("zero_weights")
-    if still and held.first_batches == held.at_origin:
+    at_origin = held.at_origin and list(held.at_origin.values())
+    if still and at_origin and np.allclose(found.values[0], at_origin, rtol=JITTER, atol=0):
         raise JobError(
             f"The picture would be flat: {listed(still, 2)} are all zero, as in an untrained "
             'adapter, so they stay put and the loss does not change. Set normalize = "unit".'
@@ -170,7 +189,7 @@ def check(worker: Worker, cells: Integers, span: range | None) -> Checked:
     grid, evaluator = worker.held.task.grid, worker.held.evaluator
     with _located(grid, cells):
         tally = evaluator.check(grid.coordinates(cells)[0], span)
-    return Checked(tally, frozenset([evaluator.choice.plan]))
+    return Checked(tally, {evaluator.choice.plan: evaluator.choice})
 
 
 def evaluate(worker: Worker, cells: Integers, span: range | None) -> Tally:
@@ -188,7 +207,7 @@ def evaluate_part(
         if subsets.costs[index] < _SMALL_PART:
             evaluator.tune(min(held.task.grid.size, _NODES_OF_A_SMALL_PART))
         elif choice.plan != Plan():
-            evaluator.try_to_adopt(choice.plan, choice.reason)
+            evaluator.try_to_adopt(choice.plan, choice.reason, choice.tf32_errors)
         held.parts[key] = evaluator
     return _evaluate(held.task.grid, held.parts[key], cells, span)
 

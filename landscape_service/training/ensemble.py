@@ -16,7 +16,7 @@ from landscape_service.job.checkpoint_spaces import curve_subspace, load_curve, 
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import EnsembleJob
 from landscape_service.objective.scores import Classes
-from landscape_service.training.layout import takes_channels_last
+from landscape_service.training.speedups import takes_channels_last
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.worker import Worker
 
@@ -109,7 +109,7 @@ def _log_probabilities(
     batches = {split: replica.splits[split]}
     channels_last = takes_channels_last(replica, batches[split][0])
     with blame(f"Evaluating {name}"):
-        for _, outputs, targets in reference(
+        for _, outputs, targets, _ in reference(
             replica, lambda: replica.known(state), batches, None, source, channels_last
         ):
             logits, labels = classes.aligned(outputs, targets)

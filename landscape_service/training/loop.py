@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
 from landscape_service.core.tensors import batchnorm_layers
+from landscape_service.evaluate.numerics import gpu_switches
 from landscape_service.evaluate.reference import measure
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
@@ -19,7 +22,7 @@ from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.seeding import seed_all
 from landscape_service.objective.snapshot import Watch
-from landscape_service.training.layout import takes_channels_last
+from landscape_service.training.speedups import is_tf32_close, takes_channels_last
 from landscape_service.workers.worker import Worker
 
 _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.
@@ -114,6 +117,9 @@ class Training:
     momentum: float
     epochs: Epochs
     is_evaluated: bool
+    may_use_tf32: bool
+    has_few_shapes: bool
+    """Of input. cuDNN's benchmark takes some time for each."""
 
 
 def start(worker: Worker, training: Training, loader: Iterable[Any], saved: Any) -> None:
@@ -133,6 +139,11 @@ def _reports(
     replica: Replica, training: Training, loader: Iterable[Any], saved: Any
 ) -> Iterator[Update]:
     is_channels_last = takes_channels_last(replica, replica.splits["train"][0], training=True)
+    # A resume goes on with the arithmetic that it began with.
+    uses_tf32 = training.may_use_tf32 and (
+        saved.get("tf32", False) if saved else is_tf32_close(replica)
+    )
+    switches = partial(gpu_switches, training.has_few_shapes, uses_tf32)
     replica.restore()
     objective, model, epochs = replica.objective, replica.model, training.epochs
     for module in objective.modules:
@@ -149,19 +160,20 @@ def _reports(
 
     def progress(epoch: int) -> Any:
         saved = {"tensors": kept(), "optimizer": optimizer.state_dict(), "limit": watch.limit}
-        return _on_host({"epoch": epoch, **saved})
+        return _on_host({"epoch": epoch, "tf32": uses_tf32, **saved})
 
     @torch.enable_grad()
     def take_step(step: int, batch: Any) -> None:
         optimizer.param_groups[0]["lr"] = watch.rate = method.rate(step)
         optimizer.zero_grad()
         given = on_device(
-            tree.mapped(Tensor.detach, batch), replica.device, objective.inferred.on_host
+            tree.mapped(Tensor.detach, batch), replica.device, objective.inferred.placement.on_host
         )
         inputs, targets = objective.inferred.formats["train"](given)
         inputs = private_copy(inputs, channels_last=True) if is_channels_last else inputs
-        loss, minimised = method.loss(Batch(inputs, targets))
-        minimised.backward()
+        with switches() if replica.device.type == "cuda" else nullcontext():
+            loss, minimised = method.loss(Batch(inputs, targets))
+            minimised.backward()
         optimizer.step()
         if state:
             state.rewind()

@@ -13,6 +13,7 @@ from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import CurveTable, TrainJob
+from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.seeding import seeded
 from landscape_service.store.location import Location
@@ -23,6 +24,8 @@ from landscape_service.training.folder import TrainingFolder, is_result, trainin
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.scheduler import Call, Computation
+
+_FEW_SHAPES = 8
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ def run_training(
     data = fixed_data({"train": loaders["train"]}, None)
     batches = data.splits.pop("train")
     epochs = loop.Epochs(job.train.epochs, len(batches), job.train.seed)
+    has_few_shapes = len({tree.form(tree.tensors(batch)) for batch in batches}) <= _FEW_SHAPES
     if job.is_evaluated:
         others = {name: each.draw(name) for name, each in loaders.items() if name != "train"}
         objective = loaded.objective({"train": batches, **others})
@@ -57,7 +61,14 @@ def run_training(
             if orders:
                 ends[1] = permuted(ends[1], folder.kept_permutations(orders))
             method = _method(job, ends, moving, epochs)
-            training = loop.Training(method, job.train.momentum, epochs, job.is_evaluated)
+            training = loop.Training(
+                method,
+                job.train.momentum,
+                epochs,
+                job.is_evaluated,
+                job.numerics.precision is None,
+                has_few_shapes,
+            )
             _follow(
                 client, client.bound(loop.start, training), epochs, loaders["train"].call, folder
             )

@@ -1,9 +1,11 @@
 """The Ray actor: a worker whose failures come back as data, since not all exceptions unpickle."""
 
 import gc
+import logging
 import os
 import traceback
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import ray
@@ -35,6 +37,8 @@ class Actor:
 
     def __init__(self) -> None:
         gc.freeze()  # Later searches for garbage then skip all that was imported.
+        self._log = BufferingHandler(capacity=1000)
+        logging.getLogger("landscape_service").addHandler(self._log)
 
     def call(self, method: str, *args: Any) -> Any:
         try:
@@ -57,10 +61,16 @@ class Actor:
             gc.collect()
         if settings.home:
             os.environ["HOME"] = settings.home
+        if not settings.wants_gpu:  # Ray lets it see them all, and the user's code would take one.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         torch.set_num_threads(settings.threads)
         objective = sent.open()
         device = usable_gpu() if settings.wants_gpu else torch.device("cpu")
         self._worker = Worker(objective, device, settings.memory_share)
 
-    def run(self, function: Parcel, *args: Any) -> tuple[Any, float]:
-        return self._worker.run(unpack(function), *args)
+    def run(self, function: Parcel, *args: Any) -> tuple[Any, float, list[str]]:
+        """The function's result, the seconds that it took, and warnings for the driver's log."""
+        result, seconds = self._worker.run(unpack(function), *args)
+        warnings = [record.getMessage() for record in self._log.buffer]
+        self._log.flush()
+        return result, seconds, warnings

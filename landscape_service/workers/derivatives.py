@@ -14,6 +14,7 @@ from landscape_service.core.errors import JobError, blame
 from landscape_service.evaluate.curvature.derivatives import gaussian
 from landscape_service.evaluate.curvature.layout import layout_of
 from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Sums, Whole
+from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.objective.objective import Objective
 from landscape_service.workers.client import Client
@@ -84,7 +85,7 @@ def with_derivatives(
 
 
 def _all_of(worker: Worker, layout: Layout, function: Callable[[Whole], Result]) -> Result:
-    with blame("Differentiating the loss twice"):
+    with blame("Differentiating the loss twice"), tf32(False):
         return function(on_replica(worker.replica, layout))
 
 

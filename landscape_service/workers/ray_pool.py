@@ -195,7 +195,10 @@ class RayPool:
                 self._node_start = time.monotonic() - member.created
             member.stage, self._failed_starts, self._has_worked = "run", 0, True
             return Ready(number)
-        return Done(number, *result)
+        value, seconds, warnings = result
+        for warning in warnings:
+            log.warning("%s", warning)
+        return Done(number, value, seconds)
 
     def _lose(self, number: int, cause: str) -> Lost | None:
         member = self._members.pop(number)

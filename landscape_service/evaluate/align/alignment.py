@@ -89,7 +89,7 @@ def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -
 def _outputs(replica: Replica, state: Mapping[str, Tensor], batches: int | None) -> list[Tensor]:
     found = []
     with blame("Evaluating a checkpoint"):
-        for _, outputs, _ in islice(reference(replica, state.items, replica.splits), batches):
+        for _, outputs, *_ in islice(reference(replica, state.items, replica.splits), batches):
             flat = (output.flatten() for output in tree.tensors(outputs))
             found += [each[:: len(each) // _EXCERPT + 1].clone() for each in flat]
     return found

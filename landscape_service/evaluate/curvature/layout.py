@@ -13,8 +13,8 @@ from landscape_service.evaluate.curvature.derivatives import gaussian
 from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Piece, Sums
 from landscape_service.evaluate.curvature.soundness import require_derivatives, require_supported
 from landscape_service.evaluate.feed import start_of
+from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.replica import Replica
-from landscape_service.evaluate.survey import survey
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
 
@@ -55,14 +55,14 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
     objective, split = replica.objective, plain.split
     if (total := _rows(replica, split, 0)) < _FEW:
         return None
-    found = survey(replica, start_of(Batch(*replica.splits[split][0]), _FEW))
+    found = profile_of(replica, start_of(Batch(*replica.splits[split][0]), _FEW))
     vector = gaussian(LocalDerivatives(replica, plain).like, torch.Generator().manual_seed(0))
 
     def sums(rows: range, is_rewritten: bool = False) -> Sums:
         layout = Layout(plain.names, split, [Piece(range(1), rows, total)], is_rewritten)
         return LocalDerivatives(replica, layout).sums(range(1), vector)
 
-    whole, is_rewritten = sums(range(_FEW)), found.convolutional and replica.device.type == "cpu"
+    whole, is_rewritten = sums(range(_FEW)), found.is_convolutional and replica.device.type == "cpu"
     for rewrites in dict.fromkeys([is_rewritten, False]):
         with suppress(Exception):
             first, rest = sums(range(1), rewrites), sums(range(1, _FEW), rewrites)

@@ -59,8 +59,8 @@ class Sums:
 
 @dataclass(frozen=True)
 class _Graph:
-    loss: float
-    count: float
+    loss: Tensor
+    count: Tensor | int
     slopes: Sequence[Tensor | None]
 
 
@@ -76,6 +76,9 @@ class LocalDerivatives:
         self._reserve = free_memory(replica.device) - 1.5 * replica.budget()
         self._kept: dict[int, _Graph] = {}
         self._loads = -1
+        # Finding out means a wait for the GPU, so it is done once for each piece.
+        self._is_empty: dict[int, bool] = {}
+        self._leaves_state: dict[int, bool] = {}
 
     def _load(self, offset: Tensor | None = None) -> None:
         if offset is None and self._loads == self._replica.loads:
@@ -91,11 +94,12 @@ class LocalDerivatives:
         self._watch = Watch(self._replica.objective.modules)
         self._loads = self._replica.loads if offset is None else -1
 
-    def loss_of(self, piece: Piece) -> tuple[Tensor, float]:
+    def loss_of(self, piece: Piece) -> tuple[Tensor, Tensor | int]:
         replica, objective = self._replica, self._replica.objective
         score, predictions = objective.loss_score, []
         for number in piece.numbers:
-            self._watch.rewind()  # What a pass caches would tie the next one to its graph.
+            if not self._is_stateless:  # What a pass caches would tie the next one to its graph.
+                self._watch.rewind()
             if objective.inferred.random:
                 seed_all(number)
             batch = Batch(*map(score.own, replica.splits[self.layout.split][number]))
@@ -107,19 +111,27 @@ class LocalDerivatives:
         outputs, targets = map(joined, zip(*predictions, strict=True))
         pair = (outputs, targets) if score.part is None else ([outputs] * 2, [targets] * 2)
         share, count = objective.loss_share(*pair)
-        return share * piece.weight, float(count)
+        return share * piece.weight, count
+
+    @property
+    def _is_stateless(self) -> bool:
+        """Whether the pieces that have run so far all left the model as it was."""
+        return bool(self._leaves_state) and not any(self._leaves_state.values())
 
     def graph(self, index: int, create_graph: bool = True) -> _Graph:
         if index in self._kept:
             return self._kept[index]
         loss, count = self.loss_of(self.layout.pieces[index])
         slopes: Sequence[Tensor | None] = [None] * len(self._tensors)
-        if loss.requires_grad and count > 0:
+        if index not in self._is_empty:
+            self._is_empty[index] = not count > 0
+            self._leaves_state[index] = self._watch.has_changed()
+        if loss.requires_grad and not self._is_empty[index]:
             wanted = list(self._tensors.values())
             slopes = torch.autograd.grad(loss, wanted, create_graph=create_graph, allow_unused=True)
-        graph = _Graph(float(loss.detach()), count, slopes)
+        graph = _Graph(loss.detach(), count, slopes)
         has_room = free_memory(self._replica.device) > self._reserve
-        if create_graph and has_room and not self._watch.has_changed():
+        if create_graph and has_room and not self._leaves_state[index]:
             self._kept[index] = graph
         return graph
 
@@ -131,11 +143,8 @@ class LocalDerivatives:
 
     def sums(self, indices: range, vector: Tensor | None, offset: Tensor | None = None) -> Sums:
         """Of the Hessian's product with `vector`, or without one of the gradient."""
-        total, loss, count = (
-            torch.zeros_like(self.like, memory_format=torch.contiguous_format),
-            0.0,
-            0.0,
-        )
+        total = torch.zeros_like(self.like, memory_format=torch.contiguous_format)
+        loss, count = total.new_zeros(2, dtype=torch.float64)
         sizes = [as_vector(tensor).numel() for tensor in self._tensors.values()]
         steps = (
             []
@@ -152,7 +161,7 @@ class LocalDerivatives:
                     if part is not None:
                         target.add_(as_vector(part.detach().to_dense()))
                 loss, count = loss + graph.loss, count + graph.count
-        return Sums(loss, count, total)
+        return Sums(float(loss), float(count), total)
 
     def _image(self, graph: _Graph, steps: list[Tensor], index: int) -> Sequence[Tensor | None]:
         pairs = [

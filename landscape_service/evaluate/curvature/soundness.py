@@ -73,7 +73,7 @@ def require_derivatives(replica: Replica, trial: Layout) -> None:
             for name in unseen:
                 replica.tensors[name].data.mul_(1.5).add_(0.01)
             moved = float(local.loss_of(trial.pieces[0])[0].detach())
-        if abs(moved - graph.loss) > 1e-6 * abs(graph.loss):
+        if abs(moved - float(graph.loss)) > 1e-6 * abs(float(graph.loss)):
             raise JobError(
                 f"The loss has no derivative in {listed(unseen)}, although it depends on some of "
                 "them. Remove the detach, no_grad or .item() that hides them, or leave them out "

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from landscape_service.evaluate.tracer.graphs import (
     aten,
-    insert_floats,
+    insert_before,
     prune,
     sole_user,
     substitute,
@@ -38,14 +38,9 @@ def fuse_attention(graph: fx.Graph) -> None:
         if not (_is_product_by_head(scores) and scores.meta["shape"] == given[0].meta["shape"]):
             continue
         query, columns = scores.args
-        shape = [columns.meta["shape"][dim] for dim in (0, 1, 3, 2)]
-        key = insert_floats(node, shape, aten.transpose.int, columns, 2, 3)
         if masks and masks not in sums:
-            whole = np.broadcast_shapes((1, 1), *(each.values.meta["shape"] for each in masks))
-            sums[masks] = insert_floats(node, whole, _added, list(map(tuple, masks)))
-        operands = query, key, given[1], sums.get(masks)
-        fused = substitute(node, aten.scaled_dot_product_attention.default, *operands)
-        fused.kwargs = {"scale": scale}
+            sums[masks] = insert_before(node, _added, list(map(tuple, masks)))
+        substitute(node, _attention, query, columns, given[1], sums.get(masks), scale)
     prune(graph)
 
 
@@ -88,3 +83,13 @@ def _added(masks: Sequence[tuple[Tensor, float, float | None]]) -> Tensor:
     for values, factor, fill in masks:
         total = total + values * factor if fill is None else torch.where(values, fill, total)
     return total
+
+
+def _attention(
+    query: Tensor, columns: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    mixed = functional.scaled_dot_product_attention(query, columns.mT, value, mask, scale=scale)
+    if mask is None:
+        return mixed
+    # A query that sees no key gets NaN from a softmax, but zeros from torch's attention.
+    return mixed.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, math.nan)

@@ -1,8 +1,6 @@
 """Reading and editing a traced graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,22 +18,16 @@ ROW = "(row)"
 """The name under which the point's coefficients enter a graph, like one more weight."""
 
 
-@dataclass(frozen=True)
-class Part:
-    """Some of a graph's nodes, with the values that they need and those that they give."""
-
-    inputs: Sequence[fx.Node]
-    nodes: Sequence[fx.Node]
-    results: Sequence[fx.Node]
-
-    @cached_property
-    def function(self) -> Callable[..., Sequence[Any]]:
-        graph = fx.Graph()
-        twins = {node: graph.placeholder(node.name) for node in self.inputs}
-        for node in self.nodes:
-            twins[node] = graph.node_copy(node, twins.__getitem__)
-        graph.output([twins[node] for node in self.results])
-        return fx.GraphModule(torch.nn.Module(), graph).forward
+def as_function(
+    inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Sequence[fx.Node]
+) -> Callable[..., Sequence[Any]]:
+    """Some of a graph's nodes, as a function from the values that they need to `results`."""
+    graph = fx.Graph()
+    twins = {node: graph.placeholder(node.name) for node in inputs}
+    for node in nodes:
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+    graph.output([twins[node] for node in results])
+    return fx.GraphModule(torch.nn.Module(), graph).forward
 
 
 def copied(graph: fx.Graph) -> fx.Graph:
@@ -82,13 +74,6 @@ def insert_before(node: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx
         return node.graph.call_function(function, args, kwargs)
 
 
-def insert_floats(node: fx.Node, shape: Sequence[int], function: Any, *args: Any) -> fx.Node:
-    """For a float32 value that later rewrites look at."""
-    new = insert_before(node, function, *args)
-    new.meta.update(shape=torch.Size(shape), dtype=torch.float32)
-    return new
-
-
 def substitute(node: fx.Node, function: Callable[..., Any], *args: Any) -> fx.Node:
     replacement = insert_before(node, function, *args)
     replacement.meta.update(node.meta)
@@ -113,6 +98,8 @@ def is_plain_sum(node: fx.Node) -> bool:
 
 def factors(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None, bool] | None:
     """A product's input, matrix and bias, and whether the matrix has a row for each unit."""
+    if node.kwargs or operation(node) not in (aten.linear, aten.addmm, aten.mm, aten.matmul):
+        return None
     if operation(node) is aten.addmm:
         bias, source, weight = arguments(node)
     else:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from landscape_service.core.subspace import Stack, affine
-from landscape_service.evaluate.native.convolution import patch_filters
-from landscape_service.evaluate.native.products import Packed
 from landscape_service.evaluate.plan import Plan
-from landscape_service.evaluate.tracer.fusion import is_worth_fusing
 from landscape_service.evaluate.tracer.graphs import (
     CONVOLUTIONS,
     ROW,
@@ -19,13 +16,11 @@ from landscape_service.evaluate.tracer.graphs import (
     aten,
     dependencies,
     insert_before,
-    insert_floats,
     operation,
     placeholder,
     prune,
     substitute,
 )
-from landscape_service.evaluate.tracer.rewrite import scaled_weight
 
 _WEIGHT_AND_BIAS = {
     **dict.fromkeys([aten.linear, *CONVOLUTIONS], (1, 2)),
@@ -34,18 +29,9 @@ _WEIGHT_AND_BIAS = {
 }
 _LINEAR_IN_THE_FIRST = {
     *(aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape, aten.unsqueeze),
-    *(
-        aten.chunk,
-        aten.split,
-        aten.slice,
-        aten.repeat,
-        operator.getitem,
-        scaled_weight,
-        patch_filters,
-    ),
+    *(aten.chunk, aten.split, aten.slice, operator.getitem),
 }
 _LEAST_FAN_IN = 64  # Below this, a layer costs less than reading its cached products.
-_MOST_MIXED = 1 << 22  # Entries of all terms' weights. Packing them makes up to four copies.
 
 
 class _Terms:
@@ -103,29 +89,11 @@ def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], plan: Plan
             continue
         for product in products:
             product.meta.update(node.meta)
-        if plan.native and plan.points == 1 and is_worth_fusing(node):
-            mixed = _spelled_out(node, terms.row, products)
-        else:
-            axis = 1 if is_convolution else -1
-            stack = insert_before(node, _stacked, products, axis)
-            mixed = substitute(node, _mixed, terms.row, stack, axis)
+        axis = 1 if is_convolution else -1
+        stack = insert_before(node, _stacked, products, axis)
+        mixed = substitute(node, _mixed, terms.row, stack, axis)
         terms.depends[mixed], mixed.meta["fresh"] = terms.depends[node], True
     prune(graph)
-
-
-def _spelled_out(node: fx.Node, row: fx.Node, products: Sequence[fx.Node]) -> fx.Node:
-    """As elementwise steps, which are then fused with the activation."""
-    total, shape = products[0], node.meta["shape"]
-    for index, product in enumerate(products[1:], 1):
-        coefficient = insert_floats(node, (), _coefficient, row, index)
-        part = insert_floats(node, shape, aten.mul.Tensor, product, coefficient)
-        total = insert_floats(node, shape, aten.add.Tensor, total, part)
-    node.replace_all_uses_with(total)
-    return total
-
-
-def _coefficient(row: Tensor, index: int) -> Tensor:
-    return row[index].to(torch.float32, copy=True)
 
 
 def _stacked(products: Sequence[Tensor], units: int) -> Tensor:
@@ -135,29 +103,3 @@ def _stacked(products: Sequence[Tensor], units: int) -> Tensor:
 
 def _mixed(row: Tensor, stack: Tensor, units: int) -> Tensor:
     return affine(row, stack).movedim(-1, units)
-
-
-def mix_packed_weights(graph: fx.Graph, stacks: Mapping[str, Stack]) -> None:
-    """A point's weights then go straight into the form that kernels read, in one pass."""
-    terms, room = _Terms(graph, stacks), _MOST_MIXED
-    for node in [node for node in terms.depends if "packs" in node.meta]:
-        size = node.meta["packs"] * terms.count
-        is_per_point = terms.depends[node] == {"weight"}
-        if is_per_point and size <= room and (packs := terms.of_call(node, node.args, (0, 1))):
-            stacked = insert_before(node, _stacked_packs, packs, terms.moves(node.args[1]))
-            substitute(node, _mixed_pack, terms.row, stacked)
-            room -= size
-    prune(graph)
-
-
-def _stacked_packs(packs: Sequence[Packed], bias_moves: bool) -> Packed:
-    bias = torch.stack([each.bias for each in packs]) if bias_moves else packs[0].bias
-    return packs[0]._replace(
-        panels=torch.stack([each.panels.flatten() for each in packs]), bias=bias
-    )
-
-
-def _mixed_pack(row: Tensor, stacked: Packed) -> Packed:
-    panels, bias, *sizes = stacked
-    row = row.float()
-    return Packed(row @ panels, bias if bias.ndim == 1 else row @ bias, *sizes)

@@ -4,6 +4,7 @@ The graph has no side effects, so a rewrite need only check that it is the sole 
 that it replaces.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from landscape_service.evaluate.tracer.graphs import (
 )
 
 _MAX_POOLS = {aten.max_pool1d, aten.max_pool2d, aten.max_pool3d}
+_SMALL_WINDOWS = (2, 3)
 _RISING = {aten.relu, aten.relu6, aten.leaky_relu, aten.elu, aten.tanh, aten.sigmoid}
 
 
@@ -37,10 +39,12 @@ def fold_batchnorm(graph: fx.Graph) -> None:
         if operation(layer) not in {aten.linear, *CONVOLUTIONS}:
             continue
         source, weight, bias, *rest = arguments(layer)
+        if weight.meta["dtype"].itemsize < 4 and "weight" in weight.meta:
+            continue  # In half precision, a weight would be rounded twice.
         # Only then is BatchNorm's channel the layer's output unit.
         if len(layer.meta["shape"]) == len(weight.meta["shape"]):
             gain = insert_before(node, _gain, scale, variance, epsilon)
-            scaled = insert_before(node, scaled_weight, weight, gain)
+            scaled = insert_before(node, _scaled_weight, weight, gain)
             scaled.meta.update(shape=weight.meta["shape"])
             shifted = insert_before(
                 node, _shifted_bias, bias, mean, gain, shift, layer.meta["dtype"]
@@ -49,37 +53,12 @@ def fold_batchnorm(graph: fx.Graph) -> None:
     prune(graph)
 
 
-def spell_out_batchnorm(graph: fx.Graph) -> None:
-    """As a product and a sum, which can be fused with what follows."""
-    for node in list(graph.nodes):
-        if operation(node) is not aten.batch_norm or node.meta["dtype"] != torch.float32:
-            continue
-        _, scale, shift, mean, variance, training, _, epsilon, _ = arguments(node)
-        if not training:
-            shape = [node.meta["shape"][1], *[1] * (len(node.meta["shape"]) - 2)]
-            gain = insert_before(node, _gain, scale, variance, epsilon)
-            offset = insert_before(node, _shifted_bias, None, mean, gain, shift, torch.float32)
-            gain, offset = (
-                insert_before(node, Tensor.view, each, shape) for each in (gain, offset)
-            )
-            scale_and_shift(node, gain, offset, shape)
-
-
-def scale_and_shift(node: fx.Node, gain: fx.Node, offset: fx.Node, shape: list[int]) -> None:
-    """In place of `node`, on its input. `shape` is that of the two terms."""
-    for term in gain, offset:
-        term.meta.update(shape=torch.Size(shape), dtype=node.meta["dtype"])
-    scaled = insert_before(node, aten.mul.Tensor, node.args[0], gain)
-    scaled.meta.update(node.meta)
-    substitute(node, aten.add.Tensor, scaled, offset)
-
-
 def _gain(scale: Tensor | None, variance: Tensor, epsilon: float) -> Tensor:
     gain = torch.rsqrt(variance + epsilon)
     return gain if scale is None else gain * scale
 
 
-def scaled_weight(weight: Tensor, gain: Tensor) -> Tensor:
+def _scaled_weight(weight: Tensor, gain: Tensor) -> Tensor:
     return (weight * gain.reshape(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
 
 
@@ -103,6 +82,23 @@ def pool_before_activations(graph: fx.Graph) -> None:
                 pooled.meta.update(node.meta)
                 substitute(node, activation.target, pooled, *settings)
     prune(graph)
+
+
+def pool_without_indices(graph: fx.Graph) -> None:
+    """Torch's max-pooling always finds each maximum's place too, at up to nine times the cost."""
+    for node in list(graph.nodes):
+        if node.target is aten.max_pool2d.default:
+            source, size, stride, padding, dilation, rounds_up = arguments(node)
+            is_plain = not (any(padding) or rounds_up) and max(dilation) == 1
+            if is_plain and max(size) in _SMALL_WINDOWS:
+                substitute(node, _pooled, source, size, stride or size).meta["fresh"] = True
+
+
+def _pooled(images: Tensor, size: list[int], stride: list[int]) -> Tensor:
+    for axis, index in ((images.ndim - 2, 0), (images.ndim - 1, -1)):
+        windows = images.unfold(axis, size[index], stride[index])
+        images = reduce(torch.maximum, windows.unbind(-1))
+    return images
 
 
 def reuse_memory(graph: fx.Graph) -> None:

@@ -31,14 +31,9 @@ def kept_axes(reshape: Any) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def only_regroups_rows(node: Any) -> bool:
-    is_reshape = node.target is aten.reshape.default
-    return is_reshape and node.meta["shape"][-1:] == node.args[0].meta["shape"][-1:] != ()
-
-
 def _relied_on(node: Any) -> Any:
     if node.target is aten.reshape.default:
-        return kept_axes(node), only_regroups_rows(node)
+        return kept_axes(node)
     return node.args[1].meta["shape"] if operation(node) in _CONVOLUTIONS else None
 
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from landscape_service.evaluate.native.reductions import batch_norm_terms
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.tracer.graphs import (
     arguments,
@@ -16,13 +15,13 @@ from landscape_service.evaluate.tracer.graphs import (
     operation,
     prune,
 )
-from landscape_service.evaluate.tracer.rewrite import scale_and_shift
+from landscape_service.objective import tree
 
 Measured = list[tuple[str, Tensor]]
 
 
 def measure_statistics(
-    graph: fx.Graph, names: Collection[str], batches: int, is_native: bool
+    graph: fx.Graph, names: Collection[str], batches: int
 ) -> Callable[[Sequence[Tensor]], Measured]:
     """Returns what names the new outputs, which have a row for each of the joined `batches`.
 
@@ -37,19 +36,11 @@ def measure_statistics(
         if not (mean and mean.meta.get("weight") in names):
             continue
         measured += [mean.meta["weight"], variance.meta["weight"]]
-        given, (count, channels, *image) = (source, scale, shift, epsilon), node.meta["shape"]
-        if is_native and node.meta["dtype"] == torch.float32:
-            gain, offset, *found = _parts(insert_before(node, batch_norm_terms, *given, batches), 4)
-            scale_and_shift(node, gain, offset, [count, channels, *[1] * len(image)])
-        elif batches == 1:
-            normalised, *found = _parts(
-                insert_before(node, _by_batch, *given, mean.meta["dtype"]), 3
-            )
-            normalised.meta.update(node.meta, fresh=True)
-            node.replace_all_uses_with(normalised)
-            graph.erase_node(node)
-        else:
-            raise Refusal("only float32 batches are joined for BatchNorm's statistics")
+        given = source, scale, shift, epsilon, mean.meta["dtype"], batches
+        normalised, *found = _parts(insert_before(node, _by_batch, *given), 3)
+        normalised.meta.update(node.meta, fresh=True)
+        node.replace_all_uses_with(normalised)
+        graph.erase_node(node)
         outputs += found
     read = {node.meta["weight"] for node in graph.nodes if node.users and "weight" in node.meta}
     graph.output_node().args = (outputs,)
@@ -66,8 +57,17 @@ def _parts(node: fx.Node, count: int) -> list[fx.Node]:
 
 
 def _by_batch(
-    source: Tensor, scale: Tensor | None, shift: Tensor | None, epsilon: float, dtype: torch.dtype
+    source: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    epsilon: float,
+    dtype: torch.dtype,
+    batches: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    mean, variance = (source.new_zeros(source.shape[1], dtype=dtype) for _ in range(2))
-    normalised = functional.batch_norm(source, mean, variance, scale, shift, True, 1.0, epsilon)
-    return normalised, mean[None], variance[None]
+    """Normalises each of the joined batches by its own statistics, and returns those too."""
+    means, variances = (source.new_zeros(batches, source.shape[1], dtype=dtype) for _ in range(2))
+    normalised = [
+        functional.batch_norm(batch, mean, variance, scale, shift, True, 1.0, epsilon)
+        for batch, mean, variance in zip(source.chunk(batches), means, variances, strict=True)
+    ]
+    return tree.joined(normalised), means, variances

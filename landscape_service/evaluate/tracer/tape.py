@@ -31,7 +31,7 @@ def _seen_by_python(result: Any) -> Any:
 
 class Tape:
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.is_replayable = self.has_fixed_shapes = True
+        self.is_replayable = True
         self._steps: list[tuple[Any, list[Any], dict[str, Any], Any]] = []
         self._results: dict[str, Any] = {}
         # Tensors are known by their identity, so they are kept alive until `close`.

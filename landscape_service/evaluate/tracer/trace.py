@@ -145,7 +145,6 @@ class _Recorder(DispatchMode):
             self._record(op, nodes, given, result)
         else:
             self.tape.add(op, args, kwargs, result)
-            self.tape.has_fixed_shapes &= not _is_shaped_by(self.tape.owns, op, args)
         return result
 
     def _require_fixed_shapes(self, op: Any, args: Any) -> None:
@@ -219,7 +218,12 @@ class _Border(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        func = multi_head_attention if func is functional.multi_head_attention_forward else func
+        if func is functional.multi_head_attention_forward:
+            masks = [(kwargs or {}).get(key) for key in ("attn_mask", "key_padding_mask")]
+            # Where every key is hidden, the layer's own kernel gives NaN, and this one zeros.
+            if any(map(self._recorder.moves, operands(masks))):
+                raise self._recorder.refuse("the mask of an attention layer moves")
+            func = multi_head_attention
         if name in _LEAVING_TORCH:
             read = tree.tensors(args[1:] if name == "new_tensor" else args)
             if any(map(self._recorder.moves, read)):

@@ -1,6 +1,8 @@
 """Moves a model from point to point without restoring all of it, where that comes to the same."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,14 +10,12 @@ from torch import Tensor
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import Blocks, row_blocks, write
 from landscape_service.evaluate.path import Refusal
-from landscape_service.evaluate.replica import Replica, Weights
+from landscape_service.evaluate.replica import SMALL_TENSOR, Replica, Weights
 from landscape_service.objective.snapshot import Snapshot, equal
 from landscape_service.torch_internals import copy_all, version
 
-_SMALL = 1 << 16  # Entries. Copying such a tensor back costs less than finding out whether to.
 
-
-class StandingWeights:
+class InPlaceWeights:
     def __init__(self, replica: Replica, subspace: Subspace, row: Tensor) -> None:
         """`row` is a point at which to see whether `.to()` and `.eval()` touch the weights."""
         self._replica, self._subspace = replica, subspace
@@ -29,9 +29,9 @@ class StandingWeights:
             and all(_holds(replica.tensors[name], w) for name, w in subspace.weights(row))
         ):
             raise Refusal("the model derives tensors from its weights outside its forward pass")
-        self._small = [tensor.data for tensor in still if tensor.numel() <= _SMALL]
+        self._small = [tensor.data for tensor in still if tensor.numel() <= SMALL_TENSOR]
         self._backups = [tensor.clone() for tensor in self._small]
-        self._large = [tensor for tensor in still if tensor.numel() > _SMALL]
+        self._large = [tensor for tensor in still if tensor.numel() > SMALL_TENSOR]
         self._versions = list(map(version, self._large))
         self._memory = {name: replica.tensors[name].data for name in subspace.stacks}
         self._products = {
@@ -43,6 +43,7 @@ class StandingWeights:
             and name not in subspace.logarithmic
         }
         self._dtypes = subspace.dtypes
+        self.seconds_to_move = 0.0
 
     def _is_original(self, tensor: Tensor) -> bool:
         original = self._replica.originals[id(tensor)]
@@ -59,10 +60,16 @@ class StandingWeights:
                 tensor.data.copy_(self._replica.originals[id(tensor)])
                 self._versions[index] = version(tensor)
 
+    def reclaim(self) -> None:
+        """Resets the model if anything else has loaded weights into it since."""
+        if self._loads != self._replica.loads:
+            self.reset()
+
     def move_to(
         self, row: Tensor, names: Collection[str] | None = None, statistics: Weights = ()
     ) -> None:
         """Write one point's weights, or those in `names`, always from the origin."""
+        started = time.perf_counter()
         self.reset()
         rows = {dtype: row.to(dtype) for dtype in self._dtypes}
         for name in self._memory if names is None else names:
@@ -72,6 +79,19 @@ class StandingWeights:
             else:
                 write(self._memory[name], self._subspace.blocks(name, row))
         self.write(statistics)
+        self.seconds_to_move = time.perf_counter() - started
+
+    @contextmanager
+    def spoilt(self) -> Iterator[None]:
+        """Meanwhile, every weight that moves is NaN."""
+        self.reset()
+        for memory in self._memory.values():
+            memory.fill_(torch.nan)
+        try:
+            yield
+        finally:
+            for memory in self._memory.values():
+                memory.zero_()
 
     def write(self, values: Weights) -> None:
         for name, value in values:

@@ -1,4 +1,4 @@
-"""Whether to give a model its images channels-last, in which a CPU convolves and pools faster."""
+"""What makes training faster and changes only rounding: channels-last, and TF32 on a GPU."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.evaluate.feed import start_of
+from landscape_service.evaluate.numerics import gpu_switches
 from landscape_service.evaluate.replica import Replica, private_copy
+from landscape_service.evaluate.tf32 import SHARE_OF_LOSS
 from landscape_service.evaluate.verify import agree
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
@@ -17,7 +19,7 @@ _TOLERANCE = 1e-3
 
 
 def takes_channels_last(replica: Replica, batch: Batch, training: bool = False) -> bool:
-    """If that changes nothing but rounding. It goes by no timing, so a resume decides alike."""
+    """Whether a CPU may give the model its images so. No timing decides, so a resume agrees."""
     has_images = any(tensor.ndim == 4 for tensor in tree.tensors(batch.inputs))
     convolves = any(isinstance(module, nn.Conv2d) for module in replica.model.modules())
     if not (has_images and convolves and replica.device.type == "cpu"):
@@ -47,3 +49,20 @@ def _result(replica: Replica, inputs: Any, targets: Any, training: bool) -> Tens
             loss = objective.loss_share(outputs, targets)[0]
             found += torch.autograd.grad(loss, trained, materialize_grads=True)
     return torch.cat([tensor.detach().flatten() for tensor in found])
+
+
+def is_tf32_close(replica: Replica) -> bool:
+    """Whether TF32 leaves the first batch's loss within 0.1% of float32's."""
+    if replica.device.type != "cuda":
+        return False
+    inputs, targets = replica.splits["train"][0]
+
+    def loss(allows_tf32: bool) -> float:
+        replica.load()
+        # With the benchmark, since cuDNN keeps the algorithm that it first chose for a shape.
+        with gpu_switches(cudnn_benchmark=True, allows_tf32=allows_tf32):
+            outputs = replica.forward(private_copy(inputs))
+            return float(replica.objective.loss_share(outputs, targets)[0])
+
+    exact = loss(allows_tf32=False)
+    return abs(loss(allows_tf32=True) - exact) <= SHARE_OF_LOSS * abs(exact)

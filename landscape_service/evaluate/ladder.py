@@ -1,0 +1,157 @@
+"""The ladder of fast paths. Each rung is tried once, on top of those that were kept."""
+
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from landscape_service.console.units import duration
+from landscape_service.evaluate.path import why_dropped
+from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.trials import Trials
+from landscape_service.evaluate.workload import Workload, power_of_two
+
+_LEAST_RUN_SECONDS = 0.5
+LEAST_POINTS = 6
+_MUCH_PADDING = 0.2
+_POINTS_IN_A_CALL = 16, 1 << 16  # With fewer, `vmap` costs more than it saves.
+_CALLS_IN_A_RUN = 8  # At least, since timing takes two.
+_NOISE = 0.08  # Between two timings of one path.
+
+# Measured on one CPU thread, on the models of the everyday benchmark.
+_SECONDS_TO_TRACE = 2e-4  # For each operation.
+_SECONDS_TO_COMPILE = 0.05  # For each operation.
+_SECONDS_TO_START_THE_COMPILER = 8.0
+# Assumed, since no GPU has been timed.
+_SECONDS_TO_BENCHMARK = 0.5  # For each shape of input.
+
+
+@dataclass(frozen=True)
+class Rung:
+    add: Callable[[Workload, Plan], Plan]
+    """Puts the rung on a plan. Where it does not apply, the plan comes back as it is."""
+    stake: float
+    """The share of the run that trying it may cost: about half of what it usually saves."""
+    setup_seconds: Callable[[Workload, Plan], float] = lambda workload, plan: 0.0
+    least_gain: float = -_NOISE
+    """By default it is kept unless it is slower, since a short trial may hide what it saves."""
+
+
+def _in_place(workload: Workload, plan: Plan) -> Plan:
+    return replace(plan, in_place=True)
+
+
+def _cudnn_benchmark(workload: Workload, plan: Plan) -> Plan:
+    """It comes early, because cuDNN keeps the algorithm that it first chose for a shape."""
+    return replace(plan, cudnn_benchmark=workload.is_on_gpu and workload.profile.is_convolutional)
+
+
+def _regrouped(workload: Workload, plan: Plan) -> Plan:
+    samples, batch_size = workload.slice_size, workload.size.batch_size
+    is_the_same = batch_size <= samples and min(samples, workload.size.samples) < 2 * batch_size
+    return plan if is_the_same or not workload.may_regroup else replace(plan, samples=samples)
+
+
+def _trimmed(workload: Workload, plan: Plan) -> Plan:
+    if workload.padding_share < _MUCH_PADDING or not workload.may_regroup:
+        return plan
+    # The fewer samples a slice has, the more padding they have in common.
+    samples = power_of_two(min(workload.slice_size / 2, workload.size.samples / 4))
+    return replace(plan, samples=samples, trimmed=True)
+
+
+def _channels_last(workload: Workload, plan: Plan) -> Plan:
+    return replace(plan, channels_last=workload.profile.is_convolutional)
+
+
+def _traced(workload: Workload, plan: Plan) -> Plan:
+    if not workload.is_repeatable:
+        return plan
+    return replace(plan, in_place=True, traced=True, cached_products=workload.products_fit)
+
+
+def _several_points(workload: Workload, plan: Plan) -> Plan:
+    fewest, most = _POINTS_IN_A_CALL
+    points = power_of_two(min(workload.points_that_fit, workload.points / _CALLS_IN_A_RUN, most))
+    objective = workload.objective
+    is_barred = objective.batchnorm_split or objective.half_weights or workload.is_large
+    return (
+        replace(plan, points=points) if plan.traced and points >= fewest and not is_barred else plan
+    )
+
+
+def _cuda_graph(workload: Workload, plan: Plan) -> Plan:
+    """It comes before the costly rungs, so that their timings leave out the cost of launches."""
+    is_possible = workload.is_on_gpu and not workload.objective.inferred.random
+    return replace(plan, in_place=True, cuda_graph=True) if is_possible else plan
+
+
+def _tf32(workload: Workload, plan: Plan) -> Plan:
+    return replace(plan, tf32=workload.is_on_gpu)
+
+
+def _compiled(workload: Workload, plan: Plan) -> Plan:
+    has_compiler = shutil.which("cc" if workload.is_on_gpu else "c++") is not None
+    is_possible = has_compiler and plan.points == 1 and not workload.objective.inferred.random
+    return replace(plan, compiled=is_possible)
+
+
+def _seconds_to_benchmark(workload: Workload, plan: Plan) -> float:
+    return workload.size.forms * _SECONDS_TO_BENCHMARK
+
+
+def _seconds_to_trace(workload: Workload, plan: Plan) -> float:
+    slices = math.ceil(workload.size.samples / (plan.samples or 1))
+    return min(workload.size.forms, slices) * workload.profile.operations * _SECONDS_TO_TRACE
+
+
+def _seconds_to_compile(workload: Workload, plan: Plan) -> float:
+    """Torch compiles for the first shape, and then once more for all the others."""
+    once = workload.profile.operations * _SECONDS_TO_COMPILE
+    return _SECONDS_TO_START_THE_COMPILER + min(workload.size.forms, 2) * once
+
+
+RUNGS = [
+    Rung(_in_place, stake=0.15),
+    Rung(_cudnn_benchmark, stake=0.1, setup_seconds=_seconds_to_benchmark),
+    Rung(_regrouped, stake=0.2),
+    Rung(_trimmed, stake=0.2),
+    Rung(_channels_last, stake=0.1),
+    Rung(_traced, stake=0.25, setup_seconds=_seconds_to_trace),
+    Rung(_several_points, stake=0.4, least_gain=_NOISE),
+    Rung(_cuda_graph, stake=0.5),
+    Rung(_tf32, stake=0.25, least_gain=0.25),
+    Rung(_compiled, stake=0.12, setup_seconds=_seconds_to_compile, least_gain=0.03),
+]
+
+
+def climb(trials: Trials, points: int) -> Choice:
+    """Chooses the plan for a run of `points` points. It has yet to be verified on all the data."""
+    reference = trials.reference_cost
+    if points < LEAST_POINTS or reference * points < _LEAST_RUN_SECONDS:
+        return Choice(Plan(), "the job is too small to repay planning", reference)
+    workload = trials.begin(points)
+    best, least_cost = Choice(Plan(), "", reference), reference
+    dropped = []
+    for rung in RUNGS:
+        plan = rung.add(workload, best.plan)
+        if plan == best.plan or not trials.arithmetic.allows(plan):
+            continue
+        outlay = rung.setup_seconds(workload, plan) + trials.seconds_to_try(plan, least_cost)
+        if outlay > rung.stake * least_cost * points:
+            continue
+        try:
+            cost = trials.cost(plan)
+            if cost < least_cost * (1 - rung.least_gain):
+                best = Choice(plan, "", cost, trials.tf32_errors(plan))
+                least_cost = min(cost, least_cost)
+        except Exception as error:  # Whatever stops a rung, those below it remain.
+            dropped.append(f"; dropped ({plan.beyond(best.plan)}): {why_dropped(error)}")
+    # Verifying takes one more pass. On a GPU, the waits and launches that are saved repay that.
+    repays = workload.is_on_gpu or least_cost * (points + 1) < reference * points
+    if best.plan == Plan() or not repays:
+        return Choice(
+            Plan(), "no other path was both right and faster" + "".join(dropped), reference
+        )
+    gain = f"about {duration(least_cost)} a point, against the reference's {duration(reference)}"
+    return replace(best, reason=gain + "".join(dropped))

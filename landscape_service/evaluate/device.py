@@ -17,6 +17,7 @@ _REJECTION = re.compile(
     r"invalid (configuration )?argument|too many resources requested|out of memory|captur"
     r"|CUBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)"
 )
+_LARGEST_KEPT_BLOCK = 31 << 20
 
 Result = TypeVar("Result")
 
@@ -39,8 +40,11 @@ def is_device_fault(error: BaseException | None) -> bool:
 
 @contextmanager
 def current(device: torch.device) -> Iterator[None]:
-    """Streams, graphs and timings all belong to the current GPU."""
+    """Sets the process up to compute there. Streams and graphs belong to the current GPU."""
     if device.type != "cuda":
+        # glibc keeps freed blocks only up to the size of the largest that it has seen freed.
+        # Until then, each call's activations are given back to the system and paged in again.
+        torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device=device)
         yield
         return
     before = torch.cuda.current_device()

@@ -16,7 +16,7 @@ from benchmarks.peers import timed
 from benchmarks.resnet import ResNet
 from benchmarks.workloads import mlp_model
 from landscape_service import sweep
-from landscape_service.evaluate.curvature.local import Whole
+from landscape_service.curvature.local import Whole
 from landscape_service.spaces.state_dicts import load_checkpoint
 
 _SHARED = Path(__file__).parents[2] / "shared" / "data"

@@ -23,8 +23,8 @@ from torch.nn import functional as F
 
 from landscape_service import JobError, analyze, open_directions, open_landscape, plot, run, sweep
 from landscape_service.console.units import size
-from landscape_service.evaluate.curvature import estimates, report
-from landscape_service.evaluate.curvature.eigen import Lanczos
+from landscape_service.curvature import estimates, report
+from landscape_service.curvature.eigen import Lanczos
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -35,7 +35,7 @@ from landscape_service import (
     train,
 )
 from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Piece
+from landscape_service.curvature.local import Layout, LocalDerivatives, Piece
 from landscape_service.evaluate.plan import Plan
 from landscape_service.objective.tree import byte_count
 from landscape_service.store.store import Store

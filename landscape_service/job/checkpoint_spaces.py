@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from landscape_service.alignment.alignment import Alignment
+from landscape_service.alignment.matching import permuted
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import (
     statistics_names,
 )
-from landscape_service.evaluate.align.alignment import Alignment
-from landscape_service.evaluate.align.matching import permuted
 from landscape_service.job import schema
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.recipe import Recipe

@@ -13,7 +13,7 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import (
     vector_like,
 )
-from landscape_service.evaluate.curvature.eigen import vectors_held
+from landscape_service.curvature.eigen import vectors_held
 from landscape_service.job import schema
 from landscape_service.job.checkpoint_spaces import (
     checkpoint_recipe,

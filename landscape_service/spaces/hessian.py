@@ -8,8 +8,8 @@ from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import from_vector
-from landscape_service.evaluate.curvature.derivatives import Derivatives
-from landscape_service.evaluate.curvature.eigen import Eigenpairs, Lanczos
+from landscape_service.curvature.derivatives import Derivatives
+from landscape_service.curvature.eigen import Eigenpairs, Lanczos
 from landscape_service.spaces.selection import Direction, stacked
 
 _PRODUCTS_PER_RESTART = 20

@@ -11,9 +11,9 @@ from landscape_service.core.errors import JobError, blame
 from landscape_service.core.grid import Floats, Integers
 from landscape_service.core.tally import Tally
 from landscape_service.core.tensors import vector_like
-from landscape_service.evaluate.curvature.eigen import vectors_held
-from landscape_service.evaluate.curvature.local import Layout, Whole
-from landscape_service.evaluate.curvature.report import Report, Request, report
+from landscape_service.curvature.eigen import vectors_held
+from landscape_service.curvature.local import Layout, Whole
+from landscape_service.curvature.report import Report, Request, report
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import SweepJob

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from landscape_service.alignment.matching import Orders
 from landscape_service.core.errors import JobError, listed
-from landscape_service.evaluate.align.matching import Orders
 from landscape_service.job.identity import Identity
 from landscape_service.objective import tree
 from landscape_service.store.lease import Lease

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from landscape_service.alignment.matching import permuted
 from landscape_service.console.progress import progress_display
 from landscape_service.core.errors import RunError, blame
-from landscape_service.evaluate.align.matching import permuted
 from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob

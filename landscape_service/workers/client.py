@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from landscape_service.alignment.alignment import Alignment, align
 from landscape_service.core.errors import blame
 from landscape_service.core.space import describe_alignment
-from landscape_service.evaluate.align.alignment import Alignment, align
 from landscape_service.evaluate.reference import measure
 from landscape_service.objective.objective import Inferred, Objective
 from landscape_service.workers.backlog import Tile

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.evaluate.curvature.derivatives import gaussian
-from landscape_service.evaluate.curvature.layout import layout_of
-from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Sums, Whole
+from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.layout import layout_of
+from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, Whole
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.objective.objective import Objective

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from landscape_service.core.errors import blame
-from landscape_service.evaluate.curvature.derivatives import gaussian
-from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives, Piece, Sums
-from landscape_service.evaluate.curvature.soundness import require_derivatives, require_supported
+from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.local import Layout, LocalDerivatives, Piece, Sums
+from landscape_service.curvature.soundness import require_derivatives, require_supported
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.replica import Replica

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.grid import Floats, Mask
-from landscape_service.evaluate.curvature.derivatives import Derivatives, gaussian
+from landscape_service.curvature.derivatives import Derivatives, gaussian
 
 TOLERANCE = 1e-3
 _SEARCH_STEPS = 16

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
+from landscape_service.alignment.axes import UnitAxis, groups_in, pin
+from landscape_service.alignment.rules import Axes, Step, rule_for
 from landscape_service.core.grid import Integers
-from landscape_service.evaluate.align.axes import UnitAxis, groups_in, pin
-from landscape_service.evaluate.align.rules import Axes, Step, rule_for
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
 from landscape_service.torch_internals import DispatchMode, schema

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.align.axes import Kind, UnitAxis, joined, pin, regrouped, tie
+from landscape_service.alignment.axes import Kind, UnitAxis, joined, pin, regrouped, tie
 from landscape_service.objective import tree
 
 Axes = list[UnitAxis]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from landscape_service.alignment.groups import Group, Place
 from landscape_service.core.grid import Integers
 from landscape_service.core.tensors import widened
-from landscape_service.evaluate.align.groups import Group, Place
 
 _MOST_SWEEPS = 100
 _LEAST_GAIN = 1e-6

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from landscape_service.alignment.groups import Group, find_symmetry
+from landscape_service.alignment.matching import Orders, match, orders_of, permuted
 from landscape_service.core.errors import JobError, blame, listed
 from landscape_service.core.grid import Integers
 from landscape_service.core.tensors import widened
-from landscape_service.evaluate.align.groups import Group, find_symmetry
-from landscape_service.evaluate.align.matching import Orders, match, orders_of, permuted
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.numerics import rounding
 from landscape_service.evaluate.reference import reference

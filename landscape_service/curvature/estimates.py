@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
-from landscape_service.evaluate.curvature.derivatives import Derivatives
-from landscape_service.evaluate.curvature.eigen import Lanczos
+from landscape_service.curvature.derivatives import Derivatives
+from landscape_service.curvature.eigen import Lanczos
 
 _FEWEST_PROBES, _MOST_PROBES = 24, 100
 _TRACE_ERROR = 0.01

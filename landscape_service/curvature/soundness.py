@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.tensors import as_vector, from_vector
-from landscape_service.evaluate.curvature.derivatives import gaussian
-from landscape_service.evaluate.curvature.local import Layout, LocalDerivatives
+from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.local import Layout, LocalDerivatives
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.snapshot import equal

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from landscape_service.evaluate.curvature.derivatives import Derivatives
+from landscape_service.curvature.derivatives import Derivatives
 
 _MOST_STEPS = 20
 _LEAST_GAIN = 1e-3

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.evaluate.curvature import estimates
-from landscape_service.evaluate.curvature.derivatives import Derivatives, gaussian
-from landscape_service.evaluate.curvature.eigen import Lanczos
-from landscape_service.evaluate.curvature.sharpness import sharpness
+from landscape_service.curvature import estimates
+from landscape_service.curvature.derivatives import Derivatives, gaussian
+from landscape_service.curvature.eigen import Lanczos
+from landscape_service.curvature.sharpness import sharpness
 
 _MOST_PRODUCTS = 500
 _MORE_FOR_EACH = 50

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from landscape_service.core.tensors import as_vector, from_vector, vector_like
-from landscape_service.evaluate.curvature.convolution import CheaperSecondDerivatives
+from landscape_service.curvature.convolution import CheaperSecondDerivatives
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.objective.memory import free_memory

@@ -424,7 +424,9 @@ def simulated_gpu(capacity=1 << 32, name=NAME):
 
     @contextmanager
     def on_stream(stream):
-        before, card.stream, stream.is_side = card.stream, stream, True
+        if stream is not card.stream:
+            stream.is_side = True
+        before, card.stream = card.stream, stream
         try:
             yield
         finally:

@@ -383,6 +383,18 @@ def test_an_ambiguous_batch_is_refused_on_any_device(batch, loss):
         sweep(Stepped(4, 3), [batch(*nets.batches([9])[0])], loss, **SMALL)
 
 
+def test_a_loss_may_name_the_gpu_where_another_reading_of_the_batch_is_tried():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x if mask is None else x * mask)
+
+    model, ((x, y),), mask = Masked(4, 3), nets.batches([9]), torch.rand(9, 4)
+    expected = F.cross_entropy(model(x, mask), y).item()
+    with gpu():
+        found = sweep(model, [(x, mask, y)], lambda z, y: F.cross_entropy(z, y.cuda()), **SMALL)
+    assert found.data_loss[1, 1] == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("count", [len, lambda y: torch.tensor(len(y))], ids=["int", "tensor"])
 def test_a_count_may_come_from_the_host(count):
     def loss(outputs, targets):

@@ -16,7 +16,7 @@ from test_paths import POINTS, TRACED, Apply, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
 
-from landscape_service import sweep
+from landscape_service import JobError, sweep
 from landscape_service.evaluate import ladder
 from landscape_service.evaluate.evaluator import PointError
 from landscape_service.evaluate.plan import Plan
@@ -120,9 +120,7 @@ def test_a_rung_that_fails_in_the_run_is_dropped_once_and_the_others_stay(monkey
                 np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)
     assert evaluator.choice.plan == replace(plan, traced=False)
     assert len(calls) == 1
-    assert caplog.messages == [
-        "A worker's path failed. It dropped (traced): RuntimeError: an odd shape."
-    ]
+    assert caplog.messages == ["A worker dropped (traced): RuntimeError: an odd shape."]
 
 
 def test_a_fault_of_the_users_code_drops_no_rung(caplog):
@@ -167,7 +165,7 @@ class Slow(nn.Linear):
     )
     result = cli("run", job, "--address", cluster.address)
     assert result.exit_code == 0, result.stderr
-    assert result.stderr.count("It dropped (weights in place): RuntimeError: worn out") == 1
+    assert result.stderr.count("A worker dropped (weights in place): RuntimeError: worn out") == 1
 
 
 def test_autocast_casts_each_weight_once_a_point():
@@ -198,15 +196,45 @@ def test_the_reference_takes_the_models_own_loss(measure):
     class Penalised(transformers.GPT2LMHeadModel):
         def forward(self, input_ids, labels=None):
             outputs = super().forward(input_ids, labels=labels)
-            if labels is not None and len(labels) == 3:  # The first batch does not show this.
-                outputs.loss = outputs.loss + 1
+            if labels is not None:  # The first batch does not show this.
+                outputs.loss = outputs.loss + (labels == 22).float().mean()
             return outputs
 
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 8, "vocab_size": 23}
     model = Penalised(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
-    data = [dict.fromkeys(["input_ids", "labels"], torch.randint(23, (n, 6))) for n in (2, 3)]
+    data = [dict.fromkeys(["input_ids", "labels"], torch.randint(22, (n, 6))) for n in (2, 3)]
+    data[1]["labels"][0, 1] = 22
     expected = sum(model(**batch).loss.item() * len(batch["labels"]) for batch in data) / 5
     combine = {"combine": "mean"} if measure else {}
     found = sweep(model, data, measure=measure, x=(0, 1, 301), y=None, **combine)
     assert found.data_loss[0] == pytest.approx(expected, rel=1e-5)
     assert "data_accuracy" in found
+
+
+def test_an_own_loss_that_later_counts_other_labels_is_refused():
+    class Tagger(nn.Embedding):
+        def forward(self, input_ids, labels=None):
+            logits = super().forward(input_ids)
+            loss = None if labels is None else F.cross_entropy(logits.mT, labels, ignore_index=0)
+            return {"logits": logits, "loss": loss}
+
+    data = [dict.fromkeys(["input_ids", "labels"], torch.randint(1, 5, (4, 6))) for _ in range(2)]
+    data[1]["labels"][:, 3:] = 0
+    with pytest.raises(JobError, match=r"not in batch 1 of data\.data"):
+        sweep(Tagger(5, 5), data, x=(0, 1, 2), y=None)
+
+
+def test_a_cache_that_does_not_fit_is_dropped_and_freed(caplog):
+    model, data = nets.mlp(hidden=256), nets.batches([64] * 16)
+    plan = replace(TRACED, samples=64, cached_products=True, points=2)
+    with simulated_gpu() as card, evaluating(model, data, device="cuda") as (evaluator, expected):
+        evaluator.adopt(plan)
+        before = card.used
+        evaluator.check(POINTS[0])
+        assert card.used > before + 3 * 1024 * 256 * 4
+        evaluator._trials.release()
+        assert card.used < before + 10**5  # With no search for garbage.
+        card.capacity = card.used + 10**6
+        np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-5)
+    assert evaluator.choice.plan.samples == 64
+    assert "ran out of memory" in caplog.text

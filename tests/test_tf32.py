@@ -83,6 +83,19 @@ def test_it_is_not_used_where_it_moves_the_loss():
     )
 
 
+@pytest.mark.parametrize("is_a_checkpoint", [True, False])
+def test_it_is_not_used_for_a_good_fit_away_from_the_centre(is_a_checkpoint):
+    start, fitted = (nn.Sequential(nn.Linear(48, 48), nn.Linear(48, 1)) for _ in range(2))
+    x = torch.randn(64, 48)
+    y = fitted(x).detach() + 1e-3 * torch.randn(64, 1)
+    step = [b - a for a, b in zip(start.parameters(), fitted.parameters(), strict=True)]
+    line = {"space": {"kind": "checkpoints", "paths": [start, fitted]}}
+    with clocked_gpu():
+        options = line if is_a_checkpoint else {"directions": [step]}
+        found = sweep(start, [(x, y)], F.mse_loss, x=(-0.5, 1.5, 201), y=None, **options)
+    assert found.data_loss[150] == pytest.approx(F.mse_loss(fitted(x), y).item(), rel=1e-3)
+
+
 @pytest.mark.parametrize("began_with_it", [False, True])
 def test_a_resume_keeps_the_arithmetic_that_the_store_began_with(began_with_it, job):
     job = partial(job, x=(0.2, 1, 81))

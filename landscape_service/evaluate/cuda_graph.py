@@ -44,7 +44,8 @@ class CudaGraphPath:
         expected = self._path(self._probes[0], None, True)
         self._rehearse()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # After a failed capture, torch would leave its own stream current.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
             self._results = self._path(self._rows, None, True)
             self._tally = torch.stack(self._results[:2])
         self._replay(graph, self._probes[0])

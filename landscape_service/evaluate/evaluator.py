@@ -243,15 +243,20 @@ class Evaluator:
             except Exception as error:
                 with _at_point(done):
                     self._recover(error, block, span)
-        return tally_of(results, self._replica.objective)
+        tally, plan = tally_of(results, self._replica.objective), self.choice.plan
+        is_watched = plan.tf32 and span is None and self._trials.arithmetic.steps
+        if is_watched and (why := _failure(self._trials.tf32.watch, points, tally.values)):
+            log.warning("A worker dropped (TF32): %s.", why)
+            self._choose(replace(self.choice, plan=plan.without("tf32"), tf32_errors={}))
+            return self(points)
+        return tally
 
     def _recover(self, error: Exception, block: Tensor, span: range | None) -> None:
         """Changes to a plan that can evaluate `block`. Raises if the fault is not the plan's."""
-        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
-        if is_out_of_memory:
-            traceback.clear_frames(error.__traceback__)  # They hold the activations.
-            if self._shrink():
-                return
+        traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        self._trials.release()
+        if isinstance(error, torch.OutOfMemoryError) and self._shrink(block, span):
+            return
         if self.choice.plan == Plan() or is_device_fault(error):
             raise error
         expected = ReferenceOutputs(self._reference, self._probe, range(1))
@@ -261,27 +266,32 @@ class Evaluator:
             self._trials.path(plan)(block[: plan.points], span)
             self._trials.verify(plan, expected)
 
-        log.warning("A worker's path failed. It %s.", self._step_down(why_dropped(error), test))
+        log.warning("A worker %s.", self._step_down(why_dropped(error), test))
         self._verified = self.choice.plan
 
-    def _shrink(self) -> bool:
-        """Changes to the largest smaller plan that is right, if there is one."""
-        choice, batch_size = self.choice, self._trials.size.batch_size
+    def _shrink(self, block: Tensor, span: range | None) -> bool:
+        """Changes to the fastest plan that needs less memory and is right, if there is one."""
+        choice = self.choice
         can_cut = not _failure(self._trials.cost, Plan(samples=FEW_SAMPLES // 2))
-        for plan in choice.plan.halves(batch_size):
-            is_allowed = can_cut or plan.samples == choice.plan.samples
-            if is_allowed and not _failure(self._trials.cost, plan):
+
+        def test(plan: Plan) -> None:
+            self._trials.cost(plan)
+            self._trials.path(plan)(block[: plan.points], span)
+
+        for plan in choice.plan.lighter(self._trials.size.batch_size):
+            if (can_cut or plan.samples == choice.plan.samples) and not _failure(test, plan):
+                log.warning("A worker ran out of memory. Its path is now: %s.", plan)
                 self.choice = replace(choice, plan=plan, reason="a larger plan ran out of memory")
                 self._verified = plan
                 return True
         return False
 
 
-def _failure(test: Callable[[Plan], object], plan: Plan) -> str | None:
-    """Why `plan` fails `test`, if it does."""
+def _failure(test: Callable[..., object], *args: object) -> str | None:
+    """Why `test(*args)` fails, if it does."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            test(plan)
+            test(*args)
     except Exception as error:
         return why_dropped(error)
     return None

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +16,17 @@ from landscape_service.core.errors import JobError
 from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.feed import parts
 from landscape_service.evaluate.path import ReferencePath
-from landscape_service.evaluate.reference import Predictions
+from landscape_service.evaluate.reference import Prediction, Predictions
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.verify import ReferenceOutputs
+from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Score, State
-from landscape_service.objective.reduction import Experiment, require_joinable, verify_reductions
+from landscape_service.objective.reduction import (
+    ADVICE,
+    Experiment,
+    require_joinable,
+    verify_reductions,
+)
 from landscape_service.objective.snapshot import Watch, equal
 
 _LOOSER = 20  # Than rounding. Parts of a batch may go through other kernels than the whole.
@@ -65,8 +72,10 @@ class Examination:
         numbers = ((n, each[-1]) for _, each in parts(replica.splits, span) for n in each)
         for (number, last), prediction in zip(numbers, predictions, strict=True):
             yield prediction
-            split, outputs, targets, _ = prediction
+            split, outputs, targets, own_loss = prediction
             self.sees_state(in_weights_too=number == last)
+            if own_loss is not None and len(replica.splits[split]) > 1:
+                self._require_mean_over_labels(prediction, number)
             kept[split] += [(score.own(outputs), score.own(targets)) for score in on_whole[:1]]
             for index, score in enumerate(tried if len(replica.splits[split]) > 1 else ()):
                 batch, own = _own(score, replica.splits[split][number]), score.own(outputs)
@@ -83,6 +92,32 @@ class Examination:
                     heads[split, index] = experiment.head(batch, own)
         for score, batches in product(on_whole, kept.values()):
             require_joinable(partial(score.call, objective.function(score.key)), batches)
+
+    def _require_mean_over_labels(self, prediction: Prediction, number: int) -> None:
+        """Where the model's own loss is no longer the cross-entropy, it may count other labels."""
+        replica, objective = self._replica, self._replica.objective
+        score, batch = objective.loss_score, replica.splits[prediction.split][number]
+
+        def total(outputs: Any, targets: Any, own_loss: Tensor | None) -> float:
+            return float(next(objective.shares(score, outputs, targets, own_loss))[1])
+
+        def total_of(part: Batch) -> float:
+            outputs, own_loss = replica.forward_with_own_loss(private_copy(part), number)
+            return total(outputs, part.targets, own_loss)
+
+        own, stand_in = total(*prediction[1:]), total(prediction.outputs, prediction.targets, None)
+        if np.isclose(own, stand_in, self._tolerance, equal_nan=True) or objective.state:
+            return
+        cases = [tree.pieces(batch, max(tree.rows(batch) // 2, 1))]
+        heads = [tree.sliced(each, 0, 2) for each in (replica.splits[prediction.split][0], batch)]
+        cases += [heads] if tree.form(heads[0]) == tree.form(heads[1]) else []
+        totals = [(total_of(tree.joined(parts)), sum(map(total_of, parts))) for parts in cases]
+        if not all(np.isclose(whole, added, self._tolerance) for whole, added in totals):
+            raise JobError(
+                "The model's own loss is a mean over its labels in the first batch, but not in "
+                f"batch {number} of data.{prediction.split}. If it ignores another label than "
+                f"-100, name that loss under [loss]. {ADVICE}"
+            )
 
     def _experiment(self, score: Score, number: int) -> Experiment:
         replica = self._replica

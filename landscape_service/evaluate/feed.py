@@ -54,7 +54,7 @@ class DeviceBatches(Sequence[Batch]):
         if index in self._resident:
             return self._resident[index]
         if index in self.locked:
-            return self._sent(self.locked[index])
+            return self._sent(self.locked[index], is_locked=True)
         given = self._batches[index]
         size = tree.byte_count(given)
         if self._room.take(size):
@@ -62,11 +62,13 @@ class DeviceBatches(Sequence[Batch]):
             return self._resident[index]
         if self._device.type == "cuda" and self._room_to_lock.take(size):
             lock = cache(lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory())
-            given = self.locked[index] = tree.mapped(lock, given)
+            self.locked[index] = tree.mapped(lock, given)
+            return self[index]
         return self._sent(given)
 
-    def _sent(self, batch: Any) -> Batch:
-        return self._divide(on_device(batch, self._device, self._on_host))
+    def _sent(self, batch: Any, is_locked: bool = False) -> Batch:
+        """Any other copy waits, which tells a CUDA graph in time that it cannot capture it."""
+        return self._divide(on_device(batch, self._device, self._on_host, non_blocking=is_locked))
 
 
 def is_streamed(batches: Sequence[Batch]) -> bool:
@@ -86,12 +88,14 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
         with torch.cuda.stream(copying):
             return next(items, None)
 
-    following = fetch()
-    while (item := following) is not None:
-        computing.wait_stream(copying)
+    try:
         following = fetch()
-        yield item
-    computing.wait_stream(copying)
+        while (item := following) is not None:
+            computing.wait_stream(copying)
+            following = fetch()
+            yield item
+    finally:
+        computing.wait_stream(copying)  # A capture cannot end while the streams are apart.
 
 
 @cache

@@ -56,15 +56,16 @@ class Plan:
         """The plans to try if this one fails: each lacks one rung, the highest first."""
         return (self.without(name) for name in reversed(self.rungs))
 
-    def halves(self, batch_size: int) -> Iterator["Plan"]:
-        """The plans to try if this one runs out of memory: each needs half of the one before."""
-        points, samples = self.points, self.samples or batch_size
-        while points > 1:
-            points //= 2
-            yield replace(self, points=points)
-        while samples > 1:
-            samples //= 2
-            yield replace(self, points=1, samples=samples)
+    def lighter(self, batch_size: int) -> Iterator["Plan"]:
+        """The plans to try if this one runs out of memory: each needs less than the one before."""
+        plan = self
+        while plan.points > 1:
+            yield (plan := replace(plan, points=plan.points // 2))
+        for holds_memory in ("cached_products", "traced", "cuda_graph"):
+            if holds_memory in plan.rungs:
+                yield (plan := plan.without(holds_memory))
+        while (samples := plan.samples or batch_size) > 1:
+            yield (plan := replace(plan, samples=samples // 2))
 
     @property
     def joined_samples(self) -> int | None:

@@ -46,7 +46,7 @@ class Trials:
         self.size = DataSize.of(replica.objective, part or replica.objective.splits)
         self.splits = replica.fed(part) if part else replica.splits
         self.reference = ReferencePath(replica, subspace, self.splits)
-        self._tf32 = TF32Check(self.reference, probes, arithmetic.steps)
+        self.tf32 = TF32Check(self.reference, probes, arithmetic.steps)
         self._timings: list[tuple[int, float]] = []
         self._samples, self._seconds_per_call = FEW_SAMPLES, math.inf
         self._expected: dict[int, ReferenceOutputs] = {}
@@ -93,7 +93,7 @@ class Trials:
         share = sample_count(self._head(self._samples)) / self.size.samples
         # The first trial also runs the reference.
         call = min(self._seconds_per_call, 2 * (self._replica.seconds_to_load + share * cost))
-        return len(self._probes) * call + (self._tf32.passes * cost if plan.tf32 else 0)
+        return len(self._probes) * call + (self.tf32.passes * cost if plan.tf32 else 0)
 
     def cost(self, plan: Plan) -> float:
         """Estimates the seconds for a point. Raises unless the plan is right on a few samples."""
@@ -103,7 +103,7 @@ class Trials:
         if (samples := sample_count(data)) not in self._expected:
             reference = ReferencePath(self._replica, self._subspace, data)
             self._expected = {samples: ReferenceOutputs(reference, self._probes)}
-        self._paths.clear()  # Their memory is about to be needed.
+        self.release()
         path, expected = self._build(plan, data), self._expected[samples]
         seconds = expected.verify(path, plan.points, self.tolerance(plan))
         self._seconds_per_call = min(self._seconds_per_call, seconds)
@@ -117,9 +117,13 @@ class Trials:
     def path(self, plan: Plan) -> EvaluationPath:
         """The plan's path over all the data. It stays the same object until another is built."""
         if plan not in self._paths:
-            self._paths.clear()
+            self.release()
             self._paths[plan] = self._build(plan, self.splits)
         return self._paths[plan]
+
+    def release(self) -> None:
+        """Frees what the last path has cached."""
+        self._paths.clear()
 
     def verify(self, plan: Plan, expected: ReferenceOutputs) -> None:
         """Raises unless the plan's path reproduces `expected`, on the job's own batches."""
@@ -129,7 +133,7 @@ class Trials:
 
     def tf32_errors(self, plan: Plan) -> dict[str, float]:
         """Measures TF32's error in each column, if the plan has it. Raises if that is too large."""
-        return self._tf32.errors(self.path(plan), plan.points) if plan.tf32 else {}
+        return self.tf32.errors(self.path(plan), plan.points) if plan.tf32 else {}
 
     def _build(self, plan: Plan, data: Splits) -> EvaluationPath:
         given = self._replica, self._subspace, data

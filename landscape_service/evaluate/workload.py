@@ -83,7 +83,7 @@ class Workload:
     @property
     def slice_size(self) -> int:
         """Samples for one call. Each reads all the weights, so large weights call for more."""
-        room = max(_WORKING_BYTES[self.device], self.weight_bytes)
+        room = min(max(_WORKING_BYTES[self.device], self.weight_bytes), self.cache_bytes / 4)
         return power_of_two(min(room / self.profile.bytes_per_sample, 2 * self.size.samples - 1))
 
     @property

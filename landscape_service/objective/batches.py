@@ -103,13 +103,15 @@ def _on_disk(batches: list[Any]) -> list[Any]:
     return list(build(mapped))
 
 
-def on_device(batch: Any, device: torch.device, on_host: Collection[int] = ()) -> Any:
+def on_device(
+    batch: Any, device: torch.device, on_host: Collection[int] = (), non_blocking: bool = False
+) -> Any:
     """`on_host` are the positions of tensors that stay where they are."""
     if all(tensor.device == device for tensor in tree.tensors(batch)):
         return batch
     tensors, build = tree.flatten(batch)
     # The cache sends a tensor once that is both input and target.
-    move = cache(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    move = cache(lambda tensor: tensor.to(device, non_blocking=non_blocking))
     return build([t if index in on_host else move(t) for index, t in enumerate(tensors)])
 
 

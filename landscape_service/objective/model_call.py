@@ -135,8 +135,15 @@ class CallSearch:
     def _on_the_host(self, loss: Callable[[Any, Any], float], given: tuple[Any, Any]) -> float:
         """For targets that may be no labels: on a GPU, one out of range would end the process."""
         held = held_by_scores(self._objective) if self._is_on_gpu else []
-        with working_copy(held, torch.device("cpu"), widens=False):
-            return loss(*tree.mapped(Tensor.cpu, given))
+        try:
+            with working_copy(held, torch.device("cpu"), widens=False):
+                return loss(*tree.mapped(Tensor.cpu, given))
+        except Exception as error:
+            if not (self._is_on_gpu and is_misplacement(error)):
+                raise
+        # The loss names the GPU. Every loss takes targets from 0 to 1 without harm.
+        outputs, targets = given
+        return loss(outputs, tree.mapped(lambda tensor: tensor.clamp(0, 1).to(tensor), targets))
 
     @property
     def _is_on_gpu(self) -> bool:

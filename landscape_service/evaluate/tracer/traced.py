@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.feed import Splits
+from landscape_service.evaluate.feed import ByteBudget, Splits
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Prediction
@@ -22,6 +22,22 @@ from landscape_service.objective import tree
 from landscape_service.objective.classification import with_quick_scores
 
 _MOST_PREPARED = 8  # Programs at one point. Each may hold a folded copy of the weights.
+
+
+class _Slicer:
+    """Makes slices within a budget of bytes, and notes which weights their programs read."""
+
+    def __init__(self, compiler: Compiler, plan: Plan, budget: float) -> None:
+        self._compiler, self._plan, self._budget = compiler, plan, ByteBudget(budget)
+        self.used: set[str] = set()
+
+    def __call__(self, inputs: Any, measured_batches: int = 0) -> Slice:
+        piece = self._compiler(inputs, self._plan, measured_batches)
+        self.used.update(piece.program.weights.values())
+        own = [value for value in piece.cached if not piece.program.shares(value)]
+        if not self._budget.take(tree.byte_count(own)):
+            raise Refusal("the values to cache do not fit in memory")
+        return piece
 
 
 class TracedPath:
@@ -41,20 +57,9 @@ class TracedPath:
         if objective.batchnorm_split and plan.points > 1:
             raise Refusal("BatchNorm statistics are recomputed for one point at a time")
         self._subspace, self._splits, self._device = subspace, splits, replica.device
-        self._plan, self._compiler, self._budget = plan, compiler, budget
-        self._weights = compiler.weights
+        self._plan, self._compiler, self._weights = plan, compiler, compiler.weights
+        self._slice = _Slicer(compiler, plan, budget)
         self._groups = Regrouped(replica, splits, plan, prepare=self._slice)
-        # A user's loss may read weights that the programs do not, as weight decay does.
-        self._used = dict.fromkeys(() if objective.has_only_torch_losses else subspace.stacks)
-
-    def _slice(self, inputs: Any, measured_batches: int = 0) -> Slice:
-        piece = self._compiler(inputs, self._plan, measured_batches)
-        program = piece.program
-        self._used |= dict.fromkeys(self._subspace.stacks.keys() & program.weights.values())
-        self._budget -= tree.byte_count([v for v in piece.cached if not program.shares(v)])
-        if self._budget < 0:
-            raise Refusal("the values to cache do not fit in memory")
-        return piece
 
     @cached_property
     def _for_statistics(self) -> list[Slice]:
@@ -69,20 +74,23 @@ class TracedPath:
     ) -> list[Tensor]:
         # Tracing runs the model, so it must be over before the weights are written.
         groups, measuring = list(self._groups.within(span)), self._for_statistics
+        # A user's loss may read weights that the programs do not, as weight decay does.
+        may_skip = self._objective.has_only_torch_losses
+        used = [name for name in self._subspace.stacks if name in self._slice.used or not may_skip]
 
         def summary(row: Tensor, formed: Mapping[str, Tensor]) -> list[Tensor]:
             predictions = self._predict(groups, {ROW: row, **self._compiler.moving, **formed})
             return summarise(self._objective, self._device, predictions, excerpts)
 
         def one_of_many(row: Tensor) -> list[Tensor]:
-            return summary(row, {name: self._subspace.weight(name, row) for name in self._used})
+            return summary(row, {name: self._subspace.weight(name, row) for name in used})
 
         if self._plan.points > 1:
             # The model holds no point's weights, so a loss that reads them must fail verification.
             with self._weights.spoilt():
                 return list(torch.vmap(one_of_many)(rows))
         (row,) = rows
-        self._weights.move_to(row, self._used)
+        self._weights.move_to(row, used)
         self._weights.write(self._statistics(measuring, {ROW: row, **self._compiler.moving}))
         return [result[None] for result in summary(row, {})]
 

@@ -15,11 +15,11 @@ _LEAST_RUN_SECONDS = 0.5
 LEAST_POINTS = 6
 _MUCH_PADDING = 0.2
 _POINTS_IN_A_CALL = 16, 1 << 16  # With fewer, `vmap` costs more than it saves.
-_CALLS_IN_A_RUN = 8  # At least, since timing takes two.
 _NOISE = 0.08  # Between two timings of one path.
 
 # Measured on one CPU thread, on the models of the everyday benchmark.
 _SECONDS_TO_TRACE = 2e-4  # For each operation.
+_SECONDS_TO_START_A_TRACE = 0.008
 _SECONDS_TO_COMPILE = 0.05  # For each operation.
 _SECONDS_TO_START_THE_COMPILER = 8.0
 # Assumed, since no GPU has been timed.
@@ -72,7 +72,7 @@ def _traced(workload: Workload, plan: Plan) -> Plan:
 
 def _several_points(workload: Workload, plan: Plan) -> Plan:
     fewest, most = _POINTS_IN_A_CALL
-    points = power_of_two(min(workload.points_that_fit, workload.points / _CALLS_IN_A_RUN, most))
+    points = power_of_two(min(workload.points_that_fit, workload.points, most))
     objective = workload.objective
     is_barred = objective.batchnorm_split or objective.half_weights or workload.is_large
     return (
@@ -101,8 +101,10 @@ def _seconds_to_benchmark(workload: Workload, plan: Plan) -> float:
 
 
 def _seconds_to_trace(workload: Workload, plan: Plan) -> float:
-    slices = math.ceil(workload.size.samples / (plan.samples or 1))
-    return min(workload.size.forms, slices) * workload.profile.operations * _SECONDS_TO_TRACE
+    traces = workload.size.forms
+    if plan.samples and (plan.trimmed or workload.has_graphs):  # Their forms are joined too.
+        traces = min(traces, math.ceil(workload.size.samples / plan.samples))
+    return traces * (_SECONDS_TO_START_A_TRACE + workload.profile.operations * _SECONDS_TO_TRACE)
 
 
 def _seconds_to_compile(workload: Workload, plan: Plan) -> float:
@@ -127,31 +129,30 @@ RUNGS = [
 
 def climb(trials: Trials, points: int) -> Choice:
     """Chooses the plan for a run of `points` points. It has yet to be verified on all the data."""
+    trials.time_a_typical_batch()
     reference = trials.reference_cost
     if points < LEAST_POINTS or reference * points < _LEAST_RUN_SECONDS:
         return Choice(Plan(), "the job is too small to repay planning", reference)
     workload = trials.begin(points)
-    best, least_cost = Choice(Plan(), "", reference), reference
-    dropped = []
+    best, least_cost, setup_seconds = Choice(Plan(), "", reference), reference, 0.0
+    dropped = ""
     for rung in RUNGS:
         plan = rung.add(workload, best.plan)
         if plan == best.plan or not trials.arithmetic.allows(plan):
             continue
-        outlay = rung.setup_seconds(workload, plan) + trials.seconds_to_try(plan, least_cost)
-        if outlay > rung.stake * least_cost * points:
+        setup = rung.setup_seconds(workload, plan)
+        if setup + trials.seconds_to_try(plan, least_cost) > rung.stake * least_cost * points:
             continue
         try:
             cost = trials.cost(plan)
             if cost < least_cost * (1 - rung.least_gain):
                 best = Choice(plan, "", cost, trials.tf32_errors(plan))
-                least_cost = min(cost, least_cost)
+                least_cost, setup_seconds = min(cost, least_cost), setup_seconds + setup
         except Exception as error:  # Whatever stops a rung, those below it remain.
-            dropped.append(f"; dropped ({plan.beyond(best.plan)}): {why_dropped(error)}")
+            dropped += f"; dropped ({plan.beyond(best.plan)}): {why_dropped(error)}"
     # Verifying takes one more pass. On a GPU, the waits and launches that are saved repay that.
-    repays = workload.is_on_gpu or least_cost * (points + 1) < reference * points
+    repays = workload.is_on_gpu or setup_seconds + least_cost * (points + 1) < reference * points
     if best.plan == Plan() or not repays:
-        return Choice(
-            Plan(), "no other path was both right and faster" + "".join(dropped), reference
-        )
+        return Choice(Plan(), f"no other path was both right and faster{dropped}", reference)
     gain = f"about {duration(least_cost)} a point, against the reference's {duration(reference)}"
-    return replace(best, reason=gain + "".join(dropped))
+    return replace(best, reason=gain + dropped)

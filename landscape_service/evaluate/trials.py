@@ -13,6 +13,7 @@ from landscape_service.evaluate.cuda_graph import CudaGraphPath
 from landscape_service.evaluate.device import is_device_fault, timed
 from landscape_service.evaluate.eager import EagerPath
 from landscape_service.evaluate.feed import Splits, first_samples, sample_count
+from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.numerics import gpu_switches, rounding
@@ -47,7 +48,7 @@ class Trials:
         self.splits = replica.fed(part) if part else replica.splits
         self.reference = ReferencePath(replica, subspace, self.splits)
         self.tf32 = TF32Check(self.reference, probes, arithmetic.steps)
-        self._timings: list[tuple[int, float]] = []
+        self._timings: list[tuple[float, float]] = []
         self._samples, self._seconds_per_call = FEW_SAMPLES, math.inf
         self._expected: dict[int, ReferenceOutputs] = {}
         self._paths: dict[Plan, EvaluationPath] = {}
@@ -60,25 +61,39 @@ class Trials:
 
     def saw_reference(self, data: Splits, seconds: float) -> None:
         """Takes note of how long the reference took on some of the job's batches."""
-        self._timings.append((sample_count(data), self._for_all_data(Plan(), data, seconds)))
+        self._timings.append((self.size.share_of(data), self._for_all_data(Plan(), data, seconds)))
 
     @property
     def reference_cost(self) -> float:
         """The reference's seconds for a point, from the largest passes that it has made."""
-        most = max((samples for samples, _ in self._timings), default=0)
-        return min((cost for samples, cost in self._timings if samples == most), default=math.nan)
+        most = max((share for share, _ in self._timings), default=0)
+        return min((cost for share, cost in self._timings if share == most), default=math.nan)
+
+    def time_a_typical_batch(self) -> None:
+        """The first batches say little about the cost of data that is sorted by length."""
+        first, middle = (
+            {name: [batches[int(place * len(batches))]] for name, batches in self.splits.items()}
+            for place in (0, 0.5)
+        )
+        if self.size.share_of(middle) > 2 * self.size.share_of(first):
+            path = ReferencePath(self._replica, self._subspace, middle)
+            self.saw_reference(
+                middle, timed(self._replica.device, partial(path, self._probes[:1]))[1]
+            )
 
     def begin(self, points: int) -> Workload:
         """Describes a run of `points` points, and sizes the trials so that it can pay for them."""
         replica, size, subspace = self._replica, self.size, self._subspace
-        few = self._head(FEW_SAMPLES)
+        few = next(iter(self._head(FEW_SAMPLES).values()))[0]
+        first = next(iter(self.splits.values()))[0]
         workload = Workload(
             replica.objective,
-            profile_of(replica, next(iter(few.values()))[0]),
+            profile_of(replica, few),
             replica.device.type,
             points,
             size,
-            padding_share(replica.objective, *next(iter(self.splits.values()))[0]),
+            padding_share(replica.objective, *first),
+            graphs_in(first.inputs) is not None,
             stack_bytes(subspace.stacks) // (subspace.directions + 1),
             subspace.is_streamed,
             self._budget,
@@ -90,7 +105,7 @@ class Trials:
 
     def seconds_to_try(self, plan: Plan, cost: float) -> float:
         """About what a trial of `plan` takes, if a point takes `cost` seconds without it."""
-        share = sample_count(self._head(self._samples)) / self.size.samples
+        share = self.size.share_of(self._head(self._samples))
         # The first trial also runs the reference.
         call = min(self._seconds_per_call, 2 * (self._replica.seconds_to_load + share * cost))
         return len(self._probes) * call + (self.tf32.passes * cost if plan.tf32 else 0)
@@ -139,7 +154,7 @@ class Trials:
         given = self._replica, self._subspace, data
         if plan == Plan():
             return ReferencePath(*given)
-        share = 1 if data is self.splits else sample_count(data) / self.size.samples
+        share = 1 if data is self.splits else self.size.share_of(data)
         path: EvaluationPath
         if plan.traced:
             path = TracedPath(*given, plan, self._compiler, share * self._budget)
@@ -181,11 +196,11 @@ class Trials:
 
     def _for_all_data(self, plan: Plan, data: Splits, seconds: float) -> float:
         """Scales a point's time on `data` up. Forming the weights does not grow with the data."""
-        share = sample_count(data) / self.size.samples
+        share = self.size.share_of(data)
         if share >= 1:
             return seconds
         fixed = min(len(data) * self._seconds_on_weights(plan), 0.9 * seconds)
-        return fixed + (seconds - fixed) * self.size.unevenness / share
+        return fixed + (seconds - fixed) / share
 
     def _seconds_on_weights(self, plan: Plan) -> float:
         if plan.cuda_graph or plan.points > 1:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from landscape_service.evaluate.feed import Splits, sample_count
 from landscape_service.evaluate.model_profile import ModelProfile
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
@@ -29,8 +30,7 @@ class DataSize:
     batch_size: int
     forms: float
     """How many shapes of input there are."""
-    unevenness: float
-    """An average sample's size over the first ones'. Sequences are often sorted by length."""
+    input_bytes: float
 
     @classmethod
     def of(cls, objective: Objective, splits: Mapping[str, Sequence[Any]]) -> "DataSize":
@@ -46,10 +46,14 @@ class DataSize:
             counts = Counter(tree.form(batch.inputs) for batch in seen)
             # A form that was seen only once stands for others that were not seen.
             forms += sum(stands_for if count == 1 else 1 for count in counts.values())
-        first_size = tree.byte_count([batch.inputs for batch in firsts])
-        first_rows = [tree.rows(batch) for batch in firsts]
-        unevenness = (size / samples) / (first_size / sum(first_rows)) if first_size else 1.0
-        return cls(round(samples), max(first_rows), forms, unevenness)
+        return cls(round(samples), max(map(tree.rows, firsts)), forms, size)
+
+    def share_of(self, data: Splits) -> float:
+        """How much of the work these batches are. A long sequence counts for more."""
+        if not self.input_bytes:
+            return sample_count(data) / self.samples
+        inputs = [batch.inputs for batches in data.values() for batch in batches]
+        return max(tree.byte_count(inputs), 1) / self.input_bytes
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Workload:
     points: int
     size: DataSize
     padding_share: float
+    has_graphs: bool
     weight_bytes: int
     """Of the weights that move."""
     is_large: bool

@@ -236,55 +236,17 @@ def test_what_did_not_converge_or_is_not_finite_is_nan(monkeypatch, caplog):
     assert "did not converge" in caplog.text
 
 
-class Once(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context, slope):
-        return 3 * context.saved_tensors[0] ** 2 * slope
-
-
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.clone())
     backward = staticmethod(lambda _, slope: -slope)
 
 
-class Skewed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x * x.roll(1, 1)
-
-    @staticmethod
-    def backward(context, slope):
-        (x,) = context.saved_tensors
-        return slope * x.roll(1, 1).detach() + (slope * x).roll(-1, 1)
-
-
-class InNumpy(Once):
-    @staticmethod
-    def backward(context, slope):
-        x = context.saved_tensors[0].detach().cpu().numpy()
-        found = torch.from_numpy(3 * x**2 * slope.detach().cpu().numpy())
-        return torch.empty_like(slope).copy_(found)
-
-
 @pytest.mark.parametrize(
     ("loss", "options", "message"),
     [
-        (lambda z, y: Once.apply(z).square().mean(), {}, "no second derivative"),
-        (lambda z, y: Once.apply(z).mean(), {}, "no second derivative"),
-        (lambda z, y: InNumpy.apply(z).sum(), {}, "no second derivative"),
-        (lambda z, y: InNumpy.apply(z).square().mean(), {}, "no second derivative"),
-        (lambda z, y: torch.cdist(z, z + 1, p=3).mean(), {}, "second derivative"),
         (lambda z, y: z.detach().square().mean(), {}, "no derivative in"),
         (lambda z, y: F.cross_entropy(z, y) + z.detach().square().mean(), {}, "does not show"),
         (lambda z, y: Reversed.apply(z).square().mean(), {}, "does not show"),
-        (lambda z, y: Skewed.apply(z).mean(), {}, "not symmetric"),
         (lambda z, y: z.mean(), {"vary": ["2.weight"]}, "Hessian is zero"),
         (F.cross_entropy, {"vary": ["2.bias"], "curvature": {"eigenvalues": 4}}, "only 3 weights"),
         (F.cross_entropy, {"curvature": {"density": True}}, "is for one point"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from landscape_service.alignment.groups import Group, find_symmetry
+from landscape_service.alignment.groups import Group, Symmetry, find_symmetry, model_outputs
 from landscape_service.alignment.matching import Orders, match, orders_of, permuted
 from landscape_service.core.errors import JobError, blame, listed
 from landscape_service.core.grid import Integers
@@ -15,7 +15,7 @@ from landscape_service.core.tensors import widened
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.numerics import rounding
 from landscape_service.evaluate.reference import reference
-from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.verify import agree
 from landscape_service.objective import tree
 
@@ -43,25 +43,21 @@ class Alignment:
 
 def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -> Alignment:
     own = {name: state[name].to(replica.device) for name in replica.tensors if name in state}
-    parameters, first = (
-        dict(replica.model.named_parameters()),
-        next(iter(replica.splits.values()))[0],
-    )
+    parameters = dict(replica.model.named_parameters())
     names = {name for name in own if name in moving or name not in parameters}
     with blame("Tracing the model to align it"):
         try:
-            symmetry = find_symmetry(replica, start_of(first, _TRACED_SAMPLES).inputs, names)
+            symmetry = find_symmetry(replica, names, lambda b: start_of(b, _TRACED_SAMPLES).inputs)
         except Exception:  # Not every model takes part of a batch.
-            symmetry = find_symmetry(replica, first.inputs, names)
+            symmetry = find_symmetry(replica, names, lambda batch: batch.inputs)
     target = {name: replica.original(name).to(replica.device) for name in moving}
     weights, groups = {name: own[name] for name in moving}, symmetry.groups
-    batches = None if symmetry.has_unused else _VERIFIED_BATCHES
-    expected = _outputs(replica, own, batches)
+    expected = _outputs(replica, own, symmetry)
     precision = replica.objective.half_weights or replica.objective.precision
     tolerance = min(_LOOSER * rounding(precision, next(iter(weights.values())).dtype), 0.1)
 
     def is_same(choices: Mapping[Group, Integers]) -> bool:
-        found = _outputs(replica, permuted(own, orders_of(choices, own)), batches)
+        found = _outputs(replica, permuted(own, orders_of(choices, own)), symmetry)
         return all(agree(*pair, tolerance) for pair in zip(found, expected, strict=True))
 
     while not is_same(choices := match(groups, target, weights)):
@@ -86,12 +82,23 @@ def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -
     return Alignment(orders, share, before, after, len(symmetry.groups) - len(groups))
 
 
-def _outputs(replica: Replica, state: Mapping[str, Tensor], batches: int | None) -> list[Tensor]:
-    found = []
+def _outputs(replica: Replica, state: Mapping[str, Tensor], symmetry: Symmetry) -> list[Tensor]:
+    """Excerpts of what the model computes on each split, and in training."""
+    found: list[Tensor] = []
+
+    def keep(outputs: Any) -> None:
+        flat = (output.flatten() for output in tree.tensors(outputs))
+        found.extend(each[:: len(each) // _EXCERPT + 1].clone() for each in flat)
+
+    count = None if symmetry.varies else _VERIFIED_BATCHES
     with blame("Evaluating a checkpoint"):
-        for _, outputs, *_ in islice(reference(replica, state.items, replica.splits), batches):
-            flat = (output.flatten() for output in tree.tensors(outputs))
-            found += [each[:: len(each) // _EXCERPT + 1].clone() for each in flat]
+        for name, batches in replica.splits.items():
+            for prediction in islice(reference(replica, state.items, {name: batches}), count):
+                keep(prediction.outputs)
+        if symmetry.is_traced_in_training:
+            inputs = private_copy(next(iter(replica.splits.values()))[0].inputs)
+            replica.load(state.items())
+            keep(model_outputs(replica, inputs, is_training=True))
     return found
 
 

@@ -1,24 +1,29 @@
-"""Finds the groups of units that can be permuted, by watching one forward pass."""
+"""Finds the groups of units that can be permuted, by watching forward passes."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import BaseTorchFunctionMode
+from torch.overrides import TorchFunctionMode
 
 from landscape_service.alignment.axes import UnitAxis, groups_in, pin
 from landscape_service.alignment.rules import Axes, Step, rule_for
 from landscape_service.core.grid import Integers
+from landscape_service.core.tensors import batchnorm_layers
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch
+from landscape_service.objective.seeding import seed_all
 from landscape_service.torch_internals import DispatchMode, schema
 
 _GIVEN = "the model's inputs and outputs"
+_MOST_TRACED_BATCHES = 8  # Of a split, in search of parameters that the first leaves unread.
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,9 @@ class Symmetry:
     groups: list[Group]
     obstacles: list[str]
     """What pins the most weights first."""
-    has_unused: bool
-    """Whether some parameter took no part, and so might in another batch."""
+    varies: bool
+    """Whether the first batch leaves some parameter unread, so that batches may differ in that."""
+    is_traced_in_training: bool
 
 
 def _key(tensor: Tensor) -> Any:
@@ -103,6 +109,18 @@ class _Follower(DispatchMode):
         self.known[key] = tensor, axes
 
 
+class _WithoutDropout(TorchFunctionMode):
+    """Dropout treats all units alike, but each draw of it does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "dropout" in getattr(func, "__name__", ""):
+            return args[0]
+        if func is functional.multi_head_attention_forward:
+            kwargs = kwargs | {"training": False}
+        return func(*args, **{k: v for k, v in kwargs.items() if k != "dropout_p"})
+
+
 @contextmanager
 def _in_plain_operations() -> Iterator[None]:
     """Attention and recurrent layers would otherwise each be one fused kernel."""
@@ -110,34 +128,109 @@ def _in_plain_operations() -> Iterator[None]:
     before = backends.mkldnn.enabled, backends.cudnn.enabled
     backends.mkldnn.enabled = backends.cudnn.enabled = False
     try:
-        with sdpa_kernel(SDPBackend.MATH), BaseTorchFunctionMode():
+        with sdpa_kernel(SDPBackend.MATH), _WithoutDropout():
             yield
     finally:
         backends.mkldnn.enabled, backends.cudnn.enabled = before
 
 
-def find_symmetry(replica: Replica, inputs: Any, names: Collection[str]) -> Symmetry:
-    """Only the tensors in `names` may change."""
-    follower, inputs = _Follower(), private_copy(inputs)
-    replica.load()
-    axes = {
-        name: follower.label(tensor, None if name in names else "model.vary, or a constant")
-        for name, tensor in replica.tensors.items()
-    }
+def model_outputs(replica: Replica, inputs: Any, is_training: bool = False) -> list[Tensor]:
+    """All that the model returns, and all that the job makes of it. The weights must be loaded."""
+    found: list[Tensor] = []
 
-    def pin_outputs(_: Any, __: Any, outputs: Any) -> None:
+    def keep(_: Any, __: Any, outputs: Any) -> None:
         entries = [outputs, *tree.children(outputs).values()]  # Not what lies inside a cache.
-        follower.pin([entry for entry in entries if isinstance(entry, Tensor)], _GIVEN)
+        found.extend(entry for entry in entries if isinstance(entry, Tensor))
 
     with suppress(RuntimeError):  # TorchScript takes no hooks.
-        replica.model.register_forward_hook(pin_outputs)  # The next load removes it.
-    with _in_plain_operations(), follower:
-        follower.pin(replica.forward(inputs), _GIVEN)
-    used = [name for name in axes if _key(replica.tensors[name]) in follower.used]
+        replica.model.register_forward_hook(keep)  # The next load removes it.
+    if is_training:
+        replica.model.train()
+        for layer in batchnorm_layers(replica.model).values():
+            layer.eval()
+    seed_all(0)
+    try:
+        with _in_plain_operations():
+            found += tree.tensors([replica.forward(inputs)])
+    except Exception:
+        if not (is_training and found):  # The job need not understand what training returns.
+            raise
+    return found
+
+
+class _Tracing:
+    """Follows the units of the model's tensors through one pass after another."""
+
+    def __init__(self, replica: Replica, names: Collection[str]) -> None:
+        self._replica, self._follower = replica, _Follower()
+        replica.load()
+        self._keys = {name: _key(tensor) for name, tensor in replica.tensors.items()}
+        self.axes = {
+            name: self._follower.label(
+                tensor, None if name in names else "model.vary, or a constant"
+            )
+            for name, tensor in replica.tensors.items()
+        }
+
+    @property
+    def read(self) -> list[str]:
+        return [name for name, key in self._keys.items() if key in self._follower.used]
+
+    @property
+    def unread(self) -> list[str]:
+        """Of the parameters."""
+        read = set(self.read)
+        return [name for name, _ in self._replica.model.named_parameters() if name not in read]
+
+    def follow(self, inputs: Any, is_training: bool = False) -> None:
+        inputs = private_copy(inputs)
+        self._replica.load()
+        with self._follower:
+            self._follower.pin(model_outputs(self._replica, inputs, is_training), _GIVEN)
+
+    def follow_training(self, inputs: Any) -> bool:
+        """Says whether that worked. If not, the outputs are unknown, so what it read is pinned."""
+        before = self.unread
+        try:
+            self.follow(inputs, is_training=True)
+        except Exception:
+            for name in set(before).difference(self.unread):
+                for axis in self.axes[name]:
+                    pin(axis, f"{name}, which only training reads")
+            return False
+        return True
+
+    def pin_around_unread(self) -> None:
+        """Pins every dimension that a tensor which no pass has read might be meant to meet."""
+        causes = {
+            axis.size: f"{name}, which no batch reads"
+            for name in reversed(self.unread)
+            for axis in self.axes[name]
+        }
+        for axis in (axis for name in self.read for axis in self.axes[name]):
+            if axis.size in causes:
+                pin(axis, causes[axis.size])
+
+
+def find_symmetry(
+    replica: Replica, names: Collection[str], inputs_of: Callable[[Batch], Any]
+) -> Symmetry:
+    """Only the tensors in `names` may change. `inputs_of` may shorten a split's first batch."""
+    tracing, splits = _Tracing(replica, names), list(replica.splits.values())
+    tracing.follow(first := inputs_of(splits[0][0]))
+    varies = bool(tracing.unread)
+    for batches in splits[1:]:
+        tracing.follow(inputs_of(batches[0]))
+    is_traced_in_training = bool(tracing.unread) and tracing.follow_training(first)
+    for batches in splits:
+        for number in range(min(len(batches), _MOST_TRACED_BATCHES)):
+            if tracing.unread:
+                tracing.follow(batches[number].inputs)
+    tracing.pin_around_unread()
     groups: dict[UnitAxis, Group] = {}
     obstacles: Counter[str] = Counter()
-    for name in used:
-        for dim, axis in enumerate(axes[name]):
+    for name in tracing.read:
+        for dim, axis in enumerate(tracing.axes[name]):
             for units, indices, is_inner in groups_in(axis):
                 if units.pinned:
                     obstacles[units.pinned] += replica.tensors[name].numel()
@@ -147,6 +240,4 @@ def find_symmetry(replica: Replica, inputs: Any, names: Collection[str]) -> Symm
                     )
                     group.is_inner |= is_inner
     causes = sorted(obstacles, key=lambda cause: (cause == _GIVEN, -obstacles[cause]))
-    return Symmetry(
-        list(groups.values()), causes, not {*used} >= dict(replica.model.named_parameters()).keys()
-    )
+    return Symmetry(list(groups.values()), causes, varies, is_traced_in_training)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.findings import optima_of
+from landscape_service.analysis.findings import best_of, landmarks_of, optima_of
 from landscape_service.analysis.surface import parts_of_mean, source_of, space_of
 from landscape_service.core.errors import JobError
 
@@ -21,7 +21,7 @@ Score = Callable[[Mapping[str, float]], float]
 def candidates_for(
     dataset: xr.Dataset, at: Any, metric: str | None
 ) -> tuple[list[list[float]], Score]:
-    """The likeliest comes last. An estimated best must prove better than the measured best."""
+    """The likeliest comes last. The best estimate, and a landmark with no value, are tried too."""
     return _best(dataset, metric) if at == "best" else ([_point(dataset, at)], lambda _: 0)
 
 
@@ -50,10 +50,12 @@ def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], S
     if not source.nodes:
         return [[]], lambda _: 0
     sources = [source_of(dataset, metric, measured_only=True), source]
-    optima = [best for each in sources for best in optima_of(each, _MOST_SIDE)[:1]]
-    if not optima:
+    found = [best_of(each, optima_of(each, _MOST_SIDE)) for each in sources]
+    if not any(found):
         raise JobError(f"No value of {source.metric} is finite, so there is no best point.")
-    points = dict.fromkeys(tuple(best[name] for name in source.dimensions) for best in optima)
+    unmeasured = [tuple(point) for point in landmarks_of(source) if source.value_at(point) is None]
+    best = [tuple(each[name] for name in source.dimensions) for each in found if each]
+    points = dict.fromkeys([*unmeasured, *best])
     names, sign = (
         parts_of_mean(dataset, source.metric) or [source.metric],
         -1 if source.better == "higher" else 1,

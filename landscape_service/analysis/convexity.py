@@ -15,6 +15,7 @@ _DIRECTIONS = [
     for across in range(-3, 4)
     if math.gcd(down, across) == 1 and (down or across > 0)
 ]
+NO_CHORDS: dict[str, Any] = {"tested": 0, "failed": 0, "share_failed": 0.0, "worst": None}
 _MOST_ROUNDING = 1e-4  # Of the range. Rougher than this, a surface really is not convex.
 
 

@@ -1,5 +1,6 @@
 """`analyze`: everything that can be said of one metric, as plain data."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +9,15 @@ import numpy as np
 import xarray as xr
 
 from landscape_service.analysis.comparison import comparison_row
-from landscape_service.analysis.convexity import chord_test
+from landscape_service.analysis.convexity import NO_CHORDS, chord_test
 from landscape_service.analysis.curvature import convexity_in_full
 from landscape_service.analysis.members import SEED, Results, grouped, members_of, own_names
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import basin, path_statistics
 from landscape_service.analysis.surface import Source, metrics_of, source_of, space_of, surface_of
 from landscape_service.core.errors import JobError
-from landscape_service.core.grid import Floats, Integers
+from landscape_service.core.grid import SAME_PLACE, Floats, Integers
+from landscape_service.core.space import BY_DIFFERENCES
 
 _MOST_POINTS = {1: (1 << 22) + 1, 2: 2049}
 _BAND_ROWS = 512
@@ -50,14 +52,24 @@ def analyze(
 
 def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str, Any]:
     source = source_of(dataset, metric)
+    method = BY_DIFFERENCES.rstrip(".") if space_of(dataset).facts.get("by_differences") else ""
     if not source.nodes:
         values = {name: float(source.dataset[name]) for name in metrics_of(source.dataset)}
-        facts = {"metric": source.metric, "basis": source.basis, "remark": source.remark}
+        facts = {
+            "metric": source.metric,
+            "basis": source.basis,
+            "remark": ". ".join(filter(None, [source.remark, method])),
+        }
         return dict(_as_json(facts | {"values": values}, {}))
     most = _MOST_POINTS[len(source.nodes)]
     surface = surface_of(source, most)
-    chords = chord_test(_as_plane(surface.values), surface.axes, source.error)
-    remarks = [source.remark]
+    # Convexity says something of a loss, and nothing of a score.
+    chords = (
+        NO_CHORDS
+        if source.better == "higher"
+        else chord_test(_as_plane(surface.values), surface.axes, source.error)
+    )
+    remarks = [source.remark, method]
     if source.tf32_error:
         remarks.append(f"Allows for TF32's measured error of {source.tf32_error:.2g} of a value")
     if surface.values.shape != tuple(map(len, source.nodes)):
@@ -70,14 +82,16 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
         "remark": ". ".join(filter(None, remarks)),
         "not_finite": float((~np.isfinite(surface.values) & ~surface.missing).mean()),
         "better": source.better,
-        "best": {k: optima[0][k] for k in (*source.dimensions, "value")}
-        if optima and source.better
-        else None,
+        "best": best_of(source, optima),
         "minima": [] if source.better == "higher" else optima,
         **({"maxima": optima} if source.better == "higher" else {}),
         "convex": not chords["failed"] if chords["tested"] else None,
         "chords": chords,
         "centre": _centre(source, rise),
+        "landmarks": [
+            {"name": name} | _finding(source, point, source.value_at(point))
+            for name, point in space_of(dataset).checkpoints
+        ],
     }
     if eigenvalues := space_of(dataset).facts.get("eigenvalues"):
         findings["eigenvalues"] = eigenvalues
@@ -123,6 +137,34 @@ def optima_of(source: Source, most: int) -> list[dict[str, Any]]:
     return found
 
 
+def landmarks_of(source: Source) -> list[list[float]]:
+    """The points that compete with the grid's for the best: the centre, and the checkpoints.
+
+    Of a part that was selected from a grid, only those inside it.
+    """
+    space, stored = space_of(source.dataset), json.loads(source.dataset.attrs.get("grid", "{}"))
+    points = [point for _, point in space.checkpoints]
+    shape = [source.dataset.sizes[name] for name in source.dimensions]
+    if shape != [axis["points"] for axis in stored.get("axes", ())]:
+        points = list(filter(source.covers, points))
+    return [space.centre, *points] if source.covers(space.centre) else points
+
+
+def best_of(source: Source, optima: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The best of the grid's `optima` and the landmarks. None if no direction is known."""
+    found = [{key: best[key] for key in (*source.dimensions, "value")} for best in optima[:1]]
+    for point in landmarks_of(source):
+        if (value := source.value_at(point)) is not None and math.isfinite(value):
+            found.append(_finding(source, point, value))
+    if not (found and source.better):
+        return None
+    return min(found, key=lambda each: _sign(source) * each["value"])
+
+
+def _finding(source: Source, point: list[float], value: float | None) -> dict[str, Any]:
+    return dict(zip(source.dimensions, point, strict=True)) | {"value": value}
+
+
 def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
     """The least value in each block of a large grid, with the row and column where it lies."""
     down, across = (*source.nodes, np.zeros(1, dtype=np.int64))[:2]
@@ -148,13 +190,18 @@ def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
 
 
 def _centre(source: Source, rise: float) -> dict[str, Any] | None:
-    """None where the model's own weights lie outside the grid."""
+    """The value at the model's own weights, and the basin along the grid lines nearest to them.
+
+    None where they lie outside the grid, and were not measured.
+    """
     axes, wanted = source.coordinates(source.nodes), space_of(source.dataset).centre
-    if not all(axis.min() <= at <= axis.max() for axis, at in zip(axes, wanted, strict=False)):
-        return None
+    centre: dict[str, Any] = {"value": source.value_at(wanted), "rise": rise}
+    if not source.covers(wanted):
+        places = zip(source.dimensions, wanted, strict=True)
+        unknown = {name: {"at": at, "curvature": None, "width": None} for name, at in places}
+        return None if centre["value"] is None else centre | unknown
     nearest = [int(np.abs(axis - at).argmin()) for axis, at in zip(axes, wanted, strict=False)]
     point = [nodes[index : index + 1] for nodes, index in zip(source.nodes, nearest, strict=True)]
-    centre: dict[str, Any] = {"value": float(source.read(tuple(point)).item()), "rise": rise}
     for number, name in enumerate(source.dimensions):
         line = source.read((*point[:number], source.nodes[number], *point[number + 1 :])).ravel()
         at = float(axes[number][nearest[number]])
@@ -168,9 +215,13 @@ def _centre(source: Source, rise: float) -> dict[str, Any] | None:
 def _path(source: Source, most: int) -> dict[str, Any]:
     line = surface_of(source, most)
     known = ~line.missing | line.missing.all()
-    return path_statistics(
-        line.axes[0][known], line.values[known], space_of(source.dataset), source.better
-    )
+    x, values, space = line.axes[0][known], line.values[known], space_of(source.dataset)
+    for point in landmarks_of(source):  # The ends, where they are no points of the grid.
+        is_new = not np.isclose(x, point[0], 0, SAME_PLACE * np.ptp(x) / len(x)).any()
+        if is_new and source.covers(point) and (value := source.value_at(point)) is not None:
+            index = np.searchsorted(x, point[0])
+            x, values = np.insert(x, index, point[0]), np.insert(values, index, value)
+    return path_statistics(x, values, space, source.better)
 
 
 def _as_json(value: Any, names: Mapping[str, str]) -> Any:

@@ -10,6 +10,7 @@ ROUNDING = 1e-6
 _BLOCK = 16
 _ORDER = 6
 _SIGMA_PER_MEDIAN = 1 / (0.6745 * 924**0.5)  # The squares of the sixth binomial row add up to 924.
+_MEDIAN_PER_QUINTILE = 4  # It is 2.7 for Gaussian noise, and a few values scatter.
 _SIGMAS = 10  # From the lowest of many noisy values to the highest.
 
 
@@ -37,9 +38,10 @@ def noise_around(line: Floats, centre: int) -> float:
     if len(differences) < _ORDER:
         return ROUNDING / 10 * abs(float(line[centre]))
     # Rounding gives steps with flat stretches between them, in which a median would see nothing.
-    typical = max(
-        float(np.median(differences)), float(differences.mean()) * np.mean(np.diff(near) == 0)
-    )
+    of_steps = float(differences.mean() * np.mean(np.diff(near) == 0))
+    # Rounding is everywhere, while a steep bend raises only some of the differences.
+    of_rounding = min(np.median(differences), _MEDIAN_PER_QUINTILE * np.quantile(differences, 0.2))
+    typical = max(float(of_rounding), of_steps)
     is_flat = not np.diff(near).any()
     return float(ROUNDING / 10 * abs(line[centre]) if is_flat else typical * _SIGMA_PER_MEDIAN)
 

@@ -14,6 +14,13 @@ from landscape_service.analysis.surface import losses_of, metrics_of, source_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.space import Space
 
+# A number by itself, or after a word that counts training's progress. Not so resnet18.
+_PLAIN_NUMBER = re.compile(
+    r"(?P<before>(.*/)?|.*(epoch|step|iter|iteration|checkpoint|ckpt)[-_= ]?)"
+    r"(?P<number>\d+(\.\d+)?(e-?\d+)?)(?P<after>[./]\D*|)",
+    re.IGNORECASE,
+)
+
 
 def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -> list[Member]:
     first = members[0]
@@ -58,11 +65,14 @@ def _line(members: Sequence[Member], along: str, metric: str | None) -> Member:
 
 
 def _positions(labels: list[Any]) -> tuple[list[float], dict[str, Any]]:
-    """Names such as epoch_1.pt and epoch_10.pt stand at their numbers, and others in order."""
+    """Numbers stand at their values, as do names such as epoch_10.pt. Others stand in order."""
     if all(type(label) in (int, float) for label in labels):
         return labels, {}
-    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", str(label)) for label in labels]
-    numbers = [float(part[2]) for part in parts if part]
-    if len(set(numbers)) == len(labels) and len({(p[1], p[3]) for p in parts if p}) == 1:
+    parts = [_PLAIN_NUMBER.fullmatch(str(label)) for label in labels]
+    numbers = [float(part["number"]) for part in parts if part]
+    if (
+        len(set(numbers)) == len(labels)
+        and len({(p["before"], p["after"]) for p in parts if p}) == 1
+    ):
         return numbers, {}
     return list(range(len(labels))), {"ticks": shortened(labels)}

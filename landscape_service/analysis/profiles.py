@@ -1,5 +1,6 @@
 """Findings along one line of values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
 
 _SIGNAL_PER_NOISE = 50  # A second difference is then right to about 5%.
+_WITH_NO_ENDS = ("random", "hessian", "pca")  # Such a line joins no two solutions.
 
 
 def basin(
@@ -23,10 +25,11 @@ def basin(
     values = values * np.sign(rise)
     limit = values[centre] + abs(rise)
     left, right = (_edge(x[centre::way], values[centre::way], limit) for way in (-1, 1))
-    return {
-        "curvature": curvature,
-        "width": None if left is None or right is None else right - left,
-    }
+    if left is None or right is None:
+        return {"curvature": curvature, "width": None}
+    # Each edge is interpolated within one step, which is right to about a tenth of it.
+    decimals = round(-math.log10(np.ptp(x) / (len(x) - 1) / 10))
+    return {"curvature": curvature, "width": round(right - left, decimals)}
 
 
 @np.errstate(all="ignore")
@@ -44,8 +47,9 @@ def _curvature(x: Floats, values: Floats, centre: int, error: float) -> float | 
 
 
 def _edge(x: Floats, values: Floats, limit: float) -> float | None:
+    """Where the values first pass `limit`. None if they never do, or do within the first step."""
     outside = np.flatnonzero(~(values <= limit))
-    if not len(outside) or not outside[0]:
+    if not len(outside) or outside[0] <= 1:
         return None
     pair = slice(outside[0] - 1, outside[0] + 1)
     if not np.isfinite(values[pair]).all():
@@ -67,6 +71,7 @@ def path_statistics(x: Floats, values: Floats, space: Space, better: str | None)
             float(np.trapezoid(values, along) / np.ptp(along)) if len(x) > 1 else float(values[0])
         )
 
+    has_barrier = better and space.kind not in _WITH_NO_ENDS
     signed = -values if better == "higher" else values
     return {
         "start": float(values[0]),
@@ -75,7 +80,7 @@ def path_statistics(x: Floats, values: Floats, space: Space, better: str | None)
         "max": float(values.max()),
         "mean": mean_over(x),
         "mean_over_length": mean_over(distance),
-        "barrier": float(signed.max() - max(signed[0], signed[-1])) if better else None,
+        "barrier": float(signed.max() - max(signed[0], signed[-1])) if has_barrier else None,
         "length_ratio": length_ratio,
     }
 
@@ -84,6 +89,8 @@ def _distances(x: Floats, space: Space) -> tuple[Floats, float]:
     """The arc length up to each x, and the whole curve's length over that of the segment."""
     if space.curve is None:
         return x, 1.0
+    if "gram" not in space.facts:  # A mean over several curves.
+        return np.full(len(x), np.nan), math.nan
     gram = np.array(space.facts["gram"])
     t = np.linspace(0, 1, 600 * len(gram) + 1)  # With a point on every bend of a chain.
     steps = np.diff(blend(space.curve, len(gram) + 1, t)[:, 1:], axis=0)

@@ -12,7 +12,7 @@ import xarray as xr
 
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, suggest
-from landscape_service.core.grid import Floats, Integers, Mask, levels
+from landscape_service.core.grid import SAME_PLACE, Floats, Integers, Mask, levels
 from landscape_service.core.space import Space
 
 DERIVED = "derived"
@@ -61,6 +61,26 @@ class Source:
     def read(self, nodes: tuple[Integers, ...], variable: str | None = None) -> Any:
         array = self.dataset[variable or self.variable].transpose(*self.dimensions)
         return array.isel(dict(zip(self.dimensions, nodes, strict=True))).values
+
+    def value_at(self, point: Sequence[float]) -> float | None:
+        """Its value at exactly this point, on the grid or beside it. None if that is not known."""
+        measured = space_of(self.dataset).values_at(point) if self.basis != "derived" else None
+        names = parts_of_mean(self.dataset, self.metric) or [self.metric]
+        if measured and all(name in measured for name in names):
+            return float(np.mean([measured[name] for name in names]))
+        nodes = []
+        for name, at in zip(self.dimensions, point, strict=True):
+            axis = self.dataset[name].values
+            step = np.ptp(axis) / max(len(axis) - 1, 1)
+            nodes.append(np.flatnonzero(np.abs(axis - at) <= SAME_PLACE * step)[:1])
+        if not all(map(len, nodes)):
+            return None
+        is_known = self.basis != "measured" or self.read(tuple(nodes), "evaluated").item()
+        return float(self.read(tuple(nodes)).item()) if is_known else None
+
+    def covers(self, point: Sequence[float]) -> bool:
+        axes = self.coordinates(self.nodes)
+        return all(axis[0] <= at <= axis[-1] for axis, at in zip(axes, point, strict=True))
 
     def thinned(self, most: int) -> tuple[Integers, ...]:
         """At most `most` nodes an axis, evenly spaced but for the last."""
@@ -164,16 +184,30 @@ def source_of(
 
 
 def tasks_of(dataset: xr.Dataset) -> list[str]:
-    """Of a merge: each task's accuracy, or else its loss, and their mean. Of one task, its loss."""
+    """A merge's metric on each task, with the one that chooses the best merge last.
+
+    That is the mean accuracy, or else the mean loss, or with one task to choose by, its loss.
+    """
     if space_of(dataset).kind != "merge":
         return []
     for mean in ("mean_accuracy", "mean_loss"):
         if len(parts := parts_of_mean(dataset, mean)) > 1:
-            return [*parts, mean]
-    return parts
+            return [*_of_each_task(dataset, mean), mean]
+    return sorted(_of_each_task(dataset, "mean_loss"), key=parts.__contains__)
 
 
 def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
+    """For a name such as `mean_accuracy`, the metrics that it is the mean of.
+
+    In a merge, splits whose names begin with `test` are held out if there are other tasks.
+    """
+    parts = _of_each_task(dataset, metric)
+    if parts and space_of(dataset).kind == "merge":
+        return [name for name in parts if not name.lower().startswith("test")] or parts
+    return parts
+
+
+def _of_each_task(dataset: xr.Dataset, metric: str) -> list[str]:
     """For a name such as `mean_accuracy`, that metric of each split other than `train`."""
     ending, losses = metric.removeprefix("mean"), json.loads(dataset.attrs["losses"])
     names = [
@@ -183,7 +217,8 @@ def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
     return [
         name
         for name, split in splits.items()
-        if split != "train" and (not losses or any(loss.startswith(f"{split}_") for loss in losses))
+        if split not in ("train", "mean")
+        and (not losses or any(loss.startswith(f"{split}_") for loss in losses))
     ]
 
 
@@ -203,10 +238,12 @@ def _with_mean(dataset: xr.Dataset, metric: str, parts: list[str]) -> xr.Dataset
 
 
 def above_centre(surface: Surface) -> Surface:
-    """Less its value at the model's own weights, which is interpolated if that is no grid point."""
+    """Less its value at the model's own weights, which is interpolated if it is not known."""
     source = surface.source
     axes, centre = source.coordinates(source.nodes), space_of(source.dataset).centre
-    if not all(axis[0] <= at <= axis[-1] for axis, at in zip(axes, centre, strict=True)):
+    if (known := source.value_at(centre)) is not None:
+        return replace(surface, values=surface.values - known)
+    if not source.covers(centre):
         raise JobError("The model's own weights lie outside the grid, so there is no centre.")
     places = [
         np.interp(at, axis, np.arange(len(axis))).round(6)

@@ -23,6 +23,7 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective.lightning import loader_of, splits_of
 from landscape_service.objective.objective import Combine, Key, Scoring, State
 from landscape_service.objective.scores import own_loss
+from landscape_service.spaces.module_settings import require_same_function
 from landscape_service.store.matrix import Labels
 from landscape_service.torch_internals import uncompiled
 
@@ -39,9 +40,13 @@ class Scratch:
     """Modules and state dicts are saved here, and are then checkpoints like any other."""
 
     folder: Path
+    models: Sequence[nn.Module] = ()
+    """Those that will take the checkpoints' weights."""
 
     def file(self, checkpoint: Any, name: str) -> Any:
         if isinstance(checkpoint, nn.Module):
+            for model in self.models:
+                require_same_function(uncompiled(checkpoint), uncompiled(model), name)
             checkpoint = uncompiled(checkpoint).state_dict()
         if not isinstance(checkpoint, Mapping):
             return plain(checkpoint)

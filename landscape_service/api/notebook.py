@@ -110,7 +110,7 @@ def sweep(
 
     with tempfile.TemporaryDirectory() as folder:
         made, how = (
-            job(Scratch(Path(folder))),
+            job(Scratch(Path(folder), [each.model for each in objects.values()])),
             (address, resources.get("workers") is None and address is None, overwrite),
         )
         if made.matrix:

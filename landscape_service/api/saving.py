@@ -3,8 +3,8 @@
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ from landscape_service.analysis.members import members_of
 from landscape_service.analysis.surface import source_of, space_of, tf32_errors_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
-from landscape_service.core.errors import JobError
+from landscape_service.core.errors import AnotherJob, JobError
 from landscape_service.job.drawing import packed
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile
-from landscape_service.job.identity import another_job
+from landscape_service.job.identity import RUN_AFRESH, another_job
 from landscape_service.job.loading import LoadedJob, UserObjects
 from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
@@ -32,7 +32,7 @@ from landscape_service.store.matrix import find_matrix, member_name
 from landscape_service.store.reading import open_landscape
 from landscape_service.store.store import Store
 from landscape_service.sweeps.run import stored_subspace
-from landscape_service.sweeps.saving import ENDINGS, Saver
+from landscape_service.sweeps.saving import ENDINGS, Saver, is_written_by_save
 from landscape_service.sweeps.sweep import Sweep
 
 _WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")
@@ -47,12 +47,14 @@ def save(
     select: Mapping[str, Any] | None = None,
     job_dir: Place | None = None,
     address: str | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write the whole model's weights at a point, as .safetensors or .pt, and evaluate that file.
 
     `result` is a store, or a Dataset that came from one or from `sweep`. `at` is the point's
     coordinates, or "best" by `metric`. `select` picks a member of a matrix. It returns the point,
     the metric that chose it and each metric's measured value, as `at`, `metric` and `values`.
+    It replaces a file that `save` did not write only with `overwrite`, and never one of the job's.
     """
     require_ending(path, ENDINGS)
     target = Path(path).expanduser().resolve()
@@ -61,15 +63,18 @@ def save(
     whole = result if isinstance(result, xr.Dataset) else open_landscape(result)
     member, *others = members_of(whole, select)
     if others:
-        raise JobError(f"Choose one member with `select`, by: {', '.join(member.labels)}.")
+        raise JobError(f"Choose one member with --select, by: {', '.join(member.labels)}.")
     dataset = member.dataset
     points, score = candidates_for(dataset, at, metric)
     with tempfile.TemporaryDirectory() as folder:
         file, objects, is_kept, matrix = _job_of(whole, dataset, Path(folder), job_dir)
         for each in [member for _, member in matrix.members()] if matrix else [file]:
             Inputs(each, each.folder).require_kept(partial(_is_replaced, target))
+        if not overwrite:
+            _require_replaceable(target)
         store = Store.open(file.output()) if is_kept else None
         with (
+            _changes_explained(),
             replacing(target) as draft,
             loaded_with_workers(file, address, not address, objects) as (loaded, launcher),
         ):
@@ -111,6 +116,24 @@ def _job_of(
     is_member = "=" in own and find_matrix(parent)
     matrix = matrix_of(recorded_job(parent, job_dir, {})) if is_member else None
     return recorded_job(location.address, job_dir, {}), None, True, matrix
+
+
+@contextmanager
+def _changes_explained() -> Iterator[None]:
+    """The usual advice for a changed job is about running it."""
+    try:
+        yield
+    except AnotherJob as error:
+        advice = "Undo the change, or run the job again and save from its new result."
+        raise AnotherJob(str(error).replace(RUN_AFRESH, advice)) from None
+
+
+def _require_replaceable(target: Path) -> None:
+    if target.is_file() and target.stat().st_size and not is_written_by_save(target):
+        raise JobError(
+            f"{target} exists, and `save` did not write it. Choose another file, or replace it "
+            "with --overwrite."
+        )
 
 
 def _is_replaced(target: Path, path: Path) -> bool:

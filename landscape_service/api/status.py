@@ -14,9 +14,18 @@ class MatrixStatus:
     members: list[tuple[Labels, Status | None]]
     """One that has not begun, or is outdated, has no status."""
     outdated: frozenset[str]
+    failed: frozenset[str]
 
-    def _absence(self, labels: Labels) -> dict[str, str]:
-        return {"state": "outdated" if member_name(labels) in self.outdated else "not begun"}
+    def _member(self, labels: Labels, status: Status | None) -> dict[str, Any]:
+        found = {"labels": labels, **(asdict(status) if status else {"state": "not begun"})}
+        if member_name(labels) in self.outdated:
+            return found | {"state": "outdated"}
+        is_stopped = found["state"] in ("not begun", "interrupted")
+        return (
+            found | {"state": "failed"}
+            if is_stopped and member_name(labels) in self.failed
+            else found
+        )
 
     @property
     def complete(self) -> int:
@@ -24,16 +33,14 @@ class MatrixStatus:
 
     def as_json(self) -> dict[str, Any]:
         begun = [status for _, status in self.members if status]
+        costs = [status.passes for status in begun if status.passes is not None]
         unfinished = "running" if any(status.writer for status in begun) else "interrupted"
         return {
             "state": "complete" if self.complete == len(self.members) else unfinished,
             "points": len(self.members) * (begun[0].points if begun else 0),
             "evaluated": sum(status.evaluated for status in begun),
-            "passes": sum(status.passes for status in begun),
-            "members": [
-                {"labels": labels, **(asdict(status) if status else self._absence(labels))}
-                for labels, status in self.members
-            ],
+            "passes": sum(costs) if len(costs) == len(begun) else None,
+            "members": [self._member(labels, status) for labels, status in self.members],
         }
 
 
@@ -42,4 +49,4 @@ def status_of(path: str | os.PathLike[str]) -> Status | MatrixStatus:
         return Store.open(path).status()
     stores = stores_of(matrix, Location(path))
     members = [(labels, store.status() if store else None) for labels, store in stores]
-    return MatrixStatus(members, frozenset(matrix.outdated))
+    return MatrixStatus(members, frozenset(matrix.outdated), frozenset(matrix.failed))

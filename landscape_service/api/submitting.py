@@ -32,9 +32,10 @@ def submit(
     if (output or command != "ensemble") and not (
         output.startswith("s3://") or os.path.isabs(output)
     ):
+        subject = f"The output '{output}'" if output else "The job names no output, and the default"
         raise JobError(
-            f"The output '{output}' would vanish with the job's temporary "
-            "folder on the cluster. Give an s3:// URL or an absolute path on shared storage."
+            f"{subject} would vanish with the job's temporary folder on the cluster. Give "
+            "--output an s3:// URL or an absolute path on shared storage."
         )
     if overwrite and command == "ensemble":
         raise JobError("An ensemble's report is always written afresh. Remove --overwrite.")

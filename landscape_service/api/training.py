@@ -108,7 +108,7 @@ def _job(
     own = {key: keys.pop(key) for key in _OF_THE_MODEL if key in keys}
     resources = {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")}
     with tempfile.TemporaryDirectory() as folder:
-        scratch, output = Scratch(Path(folder)), keys.pop("output", None)
+        scratch, output = Scratch(Path(folder), [job]), keys.pop("output", None)
         own["checkpoint"] = scratch.file(own.get("checkpoint"), "checkpoint")
         document = live.document_of(loaders, **own) | {
             "output": output and os.fspath(output),

@@ -39,8 +39,9 @@ def status(store: str, as_json: bool) -> None:
         f"{found.state}: {found.evaluated:,} of {found.points:,} points measured "
         f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape)) or 1})"
     )
-    if not any(name.endswith("_gradient_norm") for name in found.metrics):  # That costs many more.
-        click.echo(f"Cost: {found.passes:,.0f} passes over the data")
+    if found.passes is not None:
+        beside = ", beside the directions" if "eigenvalues" in found.facts else ""
+        click.echo(f"Cost: {found.passes:,.0f} passes over the data{beside}")
     click.echo(f"Metrics: {', '.join(found.metrics)}")
     if found.writer:
         click.echo(f"Writer: {found.writer}")
@@ -155,6 +156,7 @@ def export(store: str, output: str, metric: str | None, select: dict[str, str]) 
 @_select
 @options.job_dir
 @options.address
+@click.option("--overwrite", is_flag=True, help="Replace a file that `save` did not write.")
 def save(store: str, output: str, at: str, **how: Any) -> None:
     """Write the model's weights at a point, as .safetensors or .pt, and evaluate them."""
     from landscape_service.api.saving import save

@@ -188,7 +188,7 @@ def _sizes(found: "Footprint") -> list[tuple[str, str]]:
 @options.workers
 @options.settings
 @options.overwrite
-@click.option("--detach", is_flag=True, help="Return at once, in place of following the log.")
+@click.option("--detach", is_flag=True, help="Return once the job is under way, or after 30 s.")
 @click.option("--python", default="python", show_default=True, help="The cluster's interpreter.")
 @click.pass_context
 def submit(
@@ -219,7 +219,7 @@ def submit(
     click.echo(f"Submitted {name}. It goes on if you leave.")
     for purpose, words in hints.items():
         click.echo(f"  {purpose + ':':<8}{shlex.join(words)}")
-    if not detach:
+    if not detach or jobs.ends_at_once(name):
         context.exit(jobs.follow(name, lambda lines: click.echo(lines, err=True, nl=False)))
 
 

@@ -22,6 +22,8 @@ Floats = NDArray[np.floating[Any]]
 Mask = NDArray[np.bool_]
 
 MAX_POINTS = 2_000_000_000
+SAME_PLACE = 1e-6
+"""Of a step. Coordinates that are closer differ only by rounding."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Axis:
     def step(self) -> float:
         """The distance between neighbouring points, or zero if there is only one."""
         return abs(self.max - self.min) / (self.points - 1) if self.points > 1 else 0.0
+
+    def has_node(self, at: float) -> bool:
+        """Whether one of its points lies there."""
+        index = np.clip(round((at - self.min) / (self.step or 1)), 0, self.points - 1)
+        return bool(abs(self.at(np.array(index)) - at) <= SAME_PLACE * self.step)
 
     def at(self, index: Integers) -> Floats:
         """`np.linspace(min, max, points)[index]`, without building the whole axis."""

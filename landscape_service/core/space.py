@@ -1,12 +1,22 @@
 """What a store and a picture need to know about a slice of weight space."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.grid import Floats
+
+Value = TypeVar("Value")
+
+BY_DIFFERENCES = (
+    "Autograd has no true second derivative of this loss, so the Hessian's products are "
+    "differences of gradients, in float64."
+)
+"""What is said of a space with the fact `by_differences`."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +37,51 @@ class Space:
     curve: CurveKind | None = None
     """Set where x runs along a curve, whose nodes after the first are the directions."""
     facts: dict[str, Any] = field(default_factory=dict)
+    measured: list[dict[str, Any]] = field(default_factory=list)
+    """The centre and the checkpoints, where the grid does not measure them. Each has its
+    coordinates as `at`, and each metric under `values`.
+    """
+
+    @property
+    def checkpoints(self) -> list[tuple[str, list[float]]]:
+        """The name and the coordinates of each landmark that lies in the space."""
+        if self.kind == "pca":  # Those are only projections.
+            return []
+        return [(mark["name"], [mark[n] for n in "xy" if n in mark]) for mark in self.landmarks]
+
+    def values_at(self, point: Sequence[float]) -> dict[str, float] | None:
+        """Each metric, if this point is among those that were `measured` beside the grid."""
+        return next((each["values"] for each in self.measured if each["at"] == list(point)), None)
 
     def coefficients(self, points: Floats, directions: int) -> Floats:
         """The multiple of each direction at each point."""
         if self.curve is None:
             return points
         return np.ascontiguousarray(blend(self.curve, directions + 1, points[:, 0])[:, 1:])
+
+
+def shared_by(spaces: Sequence[Space]) -> Space:
+    """What is true of all of these, such as the members of a matrix."""
+    first = spaces[0]
+
+    def common(values: Sequence[Value], otherwise: Value) -> Value:
+        return values[0] if all(value == values[0] for value in values) else otherwise
+
+    def label(axis: int) -> str:
+        own = [space.labels[axis] for space in spaces]
+        without_figures = [text.partition(" (")[0] for text in own]
+        return common(own, common(without_figures, "xy"[axis]))
+
+    return Space(
+        common([space.kind for space in spaces], "unknown"),
+        list(map(label, range(len(first.labels)))),
+        common([space.centre for space in spaces], [math.nan] * len(first.centre)),
+        common([space.landmarks for space in spaces], []),
+        common([space.paths for space in spaces], {}),
+        all(space.isometric for space in spaces),
+        common([space.curve for space in spaces], None),
+        {k: v for k, v in first.facts.items() if all(s.facts.get(k) == v for s in spaces)},
+    )
 
 
 def describe_alignment(facts: dict[str, Any]) -> str:

@@ -10,8 +10,15 @@ import torch
 
 from landscape_service.core.errors import blame
 from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.differences import Differences
 from landscape_service.curvature.local import Layout, LocalDerivatives, Piece, Sums
-from landscape_service.curvature.soundness import require_derivatives, require_supported
+from landscape_service.curvature.soundness import (
+    needs_differences,
+    require_same_draws,
+    require_same_loss,
+    require_supported,
+    require_unchanged_weights,
+)
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.replica import Replica
@@ -37,11 +44,16 @@ def layout_of(replica: Replica, names: Sequence[str], split: str, workers: int =
     trial = replace(plain, pieces=(layout or plain).pieces[:1])
     if layout and (piece := trial.pieces[0]).rows:
         trial = replace(trial, pieces=[replace(piece, rows=piece.rows[:_FEW])])
-    with blame(
-        "Differentiating the loss twice", "Curvature needs a loss with a second derivative."
-    ):
-        require_derivatives(replica, trial)
-    return layout or plain
+    layout = layout or plain
+    with blame("Differentiating the loss", "Curvature needs a gradient, and checks it in float64."):
+        require_unchanged_weights(replica, trial)
+        require_same_loss(replica, plain, layout)
+        if needs_differences(replica, trial):
+            if objective.inferred.random:
+                require_same_draws(replica, trial)
+            layout = replace(layout, is_rewritten=False, by_differences=True)
+    replica.restore()
+    return layout
 
 
 def _rows(replica: Replica, split: str, number: int) -> int:
@@ -58,24 +70,24 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
     found = profile_of(replica, start_of(Batch(*replica.splits[split][0]), _FEW))
     vector = gaussian(LocalDerivatives(replica, plain).like, torch.Generator().manual_seed(0))
 
-    def sums(rows: range, is_rewritten: bool = False) -> Sums:
-        layout = Layout(plain.names, split, [Piece(range(1), rows, total)], is_rewritten)
-        return LocalDerivatives(replica, layout).sums(range(1), vector)
+    def few(rows: range, is_rewritten: bool = False) -> Layout:
+        return Layout(plain.names, split, [Piece(range(1), rows, total)], is_rewritten)
 
-    whole, is_rewritten = sums(range(_FEW)), found.is_convolutional and replica.device.type == "cpu"
-    for rewrites in dict.fromkeys([is_rewritten, False]):
-        with suppress(Exception):
-            first, rest = sums(range(1), rewrites), sums(range(1, _FEW), rewrites)
-            mean = Sums((first.loss + 2 * rest.loss) / 3, 1, (first.vector + 2 * rest.vector) / 3)
-            is_mean = (
-                len(plain.pieces) == 1
-                and not objective.is_mean[objective.metrics.index(objective.loss)]
-                and _agree(mean, whole)
-            )
-            if is_mean != _agree(first + rest, whole):
-                break
-    else:
+    def gradient(rows: range) -> Sums:
+        return Differences(replica, few(rows)).gradient(range(1), None)
+
+    def product(is_rewritten: bool) -> Sums:
+        return LocalDerivatives(replica, few(range(_FEW), is_rewritten)).sums(range(1), vector)
+
+    whole, first, rest = map(gradient, (range(_FEW), range(1), range(1, _FEW)))
+    mean = Sums((first.loss + 2 * rest.loss) / 3, 1, (first.vector + 2 * rest.vector) / 3)
+    is_mean = len(plain.pieces) == 1 and not objective.is_loss_a_mean and _agree(mean, whole)
+    if is_mean == _agree(first + rest, whole):
         return None
+    rewrites = False
+    if found.is_convolutional and replica.device.type == "cpu":
+        with suppress(Exception):
+            rewrites = _agree(product(True), product(False))
     rows = [_rows(replica, split, number) for number in range(len(plain.pieces))]
     # Each piece reads all the weights, so large weights call for large pieces.
     fitting = max(_WORKING_BYTES[replica.device.type], vector.nbytes) / found.bytes_per_sample

@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from landscape_service.core.tensors import as_vector, from_vector, vector_like
 from landscape_service.curvature.convolution import CheaperSecondDerivatives
+from landscape_service.curvature.float64 import in_float64, make_float64
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
 from landscape_service.objective.memory import free_memory
-from landscape_service.objective.objective import Batch
+from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.samples import joined, some_of
 from landscape_service.objective.seeding import seed_all
 from landscape_service.objective.snapshot import Watch
@@ -43,6 +44,8 @@ class Layout:
     pieces: Sequence[Piece]
     is_rewritten: bool = False
     """Whether convolutions take the cheaper way, on images that are channels-last."""
+    by_differences: bool = False
+    """Whether products are differences of gradients, since autograd's would not be right."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,18 @@ class LocalDerivatives:
     """It keeps each piece's gradient, with its graph, for as long as there is room."""
 
     def __init__(
-        self, replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple
+        self,
+        replica: Replica,
+        layout: Layout,
+        weights: Callable[[], Weights] = tuple,
+        is_float64: bool = False,
     ) -> None:
-        self._replica, self.layout, self._weights = replica, layout, weights
-        self._tensors = {name: replica.tensors[name] for name in layout.names}
-        self.like = vector_like(self._tensors.values(), replica.device)
+        self.replica, self.layout, self._weights = replica, layout, weights
+        self.is_float64 = is_float64
+        self.tensors = {name: replica.tensors[name] for name in layout.names}
+        self.sizes = [as_vector(tensor).numel() for tensor in self.tensors.values()]
+        replica.restore()  # Another of these may have left it in float64.
+        self.like = vector_like(self.tensors.values(), replica.device)
         self._reserve = free_memory(replica.device) - 1.5 * replica.budget()
         self._kept: dict[int, _Graph] = {}
         self._loads = -1
@@ -80,22 +90,30 @@ class LocalDerivatives:
         self._is_empty: dict[int, bool] = {}
         self._leaves_state: dict[int, bool] = {}
 
-    def _load(self, offset: Tensor | None = None) -> None:
-        if offset is None and self._loads == self._replica.loads:
+    def load(self, offset: Tensor | None = None) -> None:
+        """Puts the weights into the model, moved by `offset`, unless they are still there."""
+        if offset is None and self._loads == self.replica.loads:
             return
+
+        def adjust() -> None:
+            if self.is_float64:
+                make_float64(self.replica.objective.modules)
+            if offset is not None:
+                steps = from_vector(offset.to(self.like.device), self.tensors)
+                for name, step in steps.items():
+                    self.tensors[name].data.add_(step)
+
         self._kept.clear()
-        self._replica.load(self._weights())
-        for name, step in from_vector(offset, self._tensors).items() if offset is not None else ():
-            self._tensors[name].data.add_(step)
-        for parameter in self._replica.model.parameters():
+        self.replica.load(self._weights(), adjust)
+        for parameter in self.replica.model.parameters():
             parameter.requires_grad_(False)
-        for tensor in self._tensors.values():
+        for tensor in self.tensors.values():
             tensor.requires_grad_()
-        self._watch = Watch(self._replica.objective.modules)
-        self._loads = self._replica.loads if offset is None else -1
+        self._watch = Watch(self.replica.objective.modules)
+        self._loads = self.replica.loads if offset is None else -1
 
     def loss_of(self, piece: Piece) -> tuple[Tensor, Tensor | int]:
-        replica, objective = self._replica, self._replica.objective
+        replica, objective = self.replica, self.replica.objective
         score, predictions = objective.loss_score, []
         for number in piece.numbers:
             if not self._is_stateless:  # What a pass caches would tie the next one to its graph.
@@ -107,7 +125,8 @@ class LocalDerivatives:
                 batch = some_of(batch, piece.total, piece.rows.start, piece.rows.stop)
             inputs = private_copy(batch.inputs, self.layout.is_rewritten)
             with CheaperSecondDerivatives() if self.layout.is_rewritten else nullcontext():
-                predictions.append((objective.forward(inputs, score.part), batch.targets))
+                outputs = objective.forward(inputs, score.part)
+            predictions.append((outputs, private_copy(batch.targets)))
         outputs, targets = map(joined, zip(*predictions, strict=True))
         pair = (outputs, targets) if score.part is None else ([outputs] * 2, [targets] * 2)
         share, count = objective.loss_share(*pair)
@@ -122,46 +141,49 @@ class LocalDerivatives:
         if index in self._kept:
             return self._kept[index]
         loss, count = self.loss_of(self.layout.pieces[index])
-        slopes: Sequence[Tensor | None] = [None] * len(self._tensors)
+        slopes: Sequence[Tensor | None] = [None] * len(self.tensors)
         if index not in self._is_empty:
             self._is_empty[index] = not count > 0
             self._leaves_state[index] = self._watch.has_changed()
         if loss.requires_grad and not self._is_empty[index]:
-            wanted = list(self._tensors.values())
+            wanted = list(self.tensors.values())
             slopes = torch.autograd.grad(loss, wanted, create_graph=create_graph, allow_unused=True)
         graph = _Graph(loss.detach(), count, slopes)
-        has_room = free_memory(self._replica.device) > self._reserve
+        has_room = free_memory(self.replica.device) > self._reserve
         if create_graph and has_room and not self._leaves_state[index]:
             self._kept[index] = graph
         return graph
 
     @contextmanager
     def at(self, offset: Tensor | None = None) -> Iterator[None]:
-        self._load(offset)
-        with _twice_differentiable(self._replica.model):
+        self.load(offset)
+        width = in_float64() if self.is_float64 else nullcontext()
+        with _twice_differentiable(self.replica.objective), width:
             yield
 
     def sums(self, indices: range, vector: Tensor | None, offset: Tensor | None = None) -> Sums:
         """Of the Hessian's product with `vector`, or without one of the gradient."""
-        total = torch.zeros_like(self.like, memory_format=torch.contiguous_format)
+        dtype = torch.float64 if self.is_float64 else self.like.dtype
+        total = torch.zeros(len(self.like), dtype=dtype, device=self.like.device)
         loss, count = total.new_zeros(2, dtype=torch.float64)
-        sizes = [as_vector(tensor).numel() for tensor in self._tensors.values()]
-        steps = (
-            []
-            if vector is None
-            else list(from_vector(vector.to(self.like), self._tensors).values())
-        )
         for index in self._kept.keys() - set(indices):
             del self._kept[index]
-        with self.at(None if offset is None else offset.to(self.like)):
+        with self.at(offset):
+            steps = (
+                [] if vector is None else [*from_vector(vector.to(total), self.tensors).values()]
+            )
             for index in indices:
-                graph = self.graph(index, create_graph=offset is None)
+                graph = self.graph(index, create_graph=offset is None or vector is not None)
                 parts = graph.slopes if vector is None else self._image(graph, steps, index)
-                for target, part in zip(total.split(sizes), parts, strict=True):
-                    if part is not None:
-                        target.add_(as_vector(part.detach().to_dense()))
+                self.add_parts(total, parts)
                 loss, count = loss + graph.loss, count + graph.count
         return Sums(float(loss), float(count), total)
+
+    def add_parts(self, total: Tensor, parts: Sequence[Tensor | None]) -> None:
+        """Adds one part for each tensor to a vector."""
+        for target, part in zip(total.split(self.sizes), parts, strict=True):
+            if part is not None:
+                target.add_(as_vector(part.detach().to_dense()))
 
     def _image(self, graph: _Graph, steps: list[Tensor], index: int) -> Sequence[Tensor | None]:
         pairs = [
@@ -172,7 +194,7 @@ class LocalDerivatives:
         if not pairs:
             return [None] * len(steps)
         slopes, along = zip(*pairs, strict=True)
-        wanted = list(self._tensors.values())
+        wanted = list(self.tensors.values())
         return torch.autograd.grad(slopes, wanted, along, index in self._kept, allow_unused=True)
 
 
@@ -195,33 +217,51 @@ class Whole:
         return self._divided(self._sums(vector, None))[1]
 
 
+def tied_parameters(model: nn.Module) -> set[int]:
+    """The ids of those that have several names."""
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    return {key for key, count in uses.items() if count > 1}
+
+
 class _Mended(TorchFunctionMode):
     """Replaces the calls whose derivatives, in torch, are not those of any one function."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, objective: Objective) -> None:
         super().__init__()
-        uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-        self._tied = {key for key, count in uses.items() if count > 1}
+        self._tied = tied_parameters(objective.model)
+        self._holds_derivatives = objective.scoring.gradients
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is WEIGHT_NORM:  # Its second derivative takes the norm for a constant.
             direction, length, *dim = args
             return direction * (length / torch.norm_except_dim(direction, 2, *dim, **kwargs))
+        if func is functional.layer_norm and self._holds_derivatives:  # Its third is wrong.
+            return _layer_norm(*args, **kwargs)
         if func is functional.embedding and id(args[1]) in self._tied:
             kwargs = kwargs | {"padding_idx": None}  # The other use moves that row all the same.
         return func(*args, **kwargs)
 
 
+def _layer_norm(
+    values: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    dims = tuple(range(-len(shape), 0))
+    centred = values - values.mean(dims, keepdim=True)
+    scaled = centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+    scaled = scaled if weight is None else scaled * weight
+    return scaled if bias is None else scaled + bias
+
+
 @contextmanager
-def _twice_differentiable(model: nn.Module) -> Iterator[None]:
+def _twice_differentiable(objective: Objective) -> Iterator[None]:
     """The fused attention and recurrent kernels have no second derivative."""
     backends: Any = torch.backends
     before = backends.cudnn.enabled
-    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in objective.model.modules())
     backends.cudnn.enabled = before and not is_recurrent
     try:
-        with sdpa_kernel(SDPBackend.MATH), tf32(False), torch.enable_grad(), _Mended(model):
+        with sdpa_kernel(SDPBackend.MATH), tf32(False), torch.enable_grad(), _Mended(objective):
             yield
     finally:
         backends.cudnn.enabled = before

@@ -1,24 +1,30 @@
-"""Refuses a loss whose Hessian, as autograd gives it, would not be that of the surface."""
+"""Checks autograd against the loss that a sweep measures: its value, its slope and its bend.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Autograd is silent about what it cannot see, such as a `detach` or a hand-written `backward`.
+"""
+
+import math
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
-from landscape_service.core.tensors import as_vector, from_vector
-from landscape_service.curvature.derivatives import gaussian
-from landscape_service.curvature.local import Layout, LocalDerivatives
+from landscape_service.curvature.differences import Differences
+from landscape_service.curvature.local import Layout, LocalDerivatives, Sums
+from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.snapshot import equal
 
-_STEPS = 2**-6, 2**-8, 2**-10  # Shares of each weight.
-_SCRAMBLED = 6
-_LEAST_GAP = 3e-4
-_STEADY = 0.2
-_ASYMMETRY = 1e-2
+# Shares of the weights' norm. The checks are made a little away from the weights, where no slope
+# is zero by chance. Kinks spoil only long steps, and rounding only short ones.
+_AWAY = 1e-3
+_STEPS = 1e-7, 1e-9, 1e-5, 1e-3
+_SAME_LOSS = 1e-4
+_TIMES_THE_ROUNDING = 10
+_SAME_DERIVATIVE = 1e-3
+_NO_SLOPE = 1e-11
 
 
 def require_supported(objective: Objective) -> None:
@@ -35,126 +41,129 @@ def require_supported(objective: Objective) -> None:
         )
 
 
-def require_derivatives(replica: Replica, trial: Layout) -> None:
-    """Autograd is silent about what it cannot see."""
+def require_unchanged_weights(replica: Replica, trial: Layout) -> None:
     local = LocalDerivatives(replica, trial)
     with local.at():
-        graph = local.graph(0)
-        changed = [
-            name
-            for name, tensor in replica.tensors.items()
-            if isinstance(tensor, nn.Parameter)
-            and not equal(tensor, replica.original(name).to(tensor))
-        ]
-    if changed:
+        local.loss_of(trial.pieces[0])
+    parameters = {n: t for n, t in replica.tensors.items() if isinstance(t, nn.Parameter)}
+    if changed := [n for n, p in parameters.items() if not equal(p, replica.original(n).to(p))]:
         raise JobError(
             f"The model changes {listed(changed)} by itself, by merging or clamping, so its "
             "Hessian would not be that of the surface."
         )
+
+
+def require_same_loss(replica: Replica, whole_batches: Layout, layout: Layout) -> None:
+    """Raises if the loss that `layout` differentiates is not the one that a sweep measures."""
+    measured = _loss_as_swept(LocalDerivatives(replica, whole_batches))
+    differentiated = _loss_under_autograd(LocalDerivatives(replica, layout))
+    if not math.isfinite(measured) or _is_close(differentiated, measured):
+        return
+    exact = _loss_under_autograd(LocalDerivatives(replica, layout, is_float64=True))
+    if abs(differentiated - measured) <= _TIMES_THE_ROUNDING * abs(differentiated - exact):
+        return
+    raise JobError(
+        f"Under autograd the loss is {differentiated:.6g}, but a sweep measures {measured:.6g}, so "
+        "its Hessian would be that of another function. Make the model compute the same with "
+        "gradients as without. For nn.TransformerEncoder with a padding mask, pass "
+        "enable_nested_tensor=False, or leave the padded positions out of what follows."
+    )
+
+
+def require_same_draws(replica: Replica, trial: Layout) -> None:
+    """Raises if float64 changes the loss of a model that draws random numbers."""
+    each = (LocalDerivatives(replica, trial, is_float64=is_wide) for is_wide in (False, True))
+    if not _is_close(*map(_loss_under_autograd, each)):
+        raise JobError(
+            "Autograd has no true second derivative of this loss, and differences in float64 "
+            "would draw other random numbers than a sweep. Put the noise into the batches, or "
+            "make the model float64."
+        )
+
+
+def _loss_as_swept(local: LocalDerivatives) -> float:
+    local.load()
+    with torch.set_grad_enabled(local.replica.objective.scoring.gradients), tf32(False):
+        return _total_loss(local)
+
+
+def _loss_under_autograd(local: LocalDerivatives) -> float:
     with local.at():
-        loss, weights = local.loss_of(trial.pieces[0])[0], [replica.tensors[n] for n in trial.names]
-        # A factor with a gradient of its own shows a dead end in the very last step too.
-        factor = loss.new_ones(()).requires_grad_()
-        is_cut = loss.requires_grad and _has_dead_end(loss * factor, weights)
-    if is_cut:
-        raise JobError(
-            "The loss has no second derivative: the model or the loss uses a function whose "
-            "`backward` autograd cannot follow."
-        )
-    if _is_general(_is_asymmetric, replica, trial):
-        raise JobError(
-            "The Hessian that autograd gives is not symmetric, so some operation in the model or "
-            "the loss has a wrong derivative. Write it out in plain torch operations."
-        )
-    if unseen := [
-        name for name, slope in zip(trial.names, graph.slopes, strict=True) if slope is None
-    ]:
-        with local.at():
-            for name in unseen:
-                replica.tensors[name].data.mul_(1.5).add_(0.01)
-            moved = float(local.loss_of(trial.pieces[0])[0].detach())
-        if abs(moved - float(graph.loss)) > 1e-6 * abs(float(graph.loss)):
-            raise JobError(
-                f"The loss has no derivative in {listed(unseen)}, although it depends on some of "
-                "them. Remove the detach, no_grad or .item() that hides them, or leave them out "
-                "with model.vary."
-            )
-    if _is_general(_misses_slope, replica, trial):
-        raise JobError(
-            "The loss changes with the weights in a way that its gradient does not show. Look for "
-            "a detach, .data, no_grad, an autograd.grad without create_graph=True, or a `backward` "
-            "that is not the true derivative."
-        )
-    replica.restore()
+        return _total_loss(local)
 
 
-def _is_general(
-    has_fault: Callable[[LocalDerivatives, Tensor], bool], replica: Replica, trial: Layout
-) -> bool:
-    """Whether a fault shows at the model's weights, and at some that are scrambled.
-
-    A kink nearby, or the rounding in a perfect fit, looks like a wrong derivative at one place.
-    Each place has a direction that scales the weights, and so keeps exact zeros and ties.
-    """
-    originals = {name: replica.original(name) for name in trial.names}
-    origin = torch.cat(list(map(as_vector, originals.values())))
-    origin = origin.to(LocalDerivatives(replica, trial).like)
-
-    def shows(place: int) -> bool:
-        along = origin * gaussian(origin, torch.Generator().manual_seed(place)).sigmoid_()
-        weights = from_vector(origin - 2 * along if place else origin, originals)
-        return has_fault(LocalDerivatives(replica, trial, weights.items), along)
-
-    return shows(0) and sum(map(shows, range(1, 1 + _SCRAMBLED))) >= 2
+def _total_loss(local: LocalDerivatives) -> float:
+    loss, count = 0.0, 0.0
+    for piece in local.layout.pieces:
+        share, items = local.loss_of(piece)
+        loss, count = loss + float(share.detach()), count + float(items)
+    return loss / (count or 1) if local.replica.objective.is_loss_a_mean else loss
 
 
-def _is_asymmetric(local: LocalDerivatives, _: Tensor) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    first, second = (gaussian(local.like, generator) for _ in range(2))
-    of_first, of_second = (local.sums(range(1), vector).vector for vector in (first, second))
-    gap = abs(second @ of_first - first @ of_second)
-    return bool(gap > _ASYMMETRY * (of_first.norm() + of_second.norm()))
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=_SAME_LOSS, abs_tol=1e-14)
 
 
-def _misses_slope(local: LocalDerivatives, along: Tensor) -> bool:
-    """Whether central differences settle on another slope than the gradient's."""
-    here = local.sums(range(1), None)
-    along *= here.vector != 0  # Such as an embedding's padding row, which torch holds still.
-    slope, gaps = float(here.vector @ along), []
-
-    def loss(step: float) -> float:
-        with local.at(step * along):
-            return float(local.loss_of(local.layout.pieces[0])[0].detach())
-
-    for step in _STEPS:
-        gaps.append(gap := (loss(step) - loss(-step)) / (2 * step) - slope)
-        is_large = abs(gap) > _LEAST_GAP * (abs(slope) + abs(here.loss))
-        if not (is_large and abs(gap - gaps[0]) < _STEADY * abs(gap)):
-            return False
+def needs_differences(replica: Replica, trial: Layout) -> bool:
+    """Whether autograd's second derivative is absent or wrong. Raises if its first is wrong."""
+    differences = Differences(replica, trial)
+    base = _AWAY * differences.random_step
+    here = differences.gradient(range(1), base)
+    if not (math.isfinite(here.loss) and here.vector.isfinite().all()):
+        base, here = 0 * base, differences.gradient(range(1), None)  # It left the loss's domain.
+    if not (math.isfinite(here.loss) and here.vector.isfinite().all()):
+        return False  # Such curvature is NaN.
+    unseen = [name for name, tensor in differences.tensors.items() if tensor.grad is None]
+    along = _direction(differences, here, unseen)
+    _require_true_slope(differences, here, base, along, unseen)
+    expected = differences.product_of(0, along, base).vector
+    with suppress(RuntimeError):  # Torch's word for a derivative that it lacks.
+        LocalDerivatives(replica, trial).sums(range(1), along)  # Its kernels may be others.
+        exact = LocalDerivatives(replica, trial, is_float64=True)
+        found = exact.sums(range(1), along, base).vector
+        allowed = _SAME_DERIVATIVE * expected.norm() + _AWAY**2 * here.vector.norm() / along.norm()
+        return not (found - expected).norm() <= allowed
     return True
 
 
-def _nodes(tensors: Sequence[Tensor]) -> set[Any]:
-    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return seen
+def _direction(differences: Differences, here: Sums, unseen: list[str]) -> Tensor:
+    """Random, but without single entries that have no gradient, as in a row that is held still."""
+    along = differences.random_step.clone()
+    parts = (each.split(differences.sizes) for each in (along, here.vector))
+    for name, part, slope in zip(differences.tensors, *parts, strict=True):
+        part *= 1 if name in unseen or not slope.any() else slope != 0
+    return along
 
 
-def _has_dead_end(loss: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether some function's `backward` leaves autograd, or says that it does."""
-    left = []
-
-    def watch(given: Sequence[Tensor | None], received: Sequence[Tensor | None]) -> None:
-        before, after = (
-            [t.requires_grad for t in each if t is not None] for each in (received, given)
+def _require_true_slope(
+    differences: Differences, here: Sums, base: Tensor, along: Tensor, unseen: list[str]
+) -> None:
+    if _has_slope(differences, here, base, along):
+        return
+    seen_only = along.clone()
+    for name, part in zip(differences.tensors, seen_only.split(differences.sizes), strict=True):
+        part *= name not in unseen
+    if unseen and _has_slope(differences, here, base, seen_only):
+        raise JobError(
+            f"The loss has no derivative in {listed(unseen)}, although it depends on some of "
+            "them. Remove the detach, no_grad or .item() that hides them, or leave them out "
+            "with model.vary."
         )
-        left.append(any(before) and bool(after) and not any(after))
+    raise JobError(
+        "The loss changes with the weights in a way that its gradient does not show. Look for "
+        "a detach, .data, no_grad, an autograd.grad without create_graph=True, or a `backward` "
+        "that is not the true derivative."
+    )
 
-    for node in _nodes([loss]):
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            node.register_hook(watch)
-    slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
-    return any(left) or any(node.name().endswith("::Error") for node in _nodes(slopes))
+
+def _has_slope(local: LocalDerivatives, here: Sums, base: Tensor, along: Tensor) -> bool:
+    """Whether a central difference of the loss, at some step, is what the gradient says."""
+
+    def loss(step: float) -> float:
+        with local.at(base + step * along):
+            return float(local.loss_of(local.layout.pieces[0])[0].detach())
+
+    slope = float(here.vector @ along)
+    allowed = _SAME_DERIVATIVE * float((here.vector * along).norm()) + _NO_SLOPE
+    found = ((loss(step) - loss(-step)) / (2 * step) for step in _STEPS)
+    return any(not abs(each - slope) > allowed for each in found)

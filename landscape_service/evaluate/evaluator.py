@@ -29,6 +29,7 @@ from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.evaluate.trials import FEW_SAMPLES, Trials
 from landscape_service.evaluate.verify import ReferenceOutputs
+from landscape_service.objective.scores import JITTER
 
 Errors = dict[str, float]
 
@@ -174,6 +175,18 @@ class Evaluator:
             )
             is_sound = np.isfinite([found, origin]).all() and (found != origin).any()
             return bool(is_sound and (found == again).all() and not examination.sees_state())
+        return False
+
+    def ignores_its_weights(self, probes: Floats) -> bool:
+        """Whether all the data gives the same values at every probe, and with NaN for weights."""
+        rows = self.subspace.rows(np.vstack([probes, np.full_like(probes[0], np.nan)]))
+        with suppress(Exception):  # Then it has noticed them.
+            values = (
+                tally_of([self._reference(row[None])], self._replica.objective).values
+                for row in rows
+            )
+            first = next(values)
+            return all(np.allclose(each, first, rtol=JITTER, atol=0) for each in values)
         return False
 
     def watching_first_batches(self, point: Floats) -> tuple[Tally, bool]:

@@ -121,8 +121,8 @@ class Replica:
             self._nearby[key] = original.to(tensor.device)
         return self._nearby.get(key, original)
 
-    def load(self, weights: Weights = ()) -> None:
-        """What a user's script does before it evaluates."""
+    def load(self, weights: Weights = (), adjust: Callable[[], None] = lambda: None) -> None:
+        """What a user's script does before it evaluates. `adjust` may change the weights first."""
         started = time.perf_counter()
         weights = list(weights)
         self.restore(but=[self.tensors[name] for name, _ in weights if name in self.tensors])
@@ -131,6 +131,7 @@ class Replica:
                 self.model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
             else:
                 write(self.tensors[name], value)
+        adjust()
         for module in self.objective.modules:
             module.to(self.device)
             module.train()  # Some models drop what they have cached when they start to train.

@@ -1,8 +1,8 @@
 """The spaces that are made of checkpoints: lines, planes, merges, trajectories and curves."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,13 +25,14 @@ from landscape_service.objective.digests import digest
 from landscape_service.spaces.anchor import Anchor, differing_entries
 from landscape_service.spaces.checkpoints import checkpoint_space
 from landscape_service.spaces.curve import curve_space
-from landscape_service.spaces.curve_file import Curve, read_curve
+from landscape_service.spaces.curve_file import read_curve
 from landscape_service.spaces.library_names import is_adapted, merged_adapter
 from landscape_service.spaces.merge import merge_space
 from landscape_service.spaces.pca import pca_space
 from landscape_service.spaces.span import Span, span_of
 from landscape_service.spaces.state_dicts import match_state
-from landscape_service.store import permutations
+from landscape_service.store import directions, permutations
+from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
 from landscape_service.workers.client import Client
 
@@ -61,14 +62,14 @@ def checkpoint_recipe(
             return permuted(state, alignments[path].orders)
 
         if is_pca:
-            with _span(loaded, anchor, client, paths, read) as span:
+            with _span(loaded, anchor, client, _each(paths, read)) as span:
                 log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
                 values = client.measure(lambda index: read(paths[index]), len(paths))
                 return pca_space(span, names, list(values), axes)
         if not getattr(job.space, "align", False):
-            with _span(loaded, anchor, client, paths[1:], read) as span:
+            with _span(loaded, anchor, client, _each(paths[1:], read)) as span:
                 return checkpoint_space(span, names)
-        with _span(loaded, anchor, client, paths[1:], aligned) as span:
+        with _span(loaded, anchor, client, _each(paths[1:], aligned)) as span:
             found = checkpoint_space(span, names, may_coincide=alignments[paths[1]].before > 0)
         attachments[permutations.NAME] = permutations.as_attachment(
             [a.orders for a in alignments.values()]
@@ -78,7 +79,17 @@ def checkpoint_recipe(
             found, space=replace(found.space, facts=found.space.facts | {"alignment": facts})
         )
 
-    return Recipe(digest([settings, digest(map(read, paths))]), build, attachments)
+    def fault_in(client: Client, store: Store) -> str | None:
+        with suppress(JobError):  # It was not aligned, or what could be aligned then is now pinned.
+            for path, name, stored in zip(
+                paths[1:], names[1:], permutations.read(store), strict=True
+            ):
+                orders = client.align(read(path), list(anchor.parameters), name).orders
+                if left := [tensor for tensor in orders if tensor not in stored]:
+                    return f"an earlier release aligned {name} without {listed(left, 2)}"
+        return None
+
+    return Recipe(digest([settings, digest(map(read, paths))]), build, attachments, fault_in)
 
 
 def merge_recipe(
@@ -100,7 +111,7 @@ def merge_recipe(
         return match_state(merged, loaded.model, str(path)) if merged else read_plain(path)
 
     def build(client: Client) -> Subspace:
-        with _span(loaded, anchor, client, paths, read) as span:
+        with _span(loaded, anchor, client, _each(paths, read)) as span:
             return merge_space(span, short_names(paths), axes, seed)
 
     return Recipe(digest([settings, digest(map(read, paths))]), build)
@@ -111,19 +122,24 @@ def _reader(loaded: LoadedJob[schema.SweepJob]) -> Callable[[Path], Mapping[str,
     return partial(loaded.read_state, also_required=statistics)
 
 
+def _each(
+    paths: Sequence[Path], read: Callable[[Path], Mapping[str, Tensor]]
+) -> Iterator[tuple[Path, Mapping[str, Tensor]]]:
+    return ((path, read(path)) for path in paths)
+
+
 @contextmanager
 def _span(
-    loaded: LoadedJob[schema.SweepJob],
+    loaded: LoadedJob[Any],
     anchor: Anchor,
     client: Client,
-    paths: Sequence[Path],
-    read: Callable[[Path], Mapping[str, Tensor]],
+    checkpoints: Iterable[tuple[Path, Mapping[str, Tensor]]],
 ) -> Iterator[Span]:
     suspects: dict[tuple[str, ...], tuple[Path, Mapping[str, Tensor]]] = {}
 
     def states() -> Iterator[Mapping[str, Tensor]]:
-        for path in paths:
-            yield (state := read(path))
+        for path, state in checkpoints:
+            yield state
             if differing := differing_entries(anchor.state, state):
                 suspects.setdefault(tuple(differing), (path, state))
 
@@ -133,14 +149,19 @@ def _span(
         interpolated = [name for name in anchor.statistics if name not in recomputed]
     with span_of(anchor, states(), interpolated) as span:
         for path, state in suspects.values():
-            _require_unused(client, state, differing_entries(anchor.state, state), path)
+            require_reachable(client, anchor.state, state, path)
         yield span
 
 
-def _require_unused(
-    client: Client, state: Mapping[str, Tensor], discrete: Mapping[str, Any], path: Path
+def require_reachable(
+    client: Client, start: Mapping[str, Any], state: Mapping[str, Any], path: Path | str
 ) -> None:
-    """A step counter does no harm. A mask would keep the landmark from being its checkpoint."""
+    """Raises if the loss of `state` depends on something that no line from `start` can change.
+
+    A step counter does no harm. A mask would keep the landmark from being its checkpoint.
+    """
+    if not (discrete := differing_entries(start, state)):
+        return
     own, ours = client.measure([state, {**state, **discrete}].__getitem__, 2)
     if not np.allclose(list(own.values()), list(ours.values()), 1e-6, 0, equal_nan=True):
         raise JobError(
@@ -150,20 +171,27 @@ def _require_unused(
         )
 
 
-def load_curve(loaded: LoadedJob[Any], given: str, axes: int = 1) -> tuple[Curve, Anchor]:
+def curve_recipe(loaded: LoadedJob[Any], given: str, settings: Any, axes: int = 1) -> Recipe:
     curve = read_curve(path := loaded.inputs.path(given), loaded.model)
     if axes == 2 and len(curve.nodes) > 3:
         raise JobError(
             f"{path} has {len(curve.nodes) - 2} bends, and only a curve with one lies in a plane. "
             "Remove grid.y to sweep along it."
         )
-    return curve, _load_anchor(loaded, curve.nodes[0])
+    anchor = _load_anchor(loaded, curve.nodes[0])
 
+    def build(client: Client) -> Subspace:
+        nodes = [(path, node) for node in curve.nodes[1:]]
+        with _span(loaded, anchor, client, nodes) as span:
+            return curve_space(span, curve.kind, axes)
 
-def curve_subspace(loaded: LoadedJob[Any], curve: Curve, anchor: Anchor, axes: int = 1) -> Subspace:
-    interpolated = anchor.statistics if loaded.job.batchnorm == "interpolate" else []
-    with span_of(anchor, curve.nodes[1:], interpolated) as span:
-        return curve_space(span, curve.kind, axes)
+    def fault_in(client: Client, store: Store) -> str | None:
+        stored = {entry["name"] for entry in directions.layout_of(store)}
+        if left := [name for name in build(client).stacks if name not in stored]:
+            return f"an earlier release held {listed(left, 2)} still along the curve"
+        return None
+
+    return Recipe(digest([settings, curve.contents()]), build, fault_in=fault_in)
 
 
 def _load_anchor(loaded: LoadedJob[Any], state: Mapping[str, Tensor]) -> Anchor:

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -131,8 +132,9 @@ class Inputs:
 
 
 def natural_order(name: str) -> list[Any]:
-    """Puts epoch 2 before epoch 10."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+    """Puts epoch 2 before epoch 10, 1.25 before 1.5, and 1e-4 before 1e-3."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d{1,3})?)", name)
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 @contextmanager

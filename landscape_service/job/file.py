@@ -201,6 +201,14 @@ def _explain(fault: Any, kind: type[Job]) -> str:
         message = str(fault["ctx"]["error"])
         message += "" if message.endswith((".", "?")) else "."
         return message if not key or message.startswith(key) else f"{key}: {message}"
+    if fault["type"] in ("too_long", "too_short"):
+        sizes = fault["ctx"]
+        limit = (
+            f"at most {sizes['max_length']}"
+            if "max_length" in sizes
+            else f"at least {sizes['min_length']}"
+        )
+        return f"{key} has {sizes['actual_length']} entries, and takes {limit}."
     wanted = "Input should be a table" if fault["type"] == "model_type" else fault["msg"]
     return f"{key}: {wanted}, but it is {fault['input']!r:.60}."
 

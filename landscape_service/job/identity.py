@@ -24,6 +24,8 @@ from landscape_service.objective.user_code import sources_from
 if TYPE_CHECKING:
     from landscape_service.job.loading import LoadedJob
 
+RUN_AFRESH = "Undo the change, or run the job afresh, with another output or with --overwrite."
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -52,10 +54,7 @@ def settings_of(table: Table, *excluded: str) -> dict[str, Any]:
 
 
 def another_job(output: object, difference: str) -> AnotherJob:
-    return AnotherJob(
-        f"{output} belongs to a different job; {difference}. Undo the change, or run the job "
-        "afresh, with another output or with --overwrite."
-    )
+    return AnotherJob(f"{output} belongs to a different job; {difference}. {RUN_AFRESH}")
 
 
 def weights_digest(loaded: "LoadedJob[SweepJob]") -> str:

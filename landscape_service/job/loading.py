@@ -69,7 +69,7 @@ class LoadedJob(Generic[Kind]):
         """With `vary`, a file may hold those parameters alone, as an adapter's does."""
         table = self.job.model
         required = None if table.vary is None else {*self.origin(), *also_required}
-        return read_state(path, self.model, table.checkpoint_key, required)
+        return read_state(path, self.model, table.checkpoint_key, required, table.vary or ())
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """The caller's own model gets its weights back at the end."""
@@ -124,7 +124,8 @@ def workspace(folder: Path | None) -> Iterator[None]:
     """Around all loading. Live objects have no folder."""
     dtype = torch.get_default_dtype()
     try:
-        with inside(folder) if folder else nullcontext():
+        # Autograd cannot use a tensor that was made in a caller's inference mode.
+        with inside(folder) if folder else nullcontext(), torch.inference_mode(False):
             yield
     finally:
         torch.set_default_dtype(dtype)

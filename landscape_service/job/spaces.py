@@ -17,14 +17,13 @@ from landscape_service.curvature.eigen import vectors_held
 from landscape_service.job import schema
 from landscape_service.job.checkpoint_spaces import (
     checkpoint_recipe,
-    curve_subspace,
-    load_curve,
+    curve_recipe,
     merge_recipe,
 )
 from landscape_service.job.drawing import draw, drawing_of
 from landscape_service.job.identity import settings_of
 from landscape_service.job.loading import LoadedJob
-from landscape_service.job.recipe import Recipe
+from landscape_service.job.recipe import WRONG_HESSIAN, Recipe
 from landscape_service.objective.digests import digest
 from landscape_service.objective.memory import require_memory, weight_bytes
 from landscape_service.spaces.file import as_direction, given_space, read_directions, with_buffers
@@ -32,6 +31,7 @@ from landscape_service.spaces.hessian import eigenpairs, hessian_space
 from landscape_service.spaces.parameters import parameter_space, point_space
 from landscape_service.spaces.random import random_space
 from landscape_service.spaces.selection import Direction
+from landscape_service.store.store import Store
 from landscape_service.workers.client import Client
 from landscape_service.workers.derivatives import checked_layout, with_derivatives
 
@@ -79,15 +79,17 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> 
             def build(client: Client) -> Subspace:
                 layout = checked_layout(client, list(origin), split)
                 log.info("Finding the Hessian's eigenvectors on data.%s.", split)
-                find = partial(eigenpairs, axes, which, seed, restarts)
+                find = partial(eigenpairs, axes, which, seed, restarts, layout.by_differences)
                 like = vector_like(origin.values(), torch.device("cpu"))
-                return hessian_space(with_derivatives(client, layout, like, find), origin, split)
+                return hessian_space(with_derivatives(client, layout, like, find), origin, layout)
 
-            return Recipe(digest([settings, split]), build)
+            def fault_in(client: Client, _: Store) -> str | None:
+                layout = checked_layout(client, list(origin), split)
+                return WRONG_HESSIAN if layout.by_differences else None
+
+            return Recipe(digest([settings, split]), build, fault_in=fault_in)
         case schema.CurveSpace():
-            curve, anchor = load_curve(loaded, table.path, axes)
-            fingerprint = digest([settings, curve.contents()])
-            return Recipe(fingerprint, lambda _: curve_subspace(loaded, curve, anchor, axes))
+            return curve_recipe(loaded, table.path, settings, axes)
         case schema.MergeSpace(seed=seed):
             return merge_recipe(loaded, inputs.paths(table.paths), settings, seed)
         case _:

@@ -1,8 +1,9 @@
 """Lightning's modules and DataModules, told by their methods. Lightning itself is not imported."""
 
+import dis
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +77,10 @@ class Logged:
     summed: set[str] = field(default_factory=set)
     left_out: list[str] = field(default_factory=list)
     """What is neither a mean nor a sum, such as a metric that keeps its own state."""
+    stateful: dict[str, Any] = field(default_factory=dict)
+    """Those metrics, by name."""
+    is_loss_returned: bool = False
+    """Whether the step logged no loss, and the one that it returned stands in."""
 
     def log(
         self,
@@ -89,6 +94,7 @@ class Logged:
         how = getattr(reduce_fx, "__name__", reduce_fx)
         if isinstance(value, nn.Module) or how not in ("mean", "sum"):
             self.left_out.append(name)
+            self.stateful |= {name: value} if isinstance(value, nn.Module) else {}
             return
         self.calls.setdefault(name, []).append((value, batch_size))
         self.summed |= {name} if how == "sum" else set()
@@ -150,12 +156,14 @@ def start(model: nn.Module) -> None:
             _call_hook(model, f"on_{stage}_{hook}")
 
 
-def run_step(model: nn.Module, batch: Any, number: int = 1) -> Logged:
+def run_step(model: nn.Module, batch: Any, number: int = 1, with_end_hook: bool = False) -> Logged:
     """Not as batch 0, on which many steps also write pictures to a logger."""
     with _logging(model) as (stage, logged):
         step, batch = getattr(model, f"{stage}_step"), _hooked(model, batch)
         _call_hook(model, f"on_{stage}_batch_start", batch, number)
         returned = step(batch, *[number][: len(inspect.signature(step).parameters) - 1])
+        if with_end_hook:
+            _call_hook(model, f"on_{stage}_batch_end", returned, batch, number)
     loss = (
         returned.get("loss", returned.get("val_loss"))
         if isinstance(returned, Mapping)
@@ -163,8 +171,46 @@ def run_step(model: nn.Module, batch: Any, number: int = 1) -> Logged:
     )
     if isinstance(loss, Tensor) and loss.ndim == 0 and "loss" not in logged.stored_names().values():
         logged.log("loss", loss)
+        logged.is_loss_returned = True
     return logged
 
 
 def step_values(model: nn.Module, batch: Any) -> dict[str, Any]:
     return run_step(model, batch).values()
+
+
+def uses_batch_index(model: nn.Module) -> bool:
+    """Whether the step's code names its second argument, or might pass it on."""
+    step = str(step_of(model))
+    code = inspect.unwrap(getattr(type(model), step)).__code__
+    has_hook = _has_own(model, f"on_{step.removesuffix('_step')}_batch_start")
+    if has_hook or code.co_flags & inspect.CO_VARARGS:
+        return True
+    index = code.co_varnames[2] if code.co_argcount > 2 else None
+    return any(index in each.argrepr.split(", ") for each in dis.get_instructions(code))
+
+
+def logged_at_the_end(model: nn.Module, batches: Sequence[Any]) -> dict[str, float]:
+    """What the Trainer would log only after an epoch of these batches, under the stored names.
+
+    That is the metrics that keep their own state, and whatever the hook at the end logs.
+    """
+    stateful: dict[str, Any] = {}
+    for number, batch in enumerate(batches, 1):
+        stateful |= run_step(model, batch, number, with_end_hook=True).stateful
+    with _logging(model) as (stage, logged):
+        _call_hook(model, f"on_{stage}_epoch_end")
+    for name, metric in (stateful | logged.stateful).items():
+        logged.log(name, metric.compute())
+    values = logged.values()
+    return {name: float(values[name]) for name in logged.stored_names().values()}
+
+
+def may_log_a_loss_at_the_end(model: nn.Module, step: Logged) -> bool:
+    """By the names that the step has left out, and those that the hook at the end spells."""
+    hook = f"on_{str(step_of(model)).removesuffix('_step')}_epoch_end"
+    names = list(step.left_out)
+    if _has_own(model, hook):
+        constants = inspect.unwrap(getattr(type(model), hook)).__code__.co_consts
+        names += [each for each in constants if isinstance(each, str)]
+    return any(step.stage.sub("", name) == "loss" for name in names)

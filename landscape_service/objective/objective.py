@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Mask
 from landscape_service.core.tensors import named_tensors
 from landscape_service.objective.memory import weight_bytes
@@ -196,6 +197,10 @@ class Objective:
         return np.array([r not in ("sum", "whole") for r in reductions] * len(self.splits))
 
     @property
+    def is_loss_a_mean(self) -> bool:
+        return bool(self.is_mean[self.metrics.index(self.loss)])
+
+    @property
     def is_divisible(self) -> bool:
         """Whether a point's batches can be evaluated apart, and their tallies added."""
         needs_whole = any(score.needs_whole_split for score in self.inferred.scores)
@@ -243,6 +248,11 @@ class Objective:
         if own_loss is not None and self._stands_in(score):
             function = partial(_given, own_loss)
         scalars = score.call(function, outputs, targets)
+        if absent := score.reductions.keys() - scalars.keys():
+            raise JobError(
+                f"{listed(absent)} is given for some batches, but not for all. Leave the others "
+                'out of the data, or let a [measure] return "weight": 0 for them.'
+            )
         for name, reduction in score.reductions.items():
             if reduction in ("sum", "whole"):
                 yield name, scalars[name].double(), 1

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from types import ModuleType
@@ -151,20 +151,25 @@ def memory_of(tensor: Tensor) -> Hashable:
 
 def move(tensors: Iterable[Tensor], device: torch.device, widens: bool) -> None:
     """Points each tensor at a copy of its memory on `device`."""
+    convert(tensors, lambda t: t.to(device, wide(t.dtype) if widens else t.dtype, copy=True))
+
+
+def convert(tensors: Iterable[Tensor], conversion: Callable[[Tensor], Tensor]) -> None:
+    """Points each tensor at what `conversion` makes of its memory."""
     sharing: dict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         sharing[memory_of(tensor)].append(tensor)
     for views in sharing.values():
-        _move_together(views, device, widens)
+        _convert_together(views, conversion)
 
 
-def _move_together(tensors: list[Tensor], device: torch.device, widens: bool) -> None:
+def _convert_together(tensors: list[Tensor], conversion: Callable[[Tensor], Tensor]) -> None:
     """Views of one piece of memory, such as a weight and its transpose, stay views of one."""
     memory = tensors[0].data
     if len(tensors) > 1:
         length = memory.untyped_storage().nbytes() // memory.element_size()
         memory = memory.as_strided((length,), (1,), 0)
-    moved = memory.to(device, wide(memory.dtype) if widens else memory.dtype, copy=True)
+    moved = conversion(memory)
     for tensor in tensors:
         if tensor.is_leaf:
             tensor.grad = None

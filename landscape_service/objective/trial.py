@@ -1,5 +1,6 @@
 """Runs a model on a few batches, to find how it is called and how each score combines."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -34,6 +35,10 @@ from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, 
 from landscape_service.objective.seeding import random_state, seed_all
 from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.torch_losses import torch_scores
+
+_OWN_LOSS = (
+    'Name the loss under [loss], with combine = "whole" if it needs all the batches at once.'
+)
 
 
 @dataclass(frozen=True)
@@ -109,24 +114,53 @@ class Trial:
                 f"The loss of {who} depends on the batch's index. Put the index in each batch, "
                 "and use a [measure]."
             )
+        if not names:
+            raise JobError(f"{who} neither logs nor returns a number for each batch. {_OWN_LOSS}")
         kept = {name: stored for name, stored in names.items() if stored not in numbered}
         said: dict[str, Reduction] = {n: "weight" for n in kept.values() if weight_of(n) in found}
         said |= {stored: "sum" for name, stored in kept.items() if name in logged.summed}
         combine: Combine = "sum" if said.keys() == set(kept.values()) else "mean"
         score = self._score("measure", _as_they_are, {n: found[n] for n in kept.values()}, combine)
-        if left_out := [*logged.left_out, *(name for name in names if name not in kept)]:
-            self.notes.append(f"Not measured: {listed(left_out)}. Add each under [metrics].")
         score = replace(score, reductions={**score.reductions, **said})
-        return replace(self._result([score]), is_lightning_step=True)
+        result = replace(self._result([score]), is_lightning_step=True)
+        left_out = [*logged.left_out, *(name for name in names if name not in kept)]
+        if logged.is_loss_returned or "loss" not in found:
+            self._require_loss_as_logged(result, logged)
+        if left_out:
+            self.notes.append(f"Not measured: {listed(left_out)}. Add each under [metrics].")
+        return result
 
     def _by_batch_number(self, found: Mapping[str, Tensor]) -> set[str]:
         """The metrics that the step logs otherwise, or not at all, for another batch index."""
-        last, differing = max(map(len, self.objective.splits.values())) - 1, set()
-        for number in {0, min(2, last), last} - {1}:
+        count, differing = max(map(len, self.objective.splits.values())), set()
+        is_used = lightning.uses_batch_index(self.objective.model)
+        for number in set(range(count) if is_used else [0, count - 1]) - {1}:
             with suppress(Exception):  # Such as a picture for a logger.
                 other = self.run(self.first, partial(_step, number))
                 differing |= {n for n in found if n not in other or not repeats(found[n], other[n])}
         return differing
+
+    def _require_loss_as_logged(self, inferred: Inferred, step: lightning.Logged) -> None:
+        """Raises if the loss that is logged after an epoch is not what the steps add up to."""
+        model, objective = self.objective.model, replace(self.objective, tried=inferred)
+        some = sorted({0, min(1, len(self.batches) - 1), len(self.batches) - 1})
+        batches = [self.placed(self.batches[number]) for number in some]
+        try:
+            logged = self.run(batches, lambda _, each: lightning.logged_at_the_end(model, each))
+        except Exception:  # It may need a Trainer.
+            logged = {"loss": math.nan} if lightning.may_log_a_loss_at_the_end(model, step) else {}
+        if "loss" not in logged:
+            return
+        if objective.loss == "loss":
+            shares = [objective.loss_share(self.run(batch), batch) for batch in batches]
+            total, count = (float(sum(column)) for column in zip(*shares, strict=True))
+            ours = total / count if objective.is_loss_a_mean else total
+            if math.isclose(ours, logged["loss"], rel_tol=1e-5):
+                return
+        raise JobError(
+            f"The module logs its loss only after an epoch, and that is not the mean of what "
+            f"{lightning.step_of(model)} returns, or cannot be run without a Trainer. {_OWN_LOSS}"
+        )
 
     def supervised(self, with_loss: bool = True) -> Inferred:
         given, is_plain, shifted = self.scoring.metrics, False, False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from landscape_service.analysis.findings import optima_of
+from landscape_service.analysis.findings import best_of, optima_of
 from landscape_service.analysis.surface import Surface, space_of
 from landscape_service.core.grid import Floats
 
@@ -35,7 +35,8 @@ def marks_of(surface: Surface) -> Marks:
     better = surface.source.better
     optima = optima_of(surface.source, 513) if better and not is_flat else []
     is_best = better == "higher" or space.kind == "merge"
-    minima = optima[:1] if is_best else [m for m in optima if not m["on_border"]]
+    best = best_of(surface.source, optima) if optima and is_best else None
+    minima = [best] if best else [m for m in optima if not m["on_border"]]
     return Marks(
         {name: np.array(path) for name, path in space.paths.items()},
         np.array([[mark["x"], mark["y"]] for mark in space.landmarks]).reshape(-1, 2),

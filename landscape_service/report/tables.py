@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from landscape_service.core.space import describe_alignment
+from landscape_service.core.space import BY_DIFFERENCES, describe_alignment
 
 if TYPE_CHECKING:
     from landscape_service.store.store import Status
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _MOST_MINIMA = 20
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     cells = [list(header), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -66,6 +66,7 @@ def describe_outcome(status: "Status") -> list[str]:
     """What a store has to say beyond its progress."""
     return [
         *map(describe_eigenvalues, filter(None, [status.facts.get("eigenvalues")])),
+        *([BY_DIFFERENCES] if status.facts.get("by_differences") else []),
         *map(describe_alignment, status.facts.get("alignment", ())),
         *([describe_point(status.values)] if status.values else []),
         *([describe_estimate(status.estimate)] if status.estimate else []),
@@ -147,7 +148,13 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
         "maxima" in findings,
         findings["basis"] == "derived",
     )
-    yield _convexity(findings["convex"], findings["chords"])
+    if findings["better"] != "higher":
+        yield _convexity(findings["convex"], findings["chords"])
+    if landmarks := findings["landmarks"]:
+        yield "At the landmarks:\n" + table(list(landmarks[0]), (m.values() for m in landmarks))
+    if best := findings["best"]:
+        where = ", ".join(f"{name} = {_cell(best[name])}" for name in "xy" if name in best)
+        yield f"The best value is {_cell(best['value'])}, at {where}."
     if eigenvalues := findings.get("eigenvalues"):
         yield describe_eigenvalues(eigenvalues)
     if full := findings.get("curvature"):
@@ -158,14 +165,19 @@ def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
             f"The largest |smallest / largest| is {full['largest_ratio']:.3g}."
         )
     if centre := findings["centre"]:
-        rows = [(name, *centre[name].values()) for name in "xy" if name in centre]
-        heading = f"At the centre the value is {_cell(centre['value'])}:\n"
+        rows = [
+            (name, line["at"], line["curvature"] and f"{line['curvature']:.3g}", line["width"])
+            for name in "xy"
+            if (line := centre.get(name))
+        ]
+        value = "not known" if centre["value"] is None else _cell(centre["value"])
+        heading = f"At the centre the value is {value}. Through the nearest point of the grid:\n"
         yield heading + table(["axis", "at", "curvature", f"width within {centre['rise']:g}"], rows)
     if paths := findings.get("path"):
         names = [name.replace("_", " ") for name in next(iter(paths.values()))]
-        rows = [(metric, *statistics.values()) for metric, statistics in paths.items()]
+        statistics = [(metric, *figures.values()) for metric, figures in paths.items()]
         yield "Along the path (the barrier is beyond the worse end):\n" + table(
-            ["metric", *names], rows
+            ["metric", *names], statistics
         )
 
 

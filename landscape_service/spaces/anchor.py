@@ -38,7 +38,7 @@ def differing_entries(first: Mapping[str, Any], second: Mapping[str, Any]) -> di
     return {
         name: value
         for name, value in first.items()
-        if name in second and _is_discrete(name, value) and digest(value) != digest(second[name])
+        if name in second and is_discrete(name, value) and digest(value) != digest(second[name])
     }
 
 
@@ -47,7 +47,8 @@ def _mixes(value: Any) -> bool:
     return is_dense and (value.is_floating_point() or value.is_complex())
 
 
-def _is_discrete(name: str, value: Any) -> bool:
+def is_discrete(name: str, value: Any) -> bool:
+    """Whether this entry of a state dict has no values between those of two checkpoints."""
     return is_extra_state(name) or not (_mixes(value) or name.endswith("num_batches_tracked"))
 
 

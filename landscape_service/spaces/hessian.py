@@ -10,6 +10,7 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import from_vector
 from landscape_service.curvature.derivatives import Derivatives
 from landscape_service.curvature.eigen import Eigenpairs, Lanczos
+from landscape_service.curvature.local import Layout
 from landscape_service.spaces.selection import Direction, stacked
 
 _PRODUCTS_PER_RESTART = 20
@@ -17,12 +18,18 @@ _RESIDUALS = {torch.float32: 1e-3, torch.float64: 1e-9}
 
 
 def eigenpairs(
-    axes: int, which: Literal["largest", "extremes"], seed: int, restarts: int, loss: Derivatives
+    axes: int,
+    which: Literal["largest", "extremes"],
+    seed: int,
+    restarts: int,
+    by_differences: bool,
+    loss: Derivatives,
 ) -> Eigenpairs:
     if len(loss.like) < axes:
         raise JobError("One weight has only one Hessian axis. Sweep a line, or widen model.vary.")
     smallest = axes == 2 and which == "extremes"
-    lanczos = Lanczos(loss, axes - smallest, smallest, seed, _RESIDUALS[loss.like.dtype])
+    residual = _RESIDUALS[torch.float32 if by_differences else loss.like.dtype]
+    lanczos = Lanczos(loss, axes - smallest, smallest, seed, residual)
     try:
         pairs = lanczos.run(restarts * _PRODUCTS_PER_RESTART)
     except FloatingPointError:
@@ -37,10 +44,12 @@ def eigenpairs(
     return Eigenpairs(pairs.values, pairs.residuals, pairs.converged, pairs.vectors.cpu())
 
 
-def hessian_space(pairs: Eigenpairs, origin: Direction, split: str) -> Subspace:
+def hessian_space(pairs: Eigenpairs, origin: Direction, layout: Layout) -> Subspace:
     values = pairs.values.tolist()
     labels = [f"Hessian eigenvector (eigenvalue {value:.4g})" for value in values]
-    facts = {"eigenvalues": values, "residuals": pairs.residuals.tolist(), "split": split}
+    facts = {"eigenvalues": values, "residuals": pairs.residuals.tolist(), "split": layout.split}
+    if layout.by_differences:
+        facts["by_differences"] = True
     directions = [from_vector(v * v[v.abs().argmax()].sign(), origin) for v in pairs.vectors]
     space = Space("hessian", labels, [0.0] * len(values), isometric=True, facts=facts)
     return Subspace(stacked(origin, directions, ""), space)

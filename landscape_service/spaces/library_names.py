@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.tensors import widened
 from landscape_service.objective.seeding import seeded
-from landscape_service.spaces.weight_files import read_weight_file
+from landscape_service.spaces.weight_files import read_weight_file, saved_folder
 
 
 def adapter_state(contents: Any, model: nn.Module) -> dict[str, Tensor] | None:
@@ -80,13 +80,10 @@ def is_adapted(model: nn.Module) -> bool:
 def pretrained_state(path: Path, model: nn.Module) -> dict[str, Any] | None:
     """What the model's own `from_pretrained` finds in a folder. None if that does not apply.
 
-    Names that it could not place are kept, so that they are reported like any extra ones.
+    Names and shapes that it could not place are kept, so that they are reported like any others.
     """
-    folder = path if path.is_dir() else path.parent
-    is_main_file = path.is_dir() or path.name.startswith(("model.", "pytorch_model.", "diffusion_"))
-    if not (
-        is_main_file and hasattr(model, "from_pretrained") and (folder / "config.json").exists()
-    ):
+    folder = saved_folder(path)
+    if not (folder and hasattr(model, "from_pretrained") and (folder / "config.json").exists()):
         return None
     kind: Any = type(model)
     options: dict[str, Any] = {"output_loading_info": True, "local_files_only": True}
@@ -94,10 +91,8 @@ def pretrained_state(path: Path, model: nn.Module) -> dict[str, Any] | None:
         options |= {"config": model.config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
     with suppress(Exception), seeded(), warnings.catch_warnings(action="ignore"):
         twin, report = kind.from_pretrained(folder, **options)
-        mismatched = (
-            each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]
-        )
-        absent = {*report["missing_keys"], *mismatched}
-        state = {name: tensor for name, tensor in twin.state_dict().items() if name not in absent}
+        state = {n: t for n, t in twin.state_dict().items() if n not in report["missing_keys"]}
+        for name, saved_shape, _ in report["mismatched_keys"]:
+            state[name] = torch.empty(saved_shape, device="meta")
         return state | dict.fromkeys(report["unexpected_keys"], torch.empty(0))
     return None

@@ -13,6 +13,11 @@ from landscape_service.core.tensors import is_zero, wide
 Direction = Mapping[str, Tensor]
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern of `vary` names this tensor, or a module that holds it."""
+    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
 def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Tensor]:
     """The parameters that `vary` matches under any of their names, in their own dtypes."""
     real = {
@@ -26,7 +31,7 @@ def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Ten
         raise JobError("model.vary is empty, so nothing would move. Remove it, or name parameters.")
     chosen: set[int] = set()
     for pattern in ["*"] if vary is None else vary:
-        names = [n for n in real if fnmatchcase(n, pattern) or n.startswith(f"{pattern}.")]
+        names = [n for n in real if matches(n, pattern)]
         if not names:
             raise JobError(
                 f"model.vary: '{pattern}' matches no parameter. {suggest(pattern, real)}"

@@ -1,8 +1,9 @@
 """Finds a model's tensors in a checkpoint, under whatever wrappers it was saved with."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.tensors import widened
 from landscape_service.spaces.library_names import adapter_state, pretrained_state
+from landscape_service.spaces.module_settings import require_same_hyperparameters
+from landscape_service.spaces.selection import matches
+from landscape_service.spaces.settings import require_same_settings
 from landscape_service.spaces.weight_files import read_weight_file
 
 # DataParallel, torch.compile, activation checkpointing, FSDP, and peft's name for an adapter.
@@ -23,27 +27,39 @@ _OPTIONAL = ("num_batches_tracked", "_extra_state", "n_averaged")
 class _Match:
     key: str
     """The value of `checkpoint_key` that selects it."""
+    prefix: str
+    """What the file's names have in front of the model's."""
     found: dict[str, Any]
     missing: list[str]
     extra: list[str]
 
 
 def read_state(
-    path: Path, model: nn.Module, key: str | None = None, required: Collection[str] | None = None
+    path: Path,
+    model: nn.Module,
+    key: str | None = None,
+    required: Collection[str] | None = None,
+    vary: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The file's tensors by the model's names: all of them, or at least those `required`."""
+    """The file's tensors by the model's names: all of them, or at least those `required`.
+
+    Raises if they do not fit the model, or were saved with other settings than it has.
+    """
+    match = partial(match_state, model=model, source=str(path), key=key, vary=vary)
     contents = read_weight_file(path)
+    require_same_hyperparameters(contents, model, str(path))
     if adapter := adapter_state(contents, model):
-        return match_state(
-            adapter, model, str(path), key, adapter if required is None else required
-        )
-    try:
-        return match_state(contents, model, str(path), key, required)
-    except JobError:
-        del contents
-        if key is not None or (renamed := pretrained_state(path, model)) is None:
-            raise
-    return match_state(renamed, model, str(path), key, required)
+        state = match(adapter, required=adapter if required is None else required)
+    else:
+        try:
+            state = match(contents, required=required)
+        except JobError:
+            del contents
+            if key is not None or (renamed := pretrained_state(path, model)) is None:
+                raise
+            state = match(renamed, required=required)
+    require_same_settings(path, model)
+    return state
 
 
 def match_state(
@@ -52,6 +68,7 @@ def match_state(
     source: str,
     key: str | None = None,
     required: Collection[str] | None = None,
+    vary: Sequence[str] = (),
 ) -> dict[str, Any]:
     expected = model.state_dict(keep_vars=True)
     tables = dict(_tables(contents, ""))
@@ -67,20 +84,21 @@ def match_state(
         for names in aliases.values()
         if not names[0].endswith(_OPTIONAL) and (required is None or set(names) & set(required))
     ]
-    matches = [m for place, t in tables.items() for m in _matches(place, t, expected, needed)]
-    complete = [match for match in matches if not match.missing]
+    found = [m for place, t in tables.items() for m in _matches(place, t, expected, needed)]
+    complete = [match for match in found if not match.missing]
     if any(not _same(complete[0].found, other.found) for other in complete[1:]):
         keys = ", ".join(f'"{match.key}"' for match in complete)
         raise JobError(
             f"{source} holds several sets of weights for this model: {keys}. "
             f'Choose one under [model], such as checkpoint_key = "{complete[0].key}".'
         )
-    best = min(matches, key=lambda match: (len(match.missing), len(match.extra)))
+    best = min(found, key=lambda match: (len(match.missing), len(match.extra)))
     if required is not None and not best.missing:  # What does not move may be another task's head.
         kept = {name for names in needed for name in names}
         fitting = {n: v for n, v in best.found.items() if n in kept or _has_shape(v, expected[n])}
         has_all = {name for name, _ in model.named_parameters()} <= kept
-        best = replace(best, found=fitting, extra=best.extra if has_all else [])
+        extra = best.extra if has_all else _lost(best, fitting, model, vary)
+        best = replace(best, found=fitting, extra=extra)
     _require_fit(best, expected, source)
     state = dict(best.found)
     for names in aliases.values():
@@ -92,6 +110,35 @@ def match_state(
                 )
             state |= dict.fromkeys(names, state[present[0]])
     return state
+
+
+def _lost(
+    match: _Match, taken: Collection[str], model: nn.Module, vary: Sequence[str]
+) -> list[str]:
+    """The extra tensors that belong with those `taken`, as a weight's scale does."""
+    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    buffers = {_unwrapped(name) for name, _ in model.named_buffers(remove_duplicate=False)}
+    layers = {_unwrapped(name).rpartition(".")[0] for name in taken}
+
+    def is_lost(name: str) -> bool:
+        owner = parent = name.rpartition(".")[0]
+        while owner not in modules:
+            owner = owner.rpartition(".")[0]
+        if name in buffers or hasattr(modules[owner], "from_pretrained"):  # Heads come and go.
+            return False
+        if any(matches(name, pattern) for pattern in vary):
+            return True
+        if owner != parent and any(True for _ in modules[owner].children()):  # Another branch.
+            return False
+        return any(f"{layer}.".startswith(f"{owner}.") for layer in layers)
+
+    prefix = _unwrapped(match.prefix)
+    names = {name: _unwrapped(name) for name in match.extra}
+    return [
+        n
+        for n, plain in names.items()
+        if plain.startswith(prefix) and is_lost(plain.removeprefix(prefix))
+    ]
 
 
 def load_checkpoint(
@@ -149,7 +196,7 @@ def _matches(
         found = {ours[name]: value for name, value in table.items() if name in ours}
         missing = [names[0] for names in needed if found.keys().isdisjoint(names)]
         extra = [name for name in table if name not in ours and not name.endswith(_OPTIONAL)]
-        return _Match(f"{place}{prefix}".removesuffix("."), found, missing, extra)
+        return _Match(f"{place}{prefix}".removesuffix("."), prefix, found, missing, extra)
 
     yield (exact := match("", {name: name for name in expected}))
     plain = {_unwrapped(name): name for name in expected}
@@ -207,6 +254,8 @@ def _require_fit(match: _Match, expected: Mapping[str, Any], source: str) -> Non
         return
     lines = "".join(f"\n  {fault}: {listed(names)}" for fault, names in faults.items() if names)
     advice = "Check that [model] builds the architecture that was saved."
+    if any("embed" in name or "wte" in name for name in misshapen):
+        advice += " After tokens were added, its embeddings need resizing too."
     if match.extra and not match.missing and "." in match.key:
         advice += f' To load only one part of it, set checkpoint_key = "{match.key}".'
     raise JobError(f"{source} does not fit the model.{lines}\n{advice}")

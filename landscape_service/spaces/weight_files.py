@@ -30,6 +30,7 @@ _IN_A_FOLDER = (
     "diffusion_pytorch_model.bin",
     ".metadata",
 )
+_LIBRARIES_FILES = ("model.", "adapter_model.", "pytorch_model.", "diffusion_pytorch_model.")
 _POLICY = "policy.pth"  # In an agent that stable-baselines3 has saved.
 
 # Inert values that training scripts keep beside the weights.
@@ -64,6 +65,13 @@ def require_file(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             raise JobError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def saved_folder(path: Path) -> Path | None:
+    """The folder that a library's `save_pretrained` wrote, if `path` is that or its weights."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name.startswith(_LIBRARIES_FILES) else None
 
 
 def read_weight_file(path: Path) -> Any:

@@ -36,6 +36,8 @@ class MatrixRecord:
     """The members whose stores may be another job's. Readers leave them out."""
     superseded: Sequence[str] = ()
     """Those of them that an interrupted `--overwrite` had yet to replace."""
+    failed: Sequence[str] = ()
+    """The members whose last run ended in an error."""
 
     def members(self) -> Iterator[Labels]:
         for labels in itertools.product(*self.dimensions.values()):

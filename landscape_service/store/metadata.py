@@ -32,7 +32,7 @@ SPECTRUM = "eigenvalue"
 
 @dataclass(frozen=True)
 class Header:
-    """The root attributes, which never change, but for `better`."""
+    """The root attributes, which never change, but for `better` and the space's `measured`."""
 
     grid: Grid
     space: Space
@@ -73,6 +73,11 @@ class State:
     """For each metric, the largest relative error that was measured, if TF32 was chosen. Empty if
     it was not, and None in a store of a release that never chose it.
     """
+
+    @property
+    def is_of_an_earlier_release(self) -> bool:
+        """Whether it was begun before TF32, and before curves and curvature were checked."""
+        return self.tf32_errors is None
 
     def attributes(self) -> dict[str, Any]:
         return {key: json.dumps(value) for key, value in asdict(self).items()}

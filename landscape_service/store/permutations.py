@@ -33,7 +33,10 @@ def open_permutations(path: str | os.PathLike[str]) -> list[dict[str, dict[int, 
 
     The aligned tensor is `tensor.index_select(dimension, order)`, for each of its dimensions.
     """
-    store = Store.open(path)
+    return read(Store.open(path))
+
+
+def read(store: Store) -> list[dict[str, dict[int, Integers]]]:
     if (array := store.attachment(NAME)) is None:
         raise JobError(f"{store.location} was not aligned, or its permutations are damaged.")
     found: dict[int, dict[str, dict[int, Integers]]] = {}

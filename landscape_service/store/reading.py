@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from xarray.core import indexing
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats
 from landscape_service.core.provenance import mark_as_stored
+from landscape_service.core.space import Space, shared_by
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import (
     MatrixRecord,
@@ -82,6 +84,11 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
     if first is None:
         raise JobError(f"No member of {location} has been started. Run or resume its job.")
     coordinates: dict[Any, Any] = {**matrix.dimensions, **{n: first[n] for n in first[MASK].dims}}
+    spaces = [Space(**json.loads(each["space"])) for each in own.values()]
+    for axis, name in enumerate(first[MASK].dims):
+        if len({space.labels[axis] for space in spaces}) > 1:  # Each member has its own.
+            coordinates[name] = first[name].copy()
+            del coordinates[name].attrs["long_name"]
     arrays |= _on_one_axis(spectra, tuple(matrix.dimensions), shape) if spectra else {}
     coordinates["member"] = tuple(matrix.dimensions), np.reshape(names, shape)
     common = {
@@ -90,6 +97,7 @@ def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
         if key not in ("estimate", "fingerprints", "known_point", "tf32_errors")
     }
     attributes = {"metrics": list(metrics), "members": own, "job": matrix.job}
+    attributes["space"] = asdict(shared_by(spaces))
     errors = [json.loads(each.setdefault("tf32_errors", "{}")) for each in own.values()]
     if any(errors):  # A mean over members has at most their largest.
         attributes["tf32_errors"] = {m: max(each.get(m, 0) for each in errors) for m in metrics}

@@ -29,8 +29,8 @@ from landscape_service.store.tallies import passes_on_subsets
 class Status:
     points: int
     evaluated: int
-    passes: float
-    """What has been measured, in passes over all the data."""
+    passes: float | None
+    """What the points have cost, in passes over all the data. That of curvature is not counted."""
     state: Literal["running", "interrupted", "complete"]
     shape: list[int]
     metrics: list[str]
@@ -139,8 +139,8 @@ class Store:
         return evaluated == self.grid.size or bool(estimate and estimate["evaluated"] == evaluated)
 
     def satisfies(self, tolerance: float | None, evaluated: int | None = None) -> bool:
-        evaluated = self.sound_count() if evaluated is None else evaluated
         """Whether a job with this tolerance has nothing left to do."""
+        evaluated = self.sound_count() if evaluated is None else evaluated
         if not self.is_finished(evaluated):
             return False
         if tolerance is None:
@@ -160,6 +160,10 @@ class Store:
         values = (float(array[0]) if np.isfinite(array[0]) else None for array in stored[1])
         return dict(zip(self.header.metrics, values, strict=True))
 
+    @property
+    def has_curvature(self) -> bool:
+        return "curvature" in self.header.fingerprints
+
     def passes(self, evaluated: int) -> float:
         return round(evaluated + passes_on_subsets(self.location, len(self.header.metrics)), 2)
 
@@ -171,7 +175,7 @@ class Store:
         return Status(
             self.grid.size,
             evaluated,
-            self.passes(evaluated),
+            None if self.has_curvature else self.passes(evaluated),
             "complete" if self.is_finished(evaluated) else unfinished,
             [axis.points for axis in self.grid.axes],
             self.header.metrics,

@@ -201,9 +201,9 @@ class WritableStore(Store):
             with self.metadata.editing(self.guard) as root:
                 root[SUBGROUP].attrs.update(state.attributes())
 
-    def set_better(self, better: dict[str, str]) -> None:
-        if better != self.header.better:
-            self.header = replace(self.header, better=better)
+    def set_header(self, header: Header) -> None:
+        if header.attributes() != self.header.attributes():
+            self.header = header
             with self.metadata.editing(self.guard) as root:
                 root.attrs.update(self.header.attributes())
 

@@ -69,6 +69,11 @@ class Curvature:
             raise JobError(f"[curvature] and a metric would both be '{clash.pop()}'. Rename that.")
         self._layout = checked_layout(client, self.request.names, self.request.split)
 
+    @property
+    def by_differences(self) -> bool:
+        """Whether `prepare` found autograd's second derivative absent or wrong."""
+        return self._layout.by_differences
+
     def of_the_model(self, evaluation: Evaluation, store: WritableStore) -> None:
         log.info("Measuring the curvature of data.%s's loss.", self.request.split)
         function = partial(_without_vectors, self.request)

@@ -1,7 +1,9 @@
 """Chooses how a store's missing points are measured, and reports on it."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from landscape_service.console.progress import progress_display
 from landscape_service.console.units import duration
@@ -26,7 +28,10 @@ _INTERPOLATION_SECONDS = {1: 1e-6, 2: 1e-7}  # For a point of a line, and of a p
 log = logging.getLogger(__name__)
 
 
-def fill(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refined | None:
+def fill(
+    sweep: Sweep, evaluation: Evaluation, store: WritableStore, announced: Mapping[str, Any]
+) -> Refined | None:
+    """Measures what is missing. `announced` are the plans that other members have logged."""
     grid, scheduler, refined = store.grid, evaluation.client.scheduler, None
     missing, reported = grid.size - store.evaluated, set[str]()
 
@@ -36,7 +41,8 @@ def fill(sweep: Sweep, evaluation: Evaluation, store: WritableStore) -> Refined 
         for name in evaluation.verified.keys() - reported:
             reported.add(name)
             choice = evaluation.verified[name]
-            log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
+            if announced.get(name, {}).get("path") != str(choice.plan):
+                log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
             store.update(replace(store.state, plans=store.state.plans | evaluation.records()))
             seconds = missing * choice.seconds_per_point
             if sweep.tolerance is None and (

@@ -21,7 +21,7 @@ from landscape_service.job.matrix import Matrix
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import free_memory
 from landscape_service.store.location import Location
-from landscape_service.store.matrix import Labels, described, member_name
+from landscape_service.store.matrix import Labels, described, member_location, member_name
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
@@ -33,6 +33,7 @@ from landscape_service.workers.launch import Launcher
 _MOST_AT_ONCE = 64
 _COPIES_IN_THE_DRIVER = 5
 _MOST_SHOWN = 5
+_MOST_NAMED = 8
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +162,7 @@ class MatrixRun:
         self._progress.advance(1)
         self._progress.show()
         if error:
+            self._roster.note_failure(labels)
             log.warning("The member %s failed. The others go on.", described(labels))
             self._failures.append((labels, type(error)(str(error))))  # Its frames hold the model.
         if isinstance(error, AnotherJob):
@@ -173,11 +175,18 @@ class MatrixRun:
             self._root.remove("")
         causes: dict[str, list[str]] = {}
         for labels, error in self._failures:
-            causes.setdefault(str(error), []).append(described(labels))
+            store = member_location(self._root, labels)
+            cause = str(error).replace(str(store), "Its store")
+            causes.setdefault(cause, []).append(described(labels))
         stories = [
-            f"{'; '.join(names)}:\n{cause if number < _MOST_SHOWN else cause.splitlines()[0]}"
+            f"{_some_of(names)}:\n{cause if number < _MOST_SHOWN else cause.splitlines()[0]}"
             for number, (cause, names) in enumerate(causes.items())
         ]
         kind = JobError if all(isinstance(e, JobError) for _, e in self._failures) else RunError
         count = f"{len(self._failures):,} of {self._matrix.size:,} members failed."
         raise kind("\n\n".join([count, *stories]))
+
+
+def _some_of(members: Sequence[str]) -> str:
+    rest = len(members) - _MOST_NAMED
+    return "; ".join(members[:_MOST_NAMED]) + (f"; and {rest:,} more" if rest > 0 else "")

@@ -147,7 +147,7 @@ def write_estimate(store: WritableStore, refined: Refined | None, tolerance: flo
         {
             "tolerance": 0.0 if exact else tolerance,
             "share_measured": store.evaluated / store.grid.size,
-            "passes": store.passes(store.evaluated),
+            **({} if store.has_curvature else {"passes": store.passes(store.evaluated)}),
             "audit": refined.audit(metrics) if refined else {},
             "audit_points": len(refined.errors) if refined else 0,
             "audits": refined.audits if refined else 0,

@@ -24,6 +24,7 @@ class Roster:
         self._superseded = self._outdated.intersection(
             self.begun if overwrite else earlier.superseded if earlier else ()
         )
+        self._failed = set(earlier.failed if earlier else ())
         self._has_member, self._written = False, 0.0
 
     def may_replace(self, labels: Labels) -> bool:
@@ -34,9 +35,14 @@ class Roster:
             is_news = (name := member_name(labels)) in self._outdated
             self._outdated.discard(name)
             self._superseded.discard(name)
+            self._failed.discard(name)
             is_first, self._has_member = not self._has_member, True
             if is_first or (is_news and time.monotonic() > self._written + _SECONDS_BETWEEN_WRITES):
                 self.write()
+
+    def note_failure(self, labels: Labels) -> None:
+        with self._lock:
+            self._failed.add(member_name(labels))
 
     def exclude(self, labels: Labels) -> None:
         with self._lock:
@@ -50,6 +56,7 @@ class Roster:
                     self._record,
                     outdated=sorted(self._outdated),
                     superseded=sorted(self._superseded),
+                    failed=sorted(self._failed),
                 )
                 record.write(self._root, with_members)
                 self._written = time.monotonic()

@@ -18,6 +18,7 @@ from landscape_service.core.tally import Tally
 from landscape_service.core.tensors import row_blocks, widened
 from landscape_service.job.drawing import packed, require_same_noise
 from landscape_service.job.identity import another_job
+from landscape_service.job.recipe import WRONG_HESSIAN
 from landscape_service.store import directions
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
@@ -25,6 +26,7 @@ from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment, WritableStore, is_in_an_array, leased
 from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.filling import fill
+from landscape_service.sweeps.landmarks import with_landmarks_measured
 from landscape_service.sweeps.measuring import write_estimate
 from landscape_service.sweeps.resuming import require_same_values
 from landscape_service.sweeps.sweep import Sweep
@@ -74,7 +76,7 @@ def run_sweep(
             else:
                 raise RunError(f"{location} was removed while this run started. Run the job again.")
             on_open()
-            _finish(sweep, evaluation, store, is_new=not existing)
+            _finish(sweep, evaluation, store, not existing, plans)
             plans.update(evaluation.records())
 
 
@@ -122,9 +124,12 @@ def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
         if first.first_batches
         else None
     )
+    space = evaluation.task.subspace.space
+    if sweep.curvature and sweep.curvature.by_differences:
+        space = replace(space, facts=space.facts | {"by_differences": True})
     return Header(
         evaluation.task.grid,
-        evaluation.task.subspace.space,
+        space,
         sweep.columns(objective),
         objective.loss_columns,
         sweep.identity.parts,
@@ -144,6 +149,8 @@ def _state(sweep: Sweep, state: State) -> State:
 
 
 def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
+    if store.state.is_of_an_earlier_release and (fault := sweep.recipe.fault_in(client, store)):
+        raise another_job(store.location, fault)
     if sweep.is_drawn:
         subspace = sweep.recipe.build(client)
         require_same_noise(subspace.space, store)
@@ -176,8 +183,11 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
         if store.satisfies(sweep.tolerance, store.evaluated)
         else sweep.points_to_plan_for(store.grid, store.evaluated, client.objective)
     )
-    if sweep.curvature and store.evaluated < store.grid.size:
+    is_unchecked = store.state.is_of_an_earlier_release
+    if sweep.curvature and (store.evaluated < store.grid.size or is_unchecked):
         sweep.curvature.prepare(client)
+        if sweep.curvature.by_differences and is_unchecked:
+            raise another_job(store.location, WRONG_HESSIAN)
     evaluation = Evaluation(client, task, left, store.state.plans)
     evaluation.allow_for(store.state.tf32_errors or {})
     if store.evaluated:
@@ -188,8 +198,12 @@ def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
     return evaluation
 
 
-def _finish(sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: bool) -> None:
-    store.set_better(sweep.better(evaluation.client.objective))
+def _finish(
+    sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: bool, plans: dict[str, Any]
+) -> None:
+    space = with_landmarks_measured(store.header.space, evaluation, bool(sweep.tolerance))
+    better = sweep.better(evaluation.client.objective)
+    store.set_header(replace(store.header, space=space, better=better))
     if not is_new and store.satisfies(sweep.tolerance, store.evaluated):
         log.info("Nothing is left to measure.")
         return
@@ -197,6 +211,6 @@ def _finish(sweep: Sweep, evaluation: Evaluation, store: WritableStore, is_new: 
         stored, size = store.evaluated, store.grid.size
         log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
     store.update(_state(sweep, store.state))
-    refined = fill(sweep, evaluation, store)
+    refined = fill(sweep, evaluation, store, plans)
     if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
         write_estimate(store, refined, sweep.tolerance or 0.0)

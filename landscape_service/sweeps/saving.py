@@ -1,6 +1,8 @@
 """The whole model's weights at one point of a sweep's space, as a file that has been evaluated."""
 
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from landscape_service.workers.client import Client
 from landscape_service.workers.worker import Worker
 
 ENDINGS = (".safetensors", ".pt")
+_MARK = "landscape save"
 
 
 class Saver:
@@ -55,10 +58,22 @@ class Saver:
         return client.call(_measure, read_weight_file(path))
 
 
+def is_written_by_save(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile, safetensors.SafetensorError):
+        if path.suffix == ".pt":
+            with zipfile.ZipFile(path) as archive:
+                return archive.comment == _MARK.encode()
+        with safetensors.safe_open(path, "pt") as file:
+            return bool((file.metadata() or {}).get("written_by") == _MARK)
+    return False
+
+
 def _write_file(state: Mapping[str, Any], path: Path) -> None:
     if path.suffix == ".pt":
         with path.open("wb") as file:
             torch.save(state, file)
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.comment = _MARK.encode()
         return
     if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise JobError(
@@ -71,7 +86,7 @@ def _write_file(state: Mapping[str, Any], path: Path) -> None:
         apart[name] = (tensor.clone() if memory in seen else tensor).contiguous()
         seen.add(memory)
     try:
-        safetensors.torch.save_file(apart, path, {"format": "pt"})
+        safetensors.torch.save_file(apart, path, {"format": "pt", "written_by": _MARK})
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from error
 

@@ -117,7 +117,8 @@ class Sweep:
         if errors:
             return self._arithmetic(store.grid)
         # Earlier releases ran a model in half precision on the reference's own kernels.
-        return Arithmetic(is_fixed=errors is None and self.objective.half_weights is not None)
+        is_earlier = store.state.is_of_an_earlier_release
+        return Arithmetic(is_fixed=is_earlier and self.objective.half_weights is not None)
 
     def better(self, objective: Objective) -> dict[str, str]:
         """Which way is better, for each column of which that is known."""

@@ -166,14 +166,26 @@ def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWor
             "or loss keeps state outside its modules, or has a random generator of its own. Remove "
             "that, or draw from torch's global generator, which is seeded at every point."
         )
-    still = task.subspace.space.facts.get("zero_weights")
-    at_origin = held.at_origin and list(held.at_origin.values())
-    if still and at_origin and np.allclose(found.values[0], at_origin, rtol=JITTER, atol=0):
+    if held.at_origin and np.allclose(found.values[0], [*held.at_origin.values()], JITTER, 0):
+        _require_movement(held)
+    return None
+
+
+def _require_movement(held: _Held) -> None:
+    """For a job whose first batches give the same at the origin as at a probe."""
+    task = held.task
+    if still := task.subspace.space.facts.get("zero_weights"):
         raise JobError(
             f"The picture would be flat: {listed(still, 2)} are all zero, as in an untrained "
             'adapter, so they stay put and the loss does not change. Set normalize = "unit".'
         )
-    return None
+    if task.grid.axes and held.evaluator.ignores_its_weights(task.probes):
+        raise JobError(
+            f"The picture would be flat: no value depends on {listed(task.subspace.stacks, 2)}. "
+            "Either evaluation does not use them, or it puts other weights in their place, as a "
+            "hook that swaps in an average does. Let model.vary name weights that it uses, or "
+            "load that average as the checkpoint and turn the hook off."
+        )
 
 
 @contextmanager

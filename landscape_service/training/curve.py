@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
-from landscape_service.core.tensors import named_tensors, statistics_names
+from landscape_service.core.tensors import batchnorm_layers, named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
-from landscape_service.spaces.anchor import differing_entries
+from landscape_service.spaces.anchor import is_discrete
 from landscape_service.spaces.curve_file import FILE, Curve
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
@@ -20,7 +20,6 @@ State = Mapping[str, Tensor]
 
 
 def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Collection[str]) -> None:
-    tensors = named_tensors(model)
     differing = [
         n
         for n, _ in model.named_parameters()
@@ -29,10 +28,6 @@ def require_distinct_ends(model: nn.Module, ends: Sequence[State], moving: Colle
     if fixed := [name for name in differing if name not in moving]:
         raise JobError(
             f"The ends differ in {listed(fixed)}, which model.vary leaves out. Widen it."
-        )
-    if masks := [n for n, v in differing_entries(*ends).items() if n in tensors and v.ndim]:
-        raise JobError(
-            f"The ends differ in {listed(masks)}, and integers cannot change along a curve."
         )
     if not differing:
         raise JobError("The two endpoints have identical weights. Give two different checkpoints.")
@@ -64,21 +59,21 @@ class CurveTraining:
             for name, like in named_tensors(objective.model).items()
             if name in ends[0] and (like.is_floating_point() or like.is_complex())
         }
-        self._integers = {
-            n: ends[0][n]
-            for n in named_tensors(objective.model)
-            if n in ends[0] and n not in self._ends and ends[0][n].ndim
-        }
+        self._discrete = [{n: v for n, v in end.items() if is_discrete(n, v)} for end in ends]
         self._places = np.linspace(0, 1, bends + 2)[1:-1].tolist()
         self.tensors = {
             name: torch.stack([self._between(name, t) for t in self._places]).requires_grad_()
             for name in moving
         }
-        # Other buffers that differ, such as an input's scale, go straight from end to end.
+        # Other buffers that differ go straight from end to end: an input's scale, or the
+        # statistics of a BatchNorm that stays frozen in training.
+        objective.model.train()
+        layers = batchnorm_layers(objective.model)
+        learnt = statistics_names(objective.model, [n for n in layers if layers[n].training])
         self._straight = [
             name
             for name, pair in self._ends.items()
-            if name not in (*moving, *self._statistics) and not torch.equal(*pair)
+            if name not in (*moving, *learnt) and not torch.equal(*pair)
         ]
 
     def _between(self, name: str, t: float) -> Tensor:
@@ -130,5 +125,6 @@ class CurveTraining:
             return between | trained
 
         ends = [{name: pair[side] for name, pair in self._ends.items()} for side in (0, 1)]
-        nodes = [ends[0], *map(bend, range(self._bends), self._places), ends[1]]
-        return {FILE: Curve(self._kind, [node | self._integers for node in nodes]).contents()}
+        first, last = self._discrete
+        bends = [first | each for each in map(bend, range(self._bends), self._places)]
+        return {FILE: Curve(self._kind, [first | ends[0], *bends, last | ends[1]]).contents()}

@@ -12,11 +12,12 @@ from torch import Tensor
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.reference import reference
-from landscape_service.job.checkpoint_spaces import curve_subspace, load_curve, short_names
+from landscape_service.job.checkpoint_spaces import curve_recipe, short_names
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import EnsembleJob
 from landscape_service.objective.scores import Classes
 from landscape_service.training.speedups import takes_channels_last
+from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.worker import Worker
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dict[str, Any]:
     job, loaders = loaded.job, loaded.given.loaders
-    names, state = _members(loaded)
+    names, weights_of = _members(loaded)
     wanted = [name for name in loaders if name in (job.split, job.numerics.batchnorm_split)]
     wanted.sort(key=job.split.__ne__)
     objective = loaded.objective({name: loaders[name].draw(name) for name in wanted})
@@ -43,6 +44,7 @@ def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dic
     choices: list[Tensor] = []
     first = total = torch.empty(0)
     with launcher.client(objective, len(names)) as client:
+        state = weights_of(client)
         for index, (log_p, labels) in enumerate(client.map(_log_probabilities, member, len(names))):
             first, total = (first, torch.logaddexp(total, log_p)) if index else (log_p, log_p)
             rows.append(
@@ -68,19 +70,24 @@ def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dic
     }
 
 
-def _members(loaded: LoadedJob[EnsembleJob]) -> tuple[list[str], Callable[[int], State]]:
-    """Their names, and a way to get each one's weights."""
+def _members(
+    loaded: LoadedJob[EnsembleJob],
+) -> tuple[list[str], Callable[[Client], Callable[[int], State]]]:
+    """Their names, and what makes a way to get each one's weights, once there are workers."""
     table = loaded.job.ensemble
     if table.curve:  # The very points that a sweep along it has.
-        subspace = curve_subspace(loaded, *load_curve(loaded, table.curve))
-        rows = subspace.rows((places := np.linspace(0, 1, table.points))[:, None])
-        return [f"t = {t:.4g}" for t in places], lambda index: {
-            name: subspace.weight(name, rows[index]) for name in subspace.stacks
-        }
+        recipe, places = curve_recipe(loaded, table.curve, None), np.linspace(0, 1, table.points)
+
+        def along_the_curve(client: Client) -> Callable[[int], State]:
+            subspace = recipe.build(client)
+            rows = subspace.rows(places[:, None])
+            return lambda index: {n: subspace.weight(n, rows[index]) for n in subspace.stacks}
+
+        return [f"t = {t:.4g}" for t in places], along_the_curve
     paths = loaded.inputs.paths(table.paths or [])
     if len(paths) < 2:
         raise JobError("ensemble.paths gives one checkpoint, and an ensemble needs at least two.")
-    return short_names(paths), lambda index: loaded.read_state(paths[index])
+    return short_names(paths), lambda _: lambda index: loaded.read_state(paths[index])
 
 
 def _add_to_mean(means: dict[str, Tensor], state: State, count: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from landscape_service.alignment.matching import permuted
 from landscape_service.console.progress import progress_display
 from landscape_service.core.errors import RunError, blame
+from landscape_service.job.checkpoint_spaces import require_reachable
 from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob
@@ -55,6 +56,8 @@ def run_training(
     identity = training_identity(loaded, data, ends, moving)
     with launcher.client(objective, 1) as client:
         client.try_the_model()  # Before anything is written.
+        if ends:
+            require_reachable(client, ends[0], ends[1], "The second end")
         is_aligned = isinstance(job.train, CurveTable) and job.train.align
         orders = client.align(ends[1], moving, "the second end").orders if is_aligned else None
         with training_folder(location, identity, overwrite) as folder:

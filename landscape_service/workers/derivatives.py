@@ -1,5 +1,6 @@
 """A loss's derivatives on the workers: all on one, or with the data shared among them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,35 +12,37 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, blame
+from landscape_service.core.space import BY_DIFFERENCES
 from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.differences import derivatives_of
 from landscape_service.curvature.layout import layout_of
 from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, Whole
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights
-from landscape_service.objective.objective import Objective
 from landscape_service.workers.client import Client
 from landscape_service.workers.scheduler import Computation
 from landscape_service.workers.worker import Worker
 
 _USUAL_PRODUCTS = 40
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 
-def _is_mean(objective: Objective) -> bool:
-    return bool(objective.is_mean[objective.metrics.index(objective.loss)])
-
-
 def on_replica(replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple) -> Whole:
-    local = LocalDerivatives(replica, layout, weights)
+    local = derivatives_of(replica, layout, weights)
     return Whole(
-        partial(local.sums, range(len(layout.pieces))), local.like, _is_mean(replica.objective)
+        partial(local.sums, range(len(layout.pieces))), local.like, replica.objective.is_loss_a_mean
     )
 
 
 def checked_layout(client: Client, names: Sequence[str], split: str) -> Layout:
     """Raises if the loss has no Hessian, or one that is zero."""
-    return client.call(_checked_layout, names, split, client.scheduler.workers)
+    layout = client.call(_checked_layout, names, split, client.scheduler.workers)
+    if layout.by_differences:
+        log.info("%s", BY_DIFFERENCES)
+    return layout
 
 
 def _checked_layout(worker: Worker, names: Sequence[str], split: str, workers: int) -> Layout:
@@ -81,7 +84,7 @@ def with_derivatives(
             raise computation.give_up()
         return reduce(add, (shares[index] for index in range(count)))
 
-    return function(Whole(sums, like, _is_mean(client.objective)))
+    return function(Whole(sums, like, client.objective.is_loss_a_mean))
 
 
 def _all_of(worker: Worker, layout: Layout, function: Callable[[Whole], Result]) -> Result:
@@ -92,7 +95,7 @@ def _all_of(worker: Worker, layout: Layout, function: Callable[[Whole], Result])
 def _share_of(worker: Worker, layout: Layout, indices: range, *arrays: Any) -> Any:
     if not (isinstance(worker.held, LocalDerivatives) and worker.held.layout == layout):
         worker.held = None  # Its memory is about to be needed.
-        worker.held = LocalDerivatives(worker.replica, layout)
+        worker.held = derivatives_of(worker.replica, layout)
     vector, offset = (None if array is None else torch.tensor(array) for array in arrays)
     with blame("Differentiating the loss twice"):
         sums = worker.held.sums(indices, vector, offset)

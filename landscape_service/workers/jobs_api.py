@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import shlex
 import time
 import uuid
@@ -17,6 +18,8 @@ from landscape_service.workers.connection import TOKEN_ADVICE, ray_environment, 
 
 # Not secret, and passed on only where the cluster has no value of its own.
 _SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+_SECONDS_TO_START = 30
+_UNDER_WAY = re.compile(r"^(Path on|Resuming|Epoch|Evaluating|Finding)", re.MULTILINE)
 
 
 def entry_point(arguments: Sequence[str], python: str) -> str:
@@ -73,6 +76,18 @@ class Jobs:
             environment = {"working_dir": str(folder)}
             self._client.submit_job(entrypoint=command, submission_id=name, runtime_env=environment)
         return name
+
+    def ends_at_once(self, name: str) -> bool:
+        """Waits a little for the job to get under way, and says whether it has failed instead."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        with self._explained(RunError):
+            while not (status := self._client.get_job_status(name)).is_terminal():
+                if time.monotonic() > deadline or _UNDER_WAY.search(
+                    self._client.get_job_logs(name)
+                ):
+                    return False
+                time.sleep(0.5)
+        return bool(status == "FAILED")
 
     def follow(self, name: str, show: Callable[[str], None]) -> int:
         """Show the job's log until it ends, and return its exit status."""

@@ -1,0 +1,100 @@
+"""Hessian products from differences of gradients, for when autograd's own are absent or wrong."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, reduce
+from operator import add
+
+import torch
+from torch import Tensor, nn
+
+from landscape_service.core.tensors import as_vector
+from landscape_service.curvature.derivatives import gaussian
+from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, tied_parameters
+from landscape_service.evaluate.replica import Replica, Weights
+
+# Shares of the weights' norm. The first seldom crosses a kink, and float64 leaves it seven digits.
+# The second is for when it does, and the third for a loss that rounds badly.
+_STEPS = 1e-8, 1e-10, 1e-6
+_NUDGE = 1e-6  # Leaves a kink that lies exactly at the weights, as with a zero bias.
+_AGREEMENT = 1e-4
+_ROUNDING = 1e-14
+
+
+def derivatives_of(
+    replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple
+) -> LocalDerivatives:
+    """By the method that the layout has chosen."""
+    kind = Differences if layout.by_differences else LocalDerivatives
+    return kind(replica, layout, weights)
+
+
+class Differences(LocalDerivatives):
+    """It needs only first derivatives, and takes them in float64."""
+
+    def __init__(
+        self, replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple
+    ) -> None:
+        super().__init__(replica, layout, weights, is_float64=True)
+
+    def sums(self, indices: range, vector: Tensor | None, offset: Tensor | None = None) -> Sums:
+        if vector is None:
+            total = self.gradient(indices, offset)
+        else:
+            base = _NUDGE * self.random_step if offset is None else offset
+            total = reduce(add, (self.product_of(index, vector, base) for index in indices))
+        return replace(total, vector=total.vector.to(self.like))
+
+    def gradient(self, indices: range, offset: Tensor | None) -> Sums:
+        loss, count = 0.0, 0.0
+        total = torch.zeros_like(self._movable)
+        with self.at(offset):
+            for index in indices:
+                share, items = self.loss_of(self.layout.pieces[index])
+                for tensor in self.tensors.values():
+                    tensor.grad = None  # A measure may have left some.
+                if share.requires_grad and items > 0:
+                    # Unlike `autograd.grad`, this passes through a reentrant checkpoint.
+                    share.backward()
+                    self.add_parts(total, [tensor.grad for tensor in self.tensors.values()])
+                loss, count = loss + float(share.detach()), count + float(items)
+        return Sums(loss, count, total)
+
+    def product_of(self, index: int, vector: Tensor, base: Tensor) -> Sums:
+        """One piece's. A step has crossed no kink if the gradient changes alike on both sides."""
+        piece = range(index, index + 1)
+        here = self.gradient(piece, base)
+        vector = vector.to(self._movable) * self._movable
+        scale = float(self.random_step.norm() / vector.norm()) if vector.any() else 1.0
+        sides = []
+        for step in (share * scale for share in _STEPS):
+            forward = (self.gradient(piece, base + step * vector).vector - here.vector) / step
+            backward = (here.vector - self.gradient(piece, base - step * vector).vector) / step
+            mean = (forward + backward) / 2
+            allowed = _AGREEMENT * mean.norm() + _ROUNDING * here.vector.norm() / step
+            if not (forward - backward).norm() > allowed:
+                return replace(here, vector=mean)
+            sides += [forward, backward]
+        # A kink and rounding both add to a difference, so the least has suffered least.
+        return replace(here, vector=min(sides, key=lambda side: float(side.norm())))
+
+    @cached_property
+    def random_step(self) -> Tensor:
+        """A seeded vector about as long as the weights."""
+        with self.at():
+            weights = torch.cat([as_vector(tensor.detach()) for tensor in self.tensors.values()])
+        size = float(weights.square().mean().sqrt()) or 1.0
+        return size * self._movable * gaussian(weights, torch.Generator().manual_seed(0))
+
+    @cached_property
+    def _movable(self) -> Tensor:
+        """Ones, but zeros for an embedding's padding row, which torch holds still."""
+        ones = torch.ones(len(self.like), dtype=torch.float64, device=self.like.device)
+        parts = dict(zip(map(id, self.tensors.values()), ones.split(self.sizes), strict=True))
+        model = self.replica.model
+        held = parts.keys() - tied_parameters(model)
+        for module in model.modules():
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            if is_table and module.padding_idx is not None and id(module.weight) in held:
+                parts[id(module.weight)].view(module.num_embeddings, -1)[module.padding_idx] = 0
+        return ones

@@ -1,0 +1,52 @@
+"""Runs a model in float64, also where its own code asks for less."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from landscape_service.objective.snapshot import Snapshot, convert
+
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+
+
+def make_float64(modules: Sequence[nn.Module]) -> None:
+    """Gives their tensors wider memory, until the replica is next restored."""
+    convert([t for t in Snapshot(modules).tensors if t.dtype in _WIDER], _widened)
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Widens whatever else a calculation meets: batches, constants and new tensors."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widening():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _Widening(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = Tensor.double if func in _CASTS else func
+        options = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        return func(*map(_widened, args), **options)
+
+
+def _widened(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    is_narrow = isinstance(value, Tensor) and value.dtype in _WIDER
+    return value.to(_WIDER[value.dtype]) if is_narrow else value

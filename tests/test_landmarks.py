@@ -38,7 +38,9 @@ def test_the_ends_of_a_line_count_where_no_point_of_the_grid_meets_them():
     np.testing.assert_allclose([path["start"], path["end"]], losses, 1e-3)
     np.testing.assert_allclose([mark["value"] for mark in found["landmarks"]], losses, 1e-3)
     assert found["centre"]["value"] == pytest.approx(losses[0], rel=1e-3)
-    assert found["barrier"] == pytest.approx(line.data_loss.values[1:3].max() - max(losses), rel=1e-3)
+    assert found["barrier"] == pytest.approx(
+        line.data_loss.values[1:3].max() - max(losses), rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("tolerance", [None, 0.05])

@@ -197,7 +197,7 @@ def test_any_point_of_any_store_is_saved(folder):
     with pytest.raises(JobError, match="Choose one member"):
         save(result, folder.path / "a.pt")
     with pytest.raises(JobError, match="own weights"):
-        save(result, folder.path / "w.pt", 0.3, select={"seed": 1})
+        save(result, folder.path / "w.pt", 0.3, select={"seed": 1}, overwrite=True)
     member = result.sel(seed=1)
     for at in (-0.123, "best"):
         found = save(member, folder.path / "a.pt", at)

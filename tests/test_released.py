@@ -1,7 +1,8 @@
 """What a release wrote must open and resume in every later release.
 
 Each archive in `format_1` holds some jobs, and under `runs` what one commit made of them:
-`outputs.tar.gz` is of b12bdbc, and `later_outputs.tar.gz` of 79e5827.
+`outputs.tar.gz` is of b12bdbc, and `later_outputs.tar.gz` of 79e5827. So is
+`wrong_outputs.tar.gz`, whose values that commit got wrong.
 """
 
 import json
@@ -20,18 +21,39 @@ from landscape_service.objective.user_code import inside
 from landscape_service.store.store import Store
 
 
+def unpacked(name, folder):
+    with tarfile.open(ROOT / "tests" / "format_1" / f"{name}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
 @pytest.fixture
 def jobs(tmp_path):
-    with tarfile.open(ROOT / "tests" / "format_1" / "outputs.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked("outputs", tmp_path)
 
 
 @pytest.fixture
 def later_jobs(tmp_path):
-    with tarfile.open(ROOT / "tests" / "format_1" / "later_outputs.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+    return unpacked("later_outputs", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("report", "second derivatives that are wrong"),
+        ("hessian", "second derivatives that are wrong"),
+        ("aligned", "aligned TwoHeads1.pt without other.weight"),
+        ("along", "held 1.running_mean, 1.running_var still"),
+    ],
+)
+def test_a_store_with_wrong_values_opens_but_is_not_resumed(tmp_path, name, cause):
+    jobs = unpacked("wrong_outputs", tmp_path)
+    before = open_landscape(store := jobs / "runs" / f"{name}.zarr")
+    refusal = cli("run", jobs / f"{name}.toml", "--inline")
+    assert refusal.exit_code == 2
+    assert cause in refusal.stderr
+    assert "--overwrite" in refusal.stderr
+    xr.testing.assert_identical(open_landscape(store), before)
 
 
 @pytest.mark.parametrize("name", ["matrix", "aligned", "merge", "report", "subsets"])
@@ -60,7 +82,11 @@ def test_a_finished_store_is_recognised_and_kept(jobs, name):
     before = open_landscape(store := jobs / "runs" / f"{name}.zarr")
     result = cli("resume", store, "--job-dir", jobs)
     assert "Nothing is left" in result.stderr
-    xr.testing.assert_identical(open_landscape(store), before)
+    xr.testing.assert_equal(after := open_landscape(store), before)
+    # A centre that lies off the grid is now measured, and joins the rest of the space.
+    spaces = [json.loads(each.attrs.pop("space")) for each in (before, after)]
+    assert spaces[0].items() <= spaces[1].items()
+    assert before.attrs.items() <= after.attrs.items()
 
 
 def test_an_interrupted_store_is_completed(jobs):

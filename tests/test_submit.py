@@ -45,6 +45,8 @@ def test_submit_lose_a_node_stop_and_submit_again(folder, s3, tmp_path, monkeypa
         assert "RAY_AUTH_TOKEN" in log
         _, log = finish(spawn(*command, environment=environment), 2)
         assert "no GPU in sight" in log
+        _, log = finish(spawn(*command, "--detach", environment=environment), 2)
+        assert "no GPU in sight" in log
 
         following = spawn(*command, *on_cpus, environment=environment)
         name = following.stdout.readline().split()[1].rstrip(".")

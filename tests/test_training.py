@@ -458,7 +458,7 @@ def test_a_curve_keeps_the_integer_buffers_of_its_ends(folder):
     exec(PERMUTED, scope := {"torch": torch, "nn": nn})
     first, second = save_ends(folder, scope["Net"])
     base = BASE | {"model": {"call": "mine:Net"}}
-    assert "integers cannot" in cli("train", folder.write(base, PERMUTED, train=CURVE)).stderr
+    assert "cannot change along" in cli("train", folder.write(base, PERMUTED, train=CURVE)).stderr
     second.order = first.order
     torch.save(second.state_dict(), folder.path / "b.pt")
     trained(folder, base)

@@ -10,7 +10,7 @@ ROUNDING = 1e-6
 _BLOCK = 16
 _ORDER = 6
 _SIGMA_PER_MEDIAN = 1 / (0.6745 * 924**0.5)  # The squares of the sixth binomial row add up to 924.
-_MEDIAN_PER_QUINTILE = 4  # It is 2.7 for Gaussian noise, and a few values scatter.
+_COARSEST_ROUNDING = 2**-7  # Relative: one step of bfloat16.
 _SIGMAS = 10  # From the lowest of many noisy values to the highest.
 
 
@@ -35,15 +35,16 @@ def noise_around(line: Floats, centre: int) -> float:
     near = line[max(centre - _BLOCK, 0) : centre + _BLOCK + 1]
     differences = np.abs(np.diff(near, _ORDER))
     differences = differences[np.isfinite(differences)]
-    if len(differences) < _ORDER:
+    if len(differences) < _ORDER or not np.diff(near).any():
         return ROUNDING / 10 * abs(float(line[centre]))
+    noise = float(np.median(differences)) * _SIGMA_PER_MEDIAN
+    # A steep bend on a coarse grid raises the differences too, by more than rounding can. Values
+    # that reach zero may be differences of larger ones, so their size sets no such limit.
+    if (near > 0).all():
+        noise = min(noise, _COARSEST_ROUNDING * float(line[centre]))
     # Rounding gives steps with flat stretches between them, in which a median would see nothing.
     of_steps = float(differences.mean() * np.mean(np.diff(near) == 0))
-    # Rounding is everywhere, while a steep bend raises only some of the differences.
-    of_rounding = min(np.median(differences), _MEDIAN_PER_QUINTILE * np.quantile(differences, 0.2))
-    typical = max(float(of_rounding), of_steps)
-    is_flat = not np.diff(near).any()
-    return float(ROUNDING / 10 * abs(line[centre]) if is_flat else typical * _SIGMA_PER_MEDIAN)
+    return max(noise, of_steps * _SIGMA_PER_MEDIAN)
 
 
 def _block_medians(values: Floats) -> Floats:

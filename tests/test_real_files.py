@@ -8,7 +8,7 @@ import torch
 from support import ROOT, SHARED, axis, needs_shared_data, plain_metrics, plain_surface
 
 from benchmarks.resnet import ResNet
-from landscape_service import open_directions, run
+from landscape_service import analyze, open_directions, run
 
 pytestmark = needs_shared_data
 
@@ -89,3 +89,13 @@ def test_directions_of_li_et_als_tool(folder):
     }
     for (x, y), loss in expected.items():
         assert result.test_loss.sel(x=x, y=y).item() == pytest.approx(loss, rel=1e-5)
+
+
+def test_rounding_in_a_confident_model_is_no_wrong_derivative(folder, resnet20):
+    code = CIFAR + "def few():\n    return [[part[:3] for part in cifar()[0]]]"
+    data = {"test": {"call": "mine:few"}}
+    found = folder.run(
+        code=code, model=resnet20, data=data, grid=None, curvature={"eigenvalues": 1}
+    )
+    assert found.test_loss < 1e-3
+    assert "differences" not in analyze(found)["remark"]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, reduce
 from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,8 @@ from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, ti
 from landscape_service.evaluate.replica import Replica, Weights
 
 # Shares of the weights' norm. The first seldom crosses a kink, and float64 leaves it seven digits.
-# The second is for when it does, and the third for a loss that rounds badly.
-_STEPS = 1e-8, 1e-10, 1e-6
+# The second is for when it does, and the rest for a loss that rounds badly, as a confident one does.
+_STEPS = 1e-8, 1e-10, 1e-7, 1e-6
 _NUDGE = 1e-6  # Leaves a kink that lies exactly at the weights, as with a zero bias.
 _AGREEMENT = 1e-4
 _ROUNDING = 1e-14
@@ -27,6 +28,12 @@ def derivatives_of(
     """By the method that the layout has chosen."""
     kind = Differences if layout.by_differences else LocalDerivatives
     return kind(replica, layout, weights)
+
+
+class Estimate(NamedTuple):
+    sums: Sums
+    error: float
+    """How far the differences on the two sides of the weights lie apart."""
 
 
 class Differences(LocalDerivatives):
@@ -42,7 +49,7 @@ class Differences(LocalDerivatives):
             total = self.gradient(indices, offset)
         else:
             base = _NUDGE * self.random_step if offset is None else offset
-            total = reduce(add, (self.product_of(index, vector, base) for index in indices))
+            total = reduce(add, (self.product_of(index, vector, base).sums for index in indices))
         return replace(total, vector=total.vector.to(self.like))
 
     def gradient(self, indices: range, offset: Tensor | None) -> Sums:
@@ -60,23 +67,25 @@ class Differences(LocalDerivatives):
                 loss, count = loss + float(share.detach()), count + float(items)
         return Sums(loss, count, total)
 
-    def product_of(self, index: int, vector: Tensor, base: Tensor) -> Sums:
-        """One piece's. A step has crossed no kink if the gradient changes alike on both sides."""
+    def product_of(self, index: int, vector: Tensor, base: Tensor) -> Estimate:
+        """One piece's product, by the step over which the gradient changes most evenly.
+
+        A kink and rounding both make it change otherwise on one side than on the other.
+        """
         piece = range(index, index + 1)
         here = self.gradient(piece, base)
         vector = vector.to(self._movable) * self._movable
         scale = float(self.random_step.norm() / vector.norm()) if vector.any() else 1.0
-        sides = []
+        estimates = []
         for step in (share * scale for share in _STEPS):
             forward = (self.gradient(piece, base + step * vector).vector - here.vector) / step
             backward = (here.vector - self.gradient(piece, base - step * vector).vector) / step
             mean = (forward + backward) / 2
-            allowed = _AGREEMENT * mean.norm() + _ROUNDING * here.vector.norm() / step
-            if not (forward - backward).norm() > allowed:
-                return replace(here, vector=mean)
-            sides += [forward, backward]
-        # A kink and rounding both add to a difference, so the least has suffered least.
-        return replace(here, vector=min(sides, key=lambda side: float(side.norm())))
+            error = float((forward - backward).norm())
+            estimates.append(Estimate(replace(here, vector=mean), error))
+            if not error > _AGREEMENT * mean.norm() + _ROUNDING * here.vector.norm() / step:
+                return estimates[-1]
+        return min(estimates, key=lambda estimate: estimate.error)
 
     @cached_property
     def random_step(self) -> Tensor:

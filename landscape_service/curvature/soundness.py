@@ -23,6 +23,7 @@ _AWAY = 1e-3
 _STEPS = 1e-7, 1e-9, 1e-5, 1e-3
 _SAME_LOSS = 1e-4
 _TIMES_THE_ROUNDING = 10
+_TIMES_THE_ERROR = 2
 _SAME_DERIVATIVE = 1e-3
 _NO_SLOPE = 1e-11
 
@@ -116,13 +117,14 @@ def needs_differences(replica: Replica, trial: Layout) -> bool:
     unseen = [name for name, tensor in differences.tensors.items() if tensor.grad is None]
     along = _direction(differences, here, unseen)
     _require_true_slope(differences, here, base, along, unseen)
-    expected = differences.product_of(0, along, base).vector
+    product, error = differences.product_of(0, along, base)
+    expected = product.vector
     with suppress(RuntimeError):  # Torch's word for a derivative that it lacks.
         LocalDerivatives(replica, trial).sums(range(1), along)  # Its kernels may be others.
         exact = LocalDerivatives(replica, trial, is_float64=True)
         found = exact.sums(range(1), along, base).vector
         allowed = _SAME_DERIVATIVE * expected.norm() + _AWAY**2 * here.vector.norm() / along.norm()
-        return not (found - expected).norm() <= allowed
+        return not (found - expected).norm() <= allowed + _TIMES_THE_ERROR * error
     return True
 
 

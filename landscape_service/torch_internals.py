@@ -73,3 +73,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> TypedStorage:
 
 def is_vmapped(tensor: Tensor) -> bool:
     return bool(_functorch.is_batchedtensor(tensor))
+
+
+def forward_hooks(module: torch.nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -231,3 +231,18 @@ def test_inference_mode_changes_nothing():
     with torch.inference_mode():
         found = sweep(model, nets.batches([8, 5]), F.cross_entropy, curvature=ENDS, **POINT)
     assert_agrees(found, dense_by_differences(model, on_all(DATA)), by_differences=False)
+
+
+class Filtered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.filter = nn.Linear(4, 3), nn.ParameterList([torch.randn(3, 2)])
+
+    def forward(self, x):
+        return (self.first(x) * torch.view_as_complex(self.filter[0])).exp().real
+
+
+def test_a_real_parameter_that_is_read_as_complex():
+    model = Filtered()
+    found = sweep(model, DATA, F.cross_entropy, curvature=ENDS, **POINT)
+    assert_agrees(found, dense_by_differences(model, on_all(DATA)), by_differences=False)

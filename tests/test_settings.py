@@ -2,6 +2,8 @@
 
 import copy
 import json
+from argparse import Namespace
+from functools import partial
 
 import diffusers
 import huggingface_hub
@@ -154,12 +156,35 @@ def test_a_scale_beside_a_weight_that_moves_is_not_dropped(tmp_path):
     assert found[1] == pytest.approx(F.cross_entropy(tuned(x), y).item(), rel=1e-5)
 
 
+class Applied(nn.Module):
+    def __init__(self, function=F.relu, scale=1.0, lr=0.1):
+        super().__init__()
+        self.function, self.config = function, Namespace(scale=scale, lr=lr)
+
+    def forward(self, x):
+        return self.scaled(self.function(x))
+
+    def scaled(self, x):
+        return x * self.config.scale
+
+
+def hooked(module):
+    module.register_forward_hook(lambda module, inputs, outputs: -outputs)
+    return module
+
+
 @pytest.mark.parametrize(
     ("layers", "named"),
     [
         ((nn.Tanh(), nn.ReLU()), "1: 'ReLU' in the checkpoint, 'Tanh' in the model"),
         ((nn.LeakyReLU(0.1), nn.LeakyReLU(0.3)), "1.negative_slope"),
         ((nn.LayerNorm(8), nn.LayerNorm(8, eps=1.0)), "1.eps"),
+        ((Applied(F.relu), Applied(torch.tanh)), "1.function"),
+        ((Applied(lambda x: 2 * x), Applied(lambda x: 3 * x)), "1.function"),
+        ((Applied(partial(F.elu, alpha=1)), Applied(partial(F.elu, alpha=2))), "1.function"),
+        ((Applied(scale=1.0), Applied(scale=np.float32(2))), "1.config.scale"),
+        ((nn.Tanh(), hooked(nn.Tanh())), "1.hooks"),
+        ((Applied(lambda x: 2 * x, lr=1), Applied(lambda x: 2 * x, lr=2)), None),
         ((nn.Dropout(0.1), nn.Dropout(0.5)), None),
         ((nn.Identity(), nn.Dropout(0.5)), None),
     ],
@@ -197,3 +222,53 @@ def test_a_lightning_checkpoints_hyperparameters(tmp_path):
     load_checkpoint(Tempered(), tmp_path / "a.ckpt")
     with pytest.raises(JobError, match=r"temperature: 3\.0 in the checkpoint"):
         load_checkpoint(Tempered(), tmp_path / "b.ckpt")
+
+
+class Restoring(Tempered):
+    def on_load_checkpoint(self, checkpoint):
+        self.hparams.temperature = checkpoint["learnt"]
+
+
+def test_state_that_a_lightning_hook_would_restore(tmp_path):
+    model = Restoring()
+    for value in (1.0, 3.0):
+        torch.save({"state_dict": model.state_dict(), "learnt": value}, tmp_path / f"{value}.ckpt")
+    load_checkpoint(model, tmp_path / "1.0.ckpt")
+    with pytest.raises(JobError, match=r"temperature: 3\.0 in the checkpoint"):
+        load_checkpoint(model, tmp_path / "3.0.ckpt")
+    assert model.hparams.temperature == 1
+
+
+def test_an_adapter_needs_its_own_base_unmerged(tmp_path):
+    def adapted(name, seed):
+        seeded(causal, seed).save_pretrained(tmp_path / name)
+        base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2))
+        model.save_pretrained(tmp_path / f"on {name}")
+        return model
+
+    model, *_ = adapted("base", 0), adapted("copy", 0), adapted("other", 1)
+    load_checkpoint(model, tmp_path / "on copy")
+    with pytest.raises(JobError, match="base model: "):
+        load_checkpoint(model, tmp_path / "on other")
+    model.merge_adapter()
+    with pytest.raises(JobError, match="merged into the base"):
+        load_checkpoint(model, tmp_path / "on base")
+
+
+def test_a_folder_that_was_saved_to_twice(tmp_path):
+    causal().save_pretrained(tmp_path, max_shard_size="2KB")
+    (latest := causal()).save_pretrained(tmp_path)
+    load_checkpoint(model := causal(), tmp_path)
+    torch.testing.assert_close(model.state_dict(), latest.state_dict())
+    peft.get_peft_model(causal(), peft.LoraConfig(r=2)).save_pretrained(tmp_path)
+    with pytest.raises(JobError, match=r"model\.safetensors and adapter_model"):
+        load_checkpoint(model, tmp_path)
+
+
+def test_raw_weights_beside_their_average_can_be_chosen(tmp_path):
+    raw, average = nets.mlp().state_dict(), nets.mlp().state_dict()
+    torch.save(raw | {f"ema.{name}": value for name, value in average.items()}, tmp_path / "a.pt")
+    for key, expected in {"": raw, "ema": average}.items():
+        load_checkpoint(model := nets.mlp(), tmp_path / "a.pt", key)
+        torch.testing.assert_close(model.state_dict(), expected)

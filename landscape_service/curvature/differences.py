@@ -15,7 +15,7 @@ from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, ti
 from landscape_service.evaluate.replica import Replica, Weights
 
 # Shares of the weights' norm. The first seldom crosses a kink, and float64 leaves it seven digits.
-# The second is for when it does, and the rest for a loss that rounds badly, as a confident one does.
+# The second is for when it does, and the rest for a loss that rounds badly, as a low one does.
 _STEPS = 1e-8, 1e-10, 1e-7, 1e-6
 _NUDGE = 1e-6  # Leaves a kink that lies exactly at the weights, as with a zero bias.
 _AGREEMENT = 1e-4

@@ -169,9 +169,9 @@ class LocalDerivatives:
         for index in self._kept.keys() - set(indices):
             del self._kept[index]
         with self.at(offset):
-            steps = (
-                [] if vector is None else [*from_vector(vector.to(total), self.tensors).values()]
-            )
+            parts_of_vector = {} if vector is None else from_vector(vector.to(total), self.tensors)
+            # Copies, since `view_as_complex` refuses a view that starts at an odd entry.
+            steps = [part.clone() for part in parts_of_vector.values()]
             for index in indices:
                 graph = self.graph(index, create_graph=offset is None or vector is not None)
                 parts = graph.slopes if vector is None else self._image(graph, steps, index)

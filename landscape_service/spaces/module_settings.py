@@ -2,23 +2,33 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from dataclasses import is_dataclass
+from functools import cache, partial
+from numbers import Number
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
 from landscape_service.objective.seeding import seeded
+from landscape_service.objective.snapshot import working_copy
 from landscape_service.spaces.settings import (
     Difference,
+    are_alike,
     config_differences,
     described,
     is_transformers_config,
 )
+from landscape_service.torch_internals import forward_hooks
 
 _ONLY_FOR_TRAINING_OR_SPEED = {"training", "momentum", "inplace"}
+_HOOKS_THAT_ONLY_WATCH = ("transformers.", "accelerate.", "wandb.")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
+_NO_SETTING = object()
 
 
 def require_same_function(checkpoint: nn.Module, model: nn.Module, name: str) -> None:
@@ -31,21 +41,45 @@ def require_same_function(checkpoint: nn.Module, model: nn.Module, name: str) ->
 
 
 def require_same_hyperparameters(contents: object, model: nn.Module, source: str) -> None:
-    """The same for a Lightning checkpoint, by building the module that it describes."""
-    saved = contents.get("hyper_parameters") if isinstance(contents, Mapping) else None
-    own = getattr(model, "hparams", None)
-    if not (isinstance(saved, Mapping) and isinstance(own, Mapping)):
+    """The same for a Lightning checkpoint, with what `load_from_checkpoint` would make of it."""
+    if not (isinstance(contents, Mapping) and hasattr(model, "hparams")):
         return
-    changed = {k: v for k, v in saved.items() if k in own and _is_plain(v) and v != own[k]}
-    twin = None
-    with suppress(Exception), seeded(), torch.device("meta"):  # It may need other arguments.
-        twin = type(model)(**{**own, **changed}) if changed else None
-    if twin is not None and (differences := described(_differences(twin, model))):
+    found = [*_by_hyperparameters(contents, model), *_by_loading_hook(contents, model)]
+    if differences := described(found):
         raise JobError(
-            f"{source} was saved with hyper_parameters {changed}, which make another function "
+            f"{source} was saved with hyper_parameters or other state that make another function "
             f"than the model:{differences}\nLet [model] build it with those. To take the tensors "
             "alone, save its `state_dict` as a file of its own."
         )
+
+
+def _by_hyperparameters(contents: Mapping[str, object], model: nn.Module) -> Iterator[Difference]:
+    saved, own = contents.get("hyper_parameters"), model.hparams
+    if not (isinstance(saved, Mapping) and isinstance(own, Mapping)):
+        return
+    takes_any = inspect.getfullargspec(type(model).__init__).varkw
+    changed = {
+        key: value
+        for key, value in saved.items()
+        if (key in own or takes_any) and _comparable(value) != _comparable(own.get(key))
+    }
+    twin = None
+    with suppress(Exception), seeded(), torch.device("meta"):  # It may need other arguments.
+        twin = type(model)(**{**own, **changed}) if changed else None
+    if twin is not None:
+        yield from _differences(twin, model)
+
+
+def _by_loading_hook(contents: Mapping[str, object], model: nn.Module) -> Iterator[Difference]:
+    hook = getattr(model, "on_load_checkpoint", None)
+    if hook is None or hook.__module__.startswith(("lightning.", "pytorch_lightning.")):
+        return
+    own = saved = {name: _settings(module) for name, module in model.named_modules()}
+    with suppress(Exception), working_copy([model], torch.device("cpu"), widens=False):
+        hook({**contents, "state_dict": dict(contents["state_dict"])})  # type: ignore[call-overload]
+        saved = {name: _settings(module) for name, module in model.named_modules()}
+    for name in saved.keys() & own.keys():
+        yield from _setting_differences(name, saved[name], own[name])
 
 
 def _differences(checkpoint: nn.Module, model: nn.Module) -> Iterator[Difference]:
@@ -58,8 +92,7 @@ def _differences(checkpoint: nn.Module, model: nn.Module) -> Iterator[Difference
             continue
         kinds = type(theirs).__name__, type(ours).__name__
         if kinds[0] == kinds[1]:
-            for difference in _attribute_differences(theirs, ours):
-                yield difference._replace(key=f"{name}.{difference.key}".lstrip("."))
+            yield from _setting_differences(name, _settings(theirs), _settings(ours))
         elif not [*theirs.parameters(), *ours.parameters()]:  # Such as another activation.
             yield Difference(name, *kinds)
 
@@ -69,45 +102,79 @@ def _leaves_outputs_alone(*modules: nn.Module) -> bool:
     return all("Drop" in kind or kind.endswith(("Loss", "Identity")) for kind in kinds)
 
 
-def _attribute_differences(theirs: nn.Module, ours: nn.Module) -> Iterator[Difference]:
-    saved, own = _attributes(theirs), _attributes(ours)
-    for key in sorted(saved.keys() & own.keys() & _read_by(type(ours).forward)):
-        first, second = saved[key], own[key]
+def _setting_differences(
+    module: str, saved: Mapping[str, object], own: Mapping[str, object]
+) -> Iterator[Difference]:
+    for key in sorted(saved.keys() | own.keys()):
+        name, first, second = f"{module}.{key}".lstrip("."), saved.get(key), own.get(key)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
             if not _could_be_the_same(first, second):
-                yield Difference(key, *(t.flatten()[:3].tolist() for t in (first, second)))
-        elif _is_plain(first) and _is_plain(second) and first != second:
-            yield Difference(key, first, second)
+                yield Difference(name, *(t.flatten()[:3].tolist() for t in (first, second)))
+            continue
+        forms = _comparable(first), _comparable(second)
+        if _NO_SETTING not in forms and forms[0] != forms[1]:
+            yield Difference(name, first, second)
 
 
-def _attributes(module: nn.Module) -> dict[str, object]:
-    """What it holds that is no part of its state dict."""
-    stored = module.state_dict(keep_vars=True)
+def _settings(module: nn.Module) -> dict[str, object]:
+    """What its forward pass reads, apart from its state dict."""
+    kind: type = type(module)
+    stored, read = module.state_dict(keep_vars=True), _read_by(kind)
     buffers = {n: b for n, b in module.named_buffers(recurse=False) if n not in stored}
-    return {**getattr(module, "hparams", {}), **vars(module), **buffers}
+    held = {**getattr(module, "hparams", {}), **vars(module), **buffers}
+    settings = {name: value for name, value in held.items() if name in read}
+    for name, value in list(settings.items()):
+        is_config = is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace)
+        if is_config and not is_transformers_config(value):
+            settings |= {f"{name}.{key}": getattr(value, key) for key in read & set(dir(value))}
+    hooks = tuple(
+        hook
+        for hook in forward_hooks(module)
+        if not str(getattr(hook, "__module__", "")).startswith(_HOOKS_THAT_ONLY_WATCH)
+    )
+    return settings | {"hooks": hooks}
 
 
 @cache
-def _read_by(forward: Callable[..., object]) -> set[str]:
-    """The attributes that it reads and does not write, as it would a cache or a counter."""
-    is_python = inspect.isfunction(forward)
-    steps = list(dis.get_instructions(inspect.unwrap(forward))) if is_python else []
-    read = {step.argval for step in steps if step.opname == "LOAD_ATTR"}
-    written = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+def _read_by(kind: type) -> set[str]:
+    """The names that `forward` and the methods that it calls read, and do not write as a cache."""
+    read, written, waiting = {"forward"}, set[str](), ["forward"]
+    while waiting:
+        method = inspect.getattr_static(kind, waiting.pop(), None)
+        if not inspect.isfunction(method):
+            continue
+        for step in dis.get_instructions(inspect.unwrap(method)):
+            if step.opname == "STORE_ATTR":
+                written.add(step.argval)
+            is_name = step.opname in _LOADS and isinstance(step.argval, str)
+            if is_name and step.argval not in read and not hasattr(nn.Module, step.argval):
+                read.add(step.argval)
+                waiting.append(step.argval)
     return read - written - _ONLY_FOR_TRAINING_OR_SPEED
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict):
-        return bool(value) and all(map(_is_plain, value.values()))
+def _comparable(value: object) -> object:
+    """A form of `value` that is equal for equal settings, or else `_NO_SETTING`."""
+    if value is None or isinstance(value, Number | str):
+        return value
+    if isinstance(value, dict) and value:  # An empty one is a cache that has yet to be filled.
+        return _comparable(tuple(sorted(value.items(), key=lambda item: str(item[0]))))
+    if isinstance(value, partial):
+        return _comparable((value.func, value.args, tuple(sorted(value.keywords.items()))))
+    if inspect.isfunction(value):
+        code, enclosed = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        plain = [each for each in (*code.co_consts, *enclosed) if isinstance(each, Number | str)]
+        return code.co_code, code.co_names, tuple(plain)
+    if inspect.isbuiltin(value):
+        return value.__qualname__
     if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, bool | int | float | str)
+        parts = tuple(map(_comparable, value))
+        return _NO_SETTING if _NO_SETTING in parts else parts
+    return _NO_SETTING
 
 
 def _could_be_the_same(first: Tensor, second: Tensor) -> bool:
     """Tensors of two sizes are taken for caches, and two dtypes may have rounded one value."""
     if first.is_meta or first.shape != second.shape or first.layout != torch.strided:
         return True
-    rounding = 1e-6 if first.dtype == second.dtype else 1e-2
-    return torch.allclose(first.cpu(), second.cpu().to(first.dtype), rounding, equal_nan=True)
+    return are_alike(first, second)

@@ -10,15 +10,17 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, blame
-from landscape_service.spaces.weight_files import saved_folder
+from landscape_service.spaces.weight_files import read_weight_file, saved_folder
 
 Config = Any
 """A config object of transformers, which is an optional dependency."""
@@ -51,6 +53,7 @@ _LIBRARY_BASES = _any_of(
 _SPECIAL_TOKEN = _any_of(r"(bos|eos|pad|sep|unk)_token_id")
 _ANY_IMAGE_SIZE = ("UNet", "Autoencoder", "VQ")  # Those models of diffusers that are convolutional.
 _MOST_SHOWN = 8
+_TENSORS_APART = 7  # Comparing some of two bases' tensors is enough, and much quicker.
 _WAY_OUT = (
     "Let [model] build it with the checkpoint's settings, and give checkpoints whose settings "
     'differ a job each. Adapters that differ can share a space of kind = "merge". To take the '
@@ -114,6 +117,11 @@ def _adapter_differences(file: Path, model: nn.Module) -> Iterator[Difference]:
     active = getattr(model, "active_adapter", None)
     own = configs[active] if isinstance(active, str) else next(iter(configs.values()))
     saved = sys.modules["peft"].PeftConfig.from_pretrained(str(file.parent))
+    if any(getattr(module, "merged", False) for module in model.modules()):
+        yield Difference("merged into the base", False, True)
+    bases = saved.base_model_name_or_path, own.base_model_name_or_path
+    if _hold_other_weights(*bases):
+        yield Difference("base model", *bases)
     for difference in _differences(saved.to_dict(), own.to_dict()):
         starts = difference.saved, difference.own
         if difference.key == "init_lora_weights":
@@ -121,6 +129,25 @@ def _adapter_differences(file: Path, model: nn.Module) -> Iterator[Difference]:
                 yield difference
         elif not _NEVER_MATTERS_IN_AN_ADAPTER.fullmatch(difference.key):
             yield difference
+
+
+def _hold_other_weights(first: str | None, second: str | None) -> bool:
+    """Whether two folders are at hand and differ. Two names alone may well mean one model."""
+    if not (first and second) or first == second:
+        return False
+    with suppress(JobError, OSError):
+        theirs, ours = (read_weight_file(Path(name)) for name in (first, second))
+        shared = sorted(theirs.keys() & ours.keys())
+        return not all(are_alike(theirs[name], ours[name]) for name in shared[::_TENSORS_APART])
+    return False
+
+
+def are_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal, but for the rounding of another dtype."""
+    rounding = 1e-6 if first.dtype == second.dtype else 1e-2
+    return first.shape == second.shape and torch.allclose(
+        first.cpu(), second.cpu().to(first.dtype), rounding, rounding / 1e4, equal_nan=True
+    )
 
 
 def _model_differences(file: Path, model: nn.Module) -> Iterator[Difference]:

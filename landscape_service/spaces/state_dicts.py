@@ -86,8 +86,12 @@ def match_state(
     ]
     found = [m for place, t in tables.items() for m in _matches(place, t, expected, needed)]
     complete = [match for match in found if not match.missing]
+    if key is not None and (unprefixed := [match for match in complete if not match.prefix]):
+        copies = tuple(match.prefix for match in complete if match.prefix)  # Such as "ema."
+        extra = [name for name in unprefixed[0].extra if not name.startswith(copies)]
+        found = complete = [replace(unprefixed[0], extra=extra)]
     if any(not _same(complete[0].found, other.found) for other in complete[1:]):
-        keys = ", ".join(f'"{match.key}"' for match in complete)
+        keys = ", ".join(dict.fromkeys(f'"{match.key}"' for match in complete))
         raise JobError(
             f"{source} holds several sets of weights for this model: {keys}. "
             f'Choose one under [model], such as checkpoint_key = "{complete[0].key}".'
@@ -256,6 +260,11 @@ def _require_fit(match: _Match, expected: Mapping[str, Any], source: str) -> Non
     advice = "Check that [model] builds the architecture that was saved."
     if any("embed" in name or "wte" in name for name in misshapen):
         advice += " After tokens were added, its embeddings need resizing too."
+    if match.missing and match.found and all("lora_" in name for name in match.found):
+        advice += (
+            " This is an adapter: compare its target_modules and modules_to_save with the "
+            'model\'s, or move it alone with vary = ["*lora_*"].'
+        )
     if match.extra and not match.missing and "." in match.key:
         advice += f' To load only one part of it, set checkpoint_key = "{match.key}".'
     raise JobError(f"{source} does not fit the model.{lines}\n{advice}")

@@ -77,10 +77,7 @@ def saved_folder(path: Path) -> Path | None:
 def read_weight_file(path: Path) -> Any:
     """The contents of a torch or safetensors file, a shard index, or a folder that holds one."""
     if path.is_dir():
-        for name in _IN_A_FOLDER:
-            if (path / name).exists():
-                return read_weight_file(path / name)
-        raise JobError(f"{path} is a folder with none of {', '.join(_IN_A_FOLDER)}. Name the file.")
+        return read_weight_file(_file_in(path))
     require_file(path)
     try:
         if path.suffix == ".json":
@@ -101,6 +98,30 @@ def read_weight_file(path: Path) -> Any:
         raise
     except Exception as error:
         raise JobError(_explain(path, error)) from error
+
+
+def _file_in(folder: Path) -> Path:
+    """Its weights. Raises if it holds several sets, other than one set in two formats."""
+    files = [folder / name for name in _IN_A_FOLDER if (folder / name).exists()]
+    if not files:
+        raise JobError(
+            f"{folder} is a folder with none of {', '.join(_IN_A_FOLDER)}. Name the file."
+        )
+    # Saving one file over shards removes the shards, but leaves their index.
+    first, *others = [file for file in files if not _is_stale_index(file)] or files
+    for other in others:
+        is_adapter = [file.name.startswith("adapter") for file in (first, other)]
+        if is_adapter[0] != is_adapter[1] or first.name == f"{other.name}.index.json":
+            raise JobError(
+                f"{folder} holds two sets of weights, {first.name} and {other.name}. Name the "
+                "file that you mean."
+            )
+    return first
+
+
+def _is_stale_index(file: Path) -> bool:
+    stem = file.name.partition(".")[0]
+    return file.suffix == ".json" and not any(file.parent.glob(f"{stem}-*"))
 
 
 def _unzipped(path: Path) -> Path | io.BytesIO:

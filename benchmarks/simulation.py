@@ -16,7 +16,8 @@ from landscape_service.store.writable import WritableStore, leased
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.measuring import Measuring
 from landscape_service.workers.pool import Done, Event, Ready
-from landscape_service.workers.scheduler import Computation, Scheduler, Speed
+from landscape_service.workers.scheduler import Computation, Scheduler
+from landscape_service.workers.tiling import Speed
 
 WORKERS, POINT_SECONDS, SIDE = 256, 0.05, 321
 CALL_SECONDS = 0.0003  # Charged to the driver for each tile, in place of Ray's own work.

@@ -1,5 +1,6 @@
 # ray up deploy/cluster.yaml, then ray dashboard deploy/cluster.yaml for a tunnel to port 8265.
 # Set the Docker image, the region and the AMI. The head's role needs access to the store's bucket.
+# The machines suit models of up to 7B weights: each has 64 GB of memory, and a worker's GPU 48 GB.
 cluster_name: landscape
 auth_mode: token
 max_workers: 16
@@ -22,18 +23,18 @@ available_node_types:
   head:
     resources: { CPU: 0 } # The head runs the driver alone.
     node_config:
-      InstanceType: m6i.xlarge
+      InstanceType: r6i.2xlarge
       # Ray's default is too old for CUDA 13. Give your region's newest
       # "Deep Learning Base OSS Nvidia Driver GPU AMI", which also has Docker.
       ImageId: &ami ami-00000000000000000
       BlockDeviceMappings: &disk
-        - { DeviceName: /dev/sda1, Ebs: { VolumeSize: 150 } }
+        - { DeviceName: /dev/sda1, Ebs: { VolumeSize: 300 } }
   spot_gpu:
     min_workers: 0
     max_workers: 16
-    resources: { CPU: 4, GPU: 1 }
+    resources: { CPU: 8, GPU: 1 }
     node_config:
-      InstanceType: g5.xlarge
+      InstanceType: g6e.2xlarge
       ImageId: *ami
       BlockDeviceMappings: *disk
       InstanceMarketOptions: { MarketType: spot }

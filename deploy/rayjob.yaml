@@ -1,5 +1,6 @@
 # kubectl apply -f deploy/rayjob.yaml
 # Set the image, the job and the output, and match the spot labels to your cloud's.
+# It needs KubeRay 1.5.1 or later, for `authOptions`. The sizes suit models of up to 7B weights.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -32,7 +33,7 @@ spec:
                 - secretRef:
                     name: landscape-s3 # Only the driver reads inputs and writes the store.
               resources:
-                limits: { cpu: "4", memory: 16Gi }
+                limits: { cpu: "4", memory: 64Gi, ephemeral-storage: 100Gi }
     workerGroupSpecs:
       - groupName: spot-gpu
         replicas: 0 # The job asks for as many as its work is worth.
@@ -51,4 +52,4 @@ spec:
               - name: worker
                 image: registry.example.com/landscape-service:0.1.0
                 resources:
-                  limits: { cpu: "4", memory: 24Gi, nvidia.com/gpu: "1" }
+                  limits: { cpu: "8", memory: 64Gi, ephemeral-storage: 60Gi, nvidia.com/gpu: "1" }

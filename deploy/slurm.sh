@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=16
+#SBATCH --mem=192G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --signal=B:TERM@60

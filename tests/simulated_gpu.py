@@ -285,6 +285,8 @@ class Transfers(TorchFunctionMode):
             self.card.wait()
         if name == "pin_memory":
             return self.lock(args[0])
+        if name == "is_pinned":
+            return hasattr(storage_of(args[0]), "locked")
         if name == "new_tensor" and is_on_gpu(args[0]):
             return self.move("cuda", function(*args, **kwargs))
         if name == "_cudnn_rnn_flatten_weight":

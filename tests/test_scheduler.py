@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from landscape_service import RunError
 from landscape_service.core.errors import WrongWorker
 from landscape_service.workers.pool import Done, Lost, Ready
-from landscape_service.workers.scheduler import Computation, Scheduler, Speed
+from landscape_service.workers.scheduler import Computation, Scheduler
+from landscape_service.workers.tiling import Speed
 
 
 class ScriptedPool:

@@ -29,7 +29,7 @@ def open_directions(path: Place, job_dir: Place | None = None) -> dict[str, NDAr
 
 
 def _drawn_again(store: Store, job_dir: Place | None) -> dict[str, NDArray[Any]]:
-    from landscape_service.core.subspace import as_tensor
+    from landscape_service.core.stacks import as_tensor
     from landscape_service.job.drawing import drawing_of, require_same_noise
     from landscape_service.job.identity import another_job, weights_digest
 
@@ -37,6 +37,8 @@ def _drawn_again(store: Store, job_dir: Place | None) -> dict[str, NDArray[Any]]
     with loaded_with_workers(file, None, inline=True) as (loaded, _), ExitStack() as held:
         if weights_digest(loaded) != store.header.fingerprints["weights"]:
             raise another_job(store.location, "the model's weights have changed")
-        found = drawing_of(loaded).subspace(loaded.model, loaded.origin(), usable_cores(), held)
+        found = drawing_of(loaded, store).subspace(
+            loaded.model, loaded.origin(), usable_cores(), held
+        )
         require_same_noise(found.space, store)
         return {name: as_tensor(stack).numpy() for name, stack in found.stacks.items()}

@@ -15,6 +15,8 @@ from landscape_service.console.units import duration
 
 _LINE_SECONDS = 10.0
 _RATE_SECONDS = 30.0
+_SILENT_SECONDS = 2.0
+_REMINDER_SECONDS = 20.0
 
 log = logging.getLogger(__name__)
 _outer = threading.Lock()
@@ -101,3 +103,22 @@ def outer_progress(unit: str) -> Iterator[Progress]:
     """While it shows, any other is plain lines."""
     with progress_display(unit) as progress, _outer:
         yield progress
+
+
+@contextmanager
+def announced(activity: str) -> Iterator[None]:
+    """Says what is going on if it takes over two seconds, and again while it lasts."""
+    is_over, started = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        if is_over.wait(_SILENT_SECONDS):
+            return
+        log.info("%s...", activity)
+        while not is_over.wait(_REMINDER_SECONDS):
+            log.info("%s, for %s now...", activity, duration(time.monotonic() - started))
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,16 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    quota, period = (
-        _CONTAINER_QUOTA.read_text().split() if _CONTAINER_QUOTA.exists() else ("max", "")
-    )
-    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+    for limit in cgroup_limits("cpu.max"):
+        quota, period = map(int, limit.split())
+        cores = max(1, min(cores, quota // period))
+    return cores
+
+
+def cgroup_limits(name: str) -> list[str]:
+    """The limits of this name on the process's cgroup and those above it, as in a Slurm job."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
+    files = (_CGROUPS / group / name for group in (own, *own.parents))
+    limits = (file.read_text().strip() for file in files if file.exists())
+    return [limit for limit in limits if not limit.startswith("max")]

@@ -102,20 +102,3 @@ def write(tensor: Tensor, value: Tensor | Blocks) -> None:
             tensor.data[rows].copy_(block)
         else:
             tensor.data = block.to(tensor, copy=True)
-
-
-def overlapped(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Copies to a GPU while the kernels that are queued there run."""
-    if device.type != "cuda":
-        return tensors
-    computing, copying = torch.cuda.current_stream(), torch.cuda.Stream()
-    with torch.cuda.stream(copying):
-        moved = [
-            t if t.is_cuda else t.contiguous().pin_memory().to(device, non_blocking=True)
-            for t in tensors
-        ]
-    for tensor in moved:
-        tensor.record_stream(computing)
-    computing.synchronize()  # The host would otherwise queue copies without end.
-    computing.wait_stream(copying)
-    return moved

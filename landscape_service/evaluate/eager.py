@@ -12,6 +12,7 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import Splits
 from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.numerics import casts_kept, compiled
+from landscape_service.evaluate.output_layer import OutputLayer
 from landscape_service.evaluate.path import summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Prediction
@@ -28,12 +29,16 @@ class EagerPath:
         splits: Splits,
         plan: Plan,
         weights: InPlaceWeights | None,
+        output_layer: OutputLayer | None,
         budget: float,
     ) -> None:
         """`budget` is the most that regrouped batches may take, in bytes."""
         self._replica, self._subspace, self._splits = replica, subspace, splits
         self._plan, self._weights = plan, weights
-        self._objective = with_quick_scores(replica.objective)
+        self._output_layer = output_layer
+        self._objective = (
+            output_layer.objective if output_layer else with_quick_scores(replica.objective)
+        )
         self._groups = Regrouped(replica, splits, plan, budget)
         self._forward = compiled(replica.forward) if plan.compiled else replica.forward
 
@@ -42,28 +47,46 @@ class EagerPath:
     ) -> list[Tensor]:
         (row,), device = rows, self._replica.device
         with casts_kept(self._objective.precision, device):
-            predictions = pooled(self._objective, self._predict(row, span))
-            results = summarise(self._objective, device, predictions, excerpts)
+            predictions = self._predict(row, span)
+            if self._output_layer:
+                predictions = map(self._output_layer.summarised, predictions)
+            joined = pooled(self._objective, predictions)
+            results = summarise(self._objective, device, joined, excerpts)
         return [result[None] for result in results]
 
-    def _load(self, row: Tensor, statistics: Weights = ()) -> None:
+    def _load(self, row: Tensor, is_range: bool = False, statistics: Weights = ()) -> None:
         torch.clear_autocast_cache()
-        if self._weights:
-            self._weights.move_to(row, statistics=statistics)
-        else:
+        if not self._weights:
             self._replica.load(chain(self._subspace.weights(row), statistics))
+            return
+        if is_range and self._objective.state is None:
+            self._weights.stay_or_move_to(row)
+        else:
+            self._weights.move_to(row)
+        self._weights.write(statistics)
+
+    def _rewind(self, row: Tensor, statistics: Weights) -> None:
+        """Undoes what the batches so far have left in the model."""
+        if (
+            self._weights and self._objective.state is None
+        ):  # Then they have left the weights alone.
+            self._weights.reset()
+            self._weights.write(statistics)
+        else:
+            self._load(row, statistics=statistics)
 
     def _predict(self, row: Tensor, span: range | None) -> Iterator[Prediction]:
+        self._load(row, is_range=span is not None)
         statistics: Weights = ()
         if source := self._objective.batchnorm_split:
-            self._load(row)
             batches = self._splits[source]
             statistics = self._replica.recompute_statistics(batches, self._plan.channels_last)
-        loaded_for = None
+            self._rewind(row, statistics)
+        split = None
         for group, wanted in self._groups.within(span):
-            if group.split != loaded_for or self._objective.state == "reset":
-                self._load(row, statistics)
-            loaded_for = group.split
+            if split and (group.split != split or self._objective.state == "reset"):
+                self._rewind(row, statistics)
+            split = group.split
             yield from group.predictions(partial(self._outputs, group.numbers[0]), wanted)
 
     def _outputs(self, batch_number: int, inputs: Any) -> Any:
@@ -71,4 +94,6 @@ class EagerPath:
         # Inference mode spares some bookkeeping, but autocast keeps no casts in it.
         needs_autograd = self._objective.scoring.gradients or self._objective.is_autocast
         with torch.inference_mode(self._plan.in_place and not needs_autograd), torch.no_grad():
+            if self._output_layer:
+                return self._output_layer.inputs_of(self._forward, own, batch_number)
             return self._forward(own, batch_number)

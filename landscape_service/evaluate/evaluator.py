@@ -17,7 +17,8 @@ from torch import Tensor
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
 from landscape_service.core.scratch import LARGE_BYTES
-from landscape_service.core.subspace import Subspace, stack_bytes
+from landscape_service.core.stacks import dense_bytes
+from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import is_device_fault, timed
 from landscape_service.evaluate.examination import Examination, require_no_state
@@ -26,6 +27,7 @@ from landscape_service.evaluate.ladder import LEAST_POINTS, climb
 from landscape_service.evaluate.path import ReferencePath, tally_of, why_dropped
 from landscape_service.evaluate.plan import Choice, Plan
 from landscape_service.evaluate.replica import Replica
+from landscape_service.evaluate.residency import on_worker
 from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.evaluate.trials import FEW_SAMPLES, Trials
 from landscape_service.evaluate.verify import ReferenceOutputs
@@ -66,8 +68,8 @@ class Evaluator:
         part: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
         """`probes` are the points at which fast paths are tried: see `probe_points`."""
-        self._replica, self.subspace = replica, subspace.to(replica.device, 2 * replica.budget())
-        self._is_large = stack_bytes(subspace.stacks) > LARGE_BYTES
+        self._replica, self.subspace = replica, on_worker(subspace, replica)
+        self._is_large = dense_bytes(subspace.stacks) > LARGE_BYTES
         self._probe, arithmetic = self.subspace.rows(probes[:1]), arithmetic or Arithmetic()
         self._trials = Trials(replica, self.subspace, probes, arithmetic, part)
         self._reference = self._trials.reference
@@ -163,6 +165,11 @@ class Evaluator:
     def rough_cost(self) -> float:
         """Seconds for a point by the reference, once `on_first_batches` has run."""
         return self._trials.reference_cost
+
+    @property
+    def seconds_on_weights(self) -> float:
+        """For forming a point's weights. A range of batches runs without a CUDA graph."""
+        return self._trials.seconds_on_weights(self.choice.plan.without("cuda_graph"))
 
     def looks_plain(self, point: Floats, centre: Floats) -> bool:
         """From a few samples: its values are finite, move, and repeat, and it keeps no state."""

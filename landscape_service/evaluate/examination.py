@@ -20,6 +20,7 @@ from landscape_service.evaluate.reference import Prediction, Predictions
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.verify import ReferenceOutputs
 from landscape_service.objective import tree
+from landscape_service.objective.classification import with_quick_scores
 from landscape_service.objective.objective import Batch, Score, State
 from landscape_service.objective.reduction import (
     ADVICE,
@@ -95,7 +96,7 @@ class Examination:
 
     def _require_mean_over_labels(self, prediction: Prediction, number: int) -> None:
         """Where the model's own loss is no longer the cross-entropy, it may count other labels."""
-        replica, objective = self._replica, self._replica.objective
+        replica, objective = self._replica, with_quick_scores(self._replica.objective)
         score, batch = objective.loss_score, replica.splits[prediction.split][number]
 
         def total(outputs: Any, targets: Any, own_loss: Tensor | None) -> float:

@@ -43,6 +43,8 @@ class InPlaceWeights:
             and name not in subspace.logarithmic
         }
         self._dtypes = subspace.dtypes
+        self._held: tuple[Tensor, set[str]] | None = None
+        """The point that the model is at, and the tensors that were written for it."""
         self.seconds_to_move = 0.0
 
     def _is_original(self, tensor: Tensor) -> bool:
@@ -52,6 +54,8 @@ class InPlaceWeights:
     def reset(self) -> None:
         """Undo what forward passes did: what they cached or counted belongs to the last point."""
         is_stale, self._loads = self._loads != self._replica.loads, self._replica.loads
+        if is_stale:
+            self._held = None
         if is_stale or not self._snapshot.is_current():
             self._snapshot.restore()
         copy_all(self._small, self._backups)
@@ -61,30 +65,38 @@ class InPlaceWeights:
                 self._versions[index] = version(tensor)
 
     def reclaim(self) -> None:
-        """Resets the model if anything else has loaded weights into it since."""
+        """Before a CUDA graph writes the weights: undoes what anything else has loaded since."""
+        self._held = None
         if self._loads != self._replica.loads:
             self.reset()
 
-    def move_to(
-        self, row: Tensor, names: Collection[str] | None = None, statistics: Weights = ()
-    ) -> None:
-        """Write one point's weights, or those in `names`, always from the origin."""
+    def move_to(self, row: Tensor, names: Collection[str] | None = None) -> None:
+        """Writes one point's weights, or those in `names`, always from the origin."""
         started = time.perf_counter()
         self.reset()
+        self._held, names = None, self._memory if names is None else names
         rows = {dtype: row.to(dtype) for dtype in self._dtypes}
-        for name in self._memory if names is None else names:
+        for name in names:
             if name in self._products:
                 matrix, flat = self._products[name]
                 torch.mv(matrix, rows[matrix.dtype], out=flat)
             else:
                 write(self._memory[name], self._subspace.blocks(name, row))
-        self.write(statistics)
         self.seconds_to_move = time.perf_counter() - started
+
+    def stay_or_move_to(self, row: Tensor, names: Collection[str] | None = None) -> None:
+        """For a range of a point's batches: the range before may have left its weights in place."""
+        self.reset()
+        wanted = set(self._memory if names is None else names)
+        if not (self._held and wanted <= self._held[1] and torch.equal(row, self._held[0])):
+            self.move_to(row, names)
+            self._held = row, wanted
 
     @contextmanager
     def spoilt(self) -> Iterator[None]:
         """Meanwhile, every weight that moves is NaN."""
         self.reset()
+        self._held = None
         for memory in self._memory.values():
             memory.fill_(torch.nan)
         try:

@@ -13,7 +13,7 @@ from landscape_service.evaluate.workload import Workload, power_of_two
 
 _LEAST_RUN_SECONDS = 0.5
 LEAST_POINTS = 6
-_MUCH_PADDING = 0.2
+_MUCH_PADDING = 0.15
 _POINTS_IN_A_CALL = 16, 1 << 16  # With fewer, `vmap` costs more than it saves.
 _NOISE = 0.08  # Between two timings of one path.
 
@@ -33,6 +33,8 @@ class Rung:
     stake: float
     """The share of the run that trying it may cost: about half of what it usually saves."""
     setup_seconds: Callable[[Workload, Plan], float] = lambda workload, plan: 0.0
+    setup_passes: int = 0
+    """Over all the data, before its first value."""
     least_gain: float = -_NOISE
     """By default it is kept unless it is slower, since a short trial may hide what it saves."""
 
@@ -46,8 +48,16 @@ def _cudnn_benchmark(workload: Workload, plan: Plan) -> Plan:
     return replace(plan, cudnn_benchmark=workload.is_on_gpu and workload.profile.is_convolutional)
 
 
+def _labelled_only(workload: Workload, plan: Plan) -> Plan:
+    if workload.profile_without_logits is None:
+        return plan
+    if workload.only_output_layer_moves and workload.products_fit:  # Those products save more.
+        return plan
+    return replace(plan, in_place=True, labelled_only=True)
+
+
 def _regrouped(workload: Workload, plan: Plan) -> Plan:
-    samples, batch_size = workload.slice_size, workload.size.batch_size
+    samples, batch_size = workload.slice_size(plan), workload.size.batch_size
     is_the_same = batch_size <= samples and min(samples, workload.size.samples) < 2 * batch_size
     return plan if is_the_same or not workload.may_regroup else replace(plan, samples=samples)
 
@@ -56,7 +66,7 @@ def _trimmed(workload: Workload, plan: Plan) -> Plan:
     if workload.padding_share < _MUCH_PADDING or not workload.may_regroup:
         return plan
     # The fewer samples a slice has, the more padding they have in common.
-    samples = power_of_two(min(workload.slice_size / 2, workload.size.samples / 4))
+    samples = power_of_two(min(workload.slice_size(plan) / 2, workload.size.samples / 4))
     return replace(plan, samples=samples, trimmed=True)
 
 
@@ -75,9 +85,8 @@ def _several_points(workload: Workload, plan: Plan) -> Plan:
     points = power_of_two(min(workload.points_that_fit, workload.points, most))
     objective = workload.objective
     is_barred = objective.batchnorm_split or objective.half_weights or workload.is_large
-    return (
-        replace(plan, points=points) if plan.traced and points >= fewest and not is_barred else plan
-    )
+    is_possible = plan.traced and not (is_barred or plan.labelled_only)
+    return replace(plan, points=points) if is_possible and points >= fewest else plan
 
 
 def _cuda_graph(workload: Workload, plan: Plan) -> Plan:
@@ -114,6 +123,7 @@ def _seconds_to_compile(workload: Workload, plan: Plan) -> float:
 
 
 RUNGS = [
+    Rung(_labelled_only, stake=0.25),  # It brings the next with it, which saves a trial.
     Rung(_in_place, stake=0.15),
     Rung(_cudnn_benchmark, stake=0.1, setup_seconds=_seconds_to_benchmark),
     Rung(_regrouped, stake=0.2),
@@ -121,7 +131,7 @@ RUNGS = [
     Rung(_channels_last, stake=0.1),
     Rung(_traced, stake=0.25, setup_seconds=_seconds_to_trace),
     Rung(_several_points, stake=0.4, least_gain=_NOISE),
-    Rung(_cuda_graph, stake=0.5),
+    Rung(_cuda_graph, stake=0.5, setup_passes=3),
     Rung(_tf32, stake=0.25, least_gain=0.25),
     Rung(_compiled, stake=0.12, setup_seconds=_seconds_to_compile, least_gain=0.03),
 ]
@@ -140,7 +150,7 @@ def climb(trials: Trials, points: int) -> Choice:
         plan = rung.add(workload, best.plan)
         if plan == best.plan or not trials.arithmetic.allows(plan):
             continue
-        setup = rung.setup_seconds(workload, plan)
+        setup = rung.setup_seconds(workload, plan) + rung.setup_passes * least_cost
         if setup + trials.seconds_to_try(plan, least_cost) > rung.stake * least_cost * points:
             continue
         try:

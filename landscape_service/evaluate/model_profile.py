@@ -1,5 +1,6 @@
 """What one forward pass is made of, as far as planning cares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,14 +38,16 @@ class _Counter(DispatchMode):
         return result
 
 
-def profile_of(replica: Replica, batch: Batch) -> ModelProfile:
-    """Watches the model on one batch."""
+def profile_of(
+    replica: Replica, batch: Batch, forward: Callable[[Any], Any] | None = None
+) -> ModelProfile:
+    """Watches the model, or else `forward`, on one batch."""
     inputs = private_copy(batch.inputs)
     replica.load()
     # As the tracer sees it: whole operations, but not torch's fused transformer layers.
     whole = torch.inference_mode(not replica.objective.scoring.gradients)
     with whole, BaseTorchFunctionMode(), _Counter() as seen:
-        outputs = replica.forward(inputs)
+        outputs = (forward or replica.forward)(inputs)
     is_by_sample = all(output.ndim for output in tree.tensors(outputs))
     per_sample = seen.largest / tree.rows(batch)
     return ModelProfile(per_sample, seen.operations, seen.convolves, is_by_sample)

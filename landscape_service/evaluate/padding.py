@@ -23,12 +23,21 @@ def _lengths(marks: Tensor) -> Tensor:
     return (marks * places).amax(1).clamp_min(1)
 
 
-def scored_lengths(objective: Objective, targets: Any) -> Tensor | None:
-    """With a label at each position: how many of each sample's positions the scores can read."""
+def labels_by_position(objective: Objective, targets: Any) -> tuple[Tensor, Tensor] | None:
+    """With a label for each position of a sequence: those labels, and which of them count."""
     call = objective.loss_score.call
     if not (objective.has_only_torch_losses and isinstance(call, Classes) and call.classes_last):
         return None
-    return _lengths(targets != call.ignore_index) if targets.ndim == 2 else None
+    if targets.ndim != 2:
+        return None
+    labels = call.labels(targets)
+    return labels, labels != call.ignore_index
+
+
+def scored_lengths(objective: Objective, targets: Any) -> Tensor | None:
+    """With a label at each position: how many of each sample's positions the scores can read."""
+    found = labels_by_position(objective, targets)
+    return _lengths(found[1]) if found else None
 
 
 def _needed(objective: Objective, inputs: Any, targets: Any) -> tuple[Tensor, int] | None:

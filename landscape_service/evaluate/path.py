@@ -13,12 +13,13 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.feed import Splits
-from landscape_service.evaluate.padding import scored_lengths
+from landscape_service.evaluate.padding import labels_by_position
 from landscape_service.evaluate.reference import Predictions, add_up, reference
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 
+CLASSES_SHOWN = 8
 _EXCERPT = 128
 
 
@@ -51,9 +52,12 @@ def summarise(
 
     def watched() -> Predictions:
         for prediction in predictions:
-            lengths = scored_lengths(objective, prediction.targets)
+            labelled = labels_by_position(objective, prediction.targets)
             for position, output in enumerate(tree.tensors(prediction.outputs)):
-                excerpt = _excerpt(output, lengths if output.ndim == 3 else None)
+                if labelled and output.ndim == 3:
+                    excerpt = _excerpt_where(labelled[1], some_classes(output))
+                else:
+                    excerpt = _excerpt(output)
                 seen[position].append(excerpt.to(device))
             yield prediction
 
@@ -70,16 +74,27 @@ def tally_of(results: list[list[Tensor]], objective: Objective) -> Tally:
     return Tally(table[:points], table[points:], objective.is_mean)
 
 
-def _excerpt(output: Tensor, lengths: Tensor | None) -> Tensor:
-    """Some evenly spaced entries from every sample, within the `lengths` that are scored."""
-    if output.numel() < _EXCERPT and lengths is None:
+def _excerpt(output: Tensor) -> Tensor:
+    """Some evenly spaced entries from every sample."""
+    if output.numel() < _EXCERPT:
         return output.flatten().clone()
     by_sample = output.reshape(len(output), -1)
-    step = by_sample.shape[1] // _EXCERPT + 1
-    if lengths is None:
-        return by_sample[:, ::step].clone().flatten()
-    places = torch.arange(0, by_sample.shape[1], step, device=output.device)
-    return by_sample.gather(1, places % (lengths[:, None] * output.shape[2])).flatten()
+    return by_sample[:, :: by_sample.shape[1] // _EXCERPT + 1].clone().flatten()
+
+
+def some_classes(logits: Tensor) -> Tensor:
+    """The logits of a few evenly spaced classes, by which a path is verified."""
+    return logits[..., :: max(logits.shape[-1] // CLASSES_SHOWN, 1)][..., :CLASSES_SHOWN]
+
+
+def _excerpt_where(is_labelled: Tensor, logits: Tensor) -> Tensor:
+    """The logits at some evenly spaced labelled positions of every sample, with no wait."""
+    count = _EXCERPT // CLASSES_SHOWN
+    ranks = is_labelled.cumsum(1)
+    wanted = torch.arange(count, device=ranks.device) * ranks[:, -1:] // count + 1
+    positions = torch.searchsorted(ranks, wanted).clamp_max(ranks.shape[1] - 1)
+    chosen = logits.take_along_dim(positions[:, :, None], 1)
+    return chosen.where(ranks[:, -1:, None] > 0, 0).flatten()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Plan:
 
     in_place: bool = _rung("weights in place")
     cudnn_benchmark: bool = _rung("cuDNN's benchmark")
+    labelled_only: bool = _rung("output layer at labelled positions", needs="in_place")
     samples: int | None = _rung("{} samples a call", off=None)
     """Larger batches are cut to this, and smaller ones joined."""
     trimmed: bool = _rung("padding trimmed", needs="samples")

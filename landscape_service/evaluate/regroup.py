@@ -115,9 +115,23 @@ def joined_batches(batches: Sequence[Batch], samples: int | None) -> Iterator[tu
             yield joined_inputs([batch.inputs for batch in members]), len(members)
 
 
+def group_starts(splits: Splits, plan: Plan) -> list[range]:
+    """For each split, the batches at which a run of joined ones starts, counted through all."""
+    found, start = [], 0
+    for batches in splits.values():
+        step = _batches_joined(tree.rows(batches[0]), plan.joined_samples)
+        found.append(range(start, start + len(batches), step))
+        start += len(batches)
+    return found
+
+
+def _batches_joined(rows: int, samples: int | None) -> int:
+    return max(1, (samples or 0) // max(rows, 1))
+
+
 def _blocks(count: int, rows: int, samples: int | None, wanted: range) -> list[range]:
     """The runs of batches that meet `wanted`. Their edges do not depend on it."""
-    size = max(1, (samples or 0) // max(rows, 1))
+    size = _batches_joined(rows, samples)
     starts = range(wanted.start // size * size, wanted.stop, size) if wanted else ()
     return [range(start, min(start + size, count)) for start in starts]
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ class Replica:
         self.tensors = named_tensors(self.model)
         self.originals = {id(t): m for t, m in zip(original.tensors, original.memory, strict=True)}
         self._nearby: dict[tuple[int, torch.device], Tensor] = {}
+        self._offered: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._room_nearby = ByteBudget(self.budget() / 4)
         self._batchnorm = self._learning = batchnorm_layers(self.model)
         self._handed_over = Snapshot(objective.modules)
@@ -69,7 +71,16 @@ class Replica:
 
     def budget(self) -> float:
         """A third each for the data, for cached values, and for activations."""
-        return free_memory(self.device) * self._memory_share / 3
+        return self.free_memory() / 3
+
+    def free_memory(self) -> float:
+        """This worker's share of what is free on its device."""
+        return free_memory(self.device) * self._memory_share
+
+    def offer_original(self, name: str, source: Tensor, copy: Tensor) -> None:
+        """If `source` is this tensor's original, its nearer `copy` serves while it lives."""
+        if source.is_set_to(self.original(name)):
+            self._offered[id(self.tensors[name])] = copy
 
     def infer(self) -> Inferred:
         with tf32(False):  # Trials tell reductions apart by small differences.
@@ -115,6 +126,8 @@ class Replica:
 
     def _original_nearby(self, tensor: Tensor) -> Tensor:
         """Its values as they were handed over. Those of a small tensor are kept beside it."""
+        if (offered := self._offered.get(id(tensor))) is not None:
+            return offered
         original, key = self.originals[id(tensor)], (id(tensor), tensor.device)
         is_new = original.numel() <= SMALL_TENSOR and key not in self._nearby
         if is_new and self._room_nearby.take(tree.byte_count(original)):

@@ -8,17 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from landscape_service.core.grid import Floats
-from landscape_service.core.subspace import Subspace, stack_bytes
+from landscape_service.core.stacks import dense_bytes
+from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.cuda_graph import CudaGraphPath
 from landscape_service.evaluate.device import is_device_fault, timed
 from landscape_service.evaluate.eager import EagerPath
-from landscape_service.evaluate.feed import Splits, first_samples, sample_count
+from landscape_service.evaluate.feed import Splits, first_samples, sample_count, start_of
 from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.numerics import gpu_switches, rounding
+from landscape_service.evaluate.output_layer import OutputLayer, find_output_layer
 from landscape_service.evaluate.padding import padding_share
-from landscape_service.evaluate.path import EvaluationPath, ReferencePath
+from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.tf32 import Arithmetic, TF32Check
@@ -43,7 +45,9 @@ class Trials:
     ) -> None:
         """`probes` are an off-centre point and the corners. `part` stands in for the data."""
         self._replica, self._subspace, self.arithmetic = replica, subspace, arithmetic
-        self._probes, self._budget = subspace.rows(probes), replica.budget()
+        # Forming a large model's weights may take longer than the trial, so one corner must do.
+        self._probes = subspace.rows(probes[:2] if subspace.is_formed_in_blocks else probes)
+        self._budget = replica.budget()
         self.size = DataSize.of(replica.objective, part or replica.objective.splits)
         self.splits = replica.fed(part) if part else replica.splits
         self.reference = ReferencePath(replica, subspace, self.splits)
@@ -86,20 +90,23 @@ class Trials:
         replica, size, subspace = self._replica, self.size, self._subspace
         few = next(iter(self._head(FEW_SAMPLES).values()))[0]
         first = next(iter(self.splits.values()))[0]
+        layer = self._output_layer
         workload = Workload(
             replica.objective,
             profile_of(replica, few),
+            profile_of(replica, few, partial(layer.inputs_of, replica.forward)) if layer else None,
+            bool(layer and layer.tensor_names.issuperset(subspace.stacks)),
             replica.device.type,
             points,
             size,
             padding_share(replica.objective, *first),
             graphs_in(first.inputs) is not None,
-            stack_bytes(subspace.stacks) // (subspace.directions + 1),
-            subspace.is_streamed,
+            dense_bytes(subspace.stacks) // (subspace.directions + 1),
+            subspace.is_formed_in_blocks,
             self._budget,
         )
         affordable = _TRIAL_SHARE * points * size.samples / len(self._probes) / len(self.splits)
-        samples = min(2 * workload.slice_size, power_of_two(affordable))
+        samples = min(2 * workload.slice_size(Plan(labelled_only=True)), power_of_two(affordable))
         self._samples = max(samples, FEW_SAMPLES)
         return workload
 
@@ -156,10 +163,14 @@ class Trials:
             return ReferencePath(*given)
         share = 1 if data is self.splits else self.size.share_of(data)
         path: EvaluationPath
+        layer = self._output_layer if plan.labelled_only else None
+        if plan.labelled_only and not layer:
+            raise Refusal("the model has no output layer that can be computed apart")
         if plan.traced:
-            path = TracedPath(*given, plan, self._compiler, share * self._budget)
+            path = TracedPath(*given, plan, self._compiler, layer, share * self._budget)
         else:
-            path = EagerPath(*given, plan, self._weights if plan.in_place else None, self._budget)
+            weights = self._weights if plan.in_place else None
+            path = EagerPath(*given, plan, weights, layer, self._budget)
         if plan.cudnn_benchmark or plan.tf32:
             path = partial(_with_gpu_switches, plan, path)
         if plan.cuda_graph:
@@ -171,6 +182,11 @@ class Trials:
     @cached_property
     def _weights(self) -> InPlaceWeights:
         return InPlaceWeights(self._replica, self._subspace, self._probes[0])
+
+    @cached_property
+    def _output_layer(self) -> OutputLayer | None:
+        first = next(iter(self.splits.values()))[0]
+        return find_output_layer(self._replica, start_of(first, 1))
 
     @cached_property
     def _compiler(self) -> Compiler:
@@ -199,10 +215,11 @@ class Trials:
         share = self.size.share_of(data)
         if share >= 1:
             return seconds
-        fixed = min(len(data) * self._seconds_on_weights(plan), 0.9 * seconds)
+        fixed = min(len(data) * self.seconds_on_weights(plan), 0.9 * seconds)
         return fixed + (seconds - fixed) / share
 
-    def _seconds_on_weights(self, plan: Plan) -> float:
+    def seconds_on_weights(self, plan: Plan) -> float:
+        """The time that forming one point's weights takes, where it can be told apart."""
         if plan.cuda_graph or plan.points > 1:
             return 0.0
         is_in_place = plan.in_place or plan.traced

@@ -8,6 +8,7 @@ from typing import Any
 
 from landscape_service.evaluate.feed import Splits, sample_count
 from landscape_service.evaluate.model_profile import ModelProfile
+from landscape_service.evaluate.plan import Plan
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
 
@@ -60,6 +61,9 @@ class DataSize:
 class Workload:
     objective: Objective
     profile: ModelProfile
+    profile_without_logits: ModelProfile | None
+    """For a language model whose output layer can be computed apart."""
+    only_output_layer_moves: bool
     device: str
     points: int
     size: DataSize
@@ -85,11 +89,11 @@ class Workload:
     def may_regroup(self) -> bool:
         return self.is_repeatable and self.profile.is_by_sample
 
-    @property
-    def slice_size(self) -> int:
+    def slice_size(self, plan: Plan) -> int:
         """Samples for one call. Each reads all the weights, so large weights call for more."""
+        profile = (plan.labelled_only and self.profile_without_logits) or self.profile
         room = min(max(_WORKING_BYTES[self.device], self.weight_bytes), self.cache_bytes / 4)
-        return power_of_two(min(room / self.profile.bytes_per_sample, 2 * self.size.samples - 1))
+        return power_of_two(min(room / profile.bytes_per_sample, 2 * self.size.samples - 1))
 
     @property
     def points_that_fit(self) -> float:

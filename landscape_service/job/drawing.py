@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.execution import usable_cores
+from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
-from landscape_service.core.tensors import row_blocks, wide
+from landscape_service.core.tensors import row_blocks
 from landscape_service.job.identity import another_job
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import RandomSpace, SweepJob
 from landscape_service.objective.digests import digest
-from landscape_service.spaces.random import Fill, Normalize, random_space
+from landscape_service.objective.memory import weight_bytes
+from landscape_service.spaces.endpoints import with_endpoints
+from landscape_service.spaces.random import NOISE_BITS, Fill, Normalize, random_space
 from landscape_service.spaces.selection import Direction
 from landscape_service.store.directions import DIGEST
 from landscape_service.store.store import Store
@@ -34,6 +37,7 @@ class Drawing:
     seed: int
     normalize: Normalize
     biases: bool
+    is_compact: bool
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def subspace(
@@ -41,17 +45,13 @@ class Drawing:
     ) -> Subspace:
         checksums = []
 
-        def allocate(seed: Sequence[int], weights: Direction, fill: Fill) -> dict[str, Tensor]:
-            like = {
-                n: w.new_empty(w.shape, dtype=wide(w.dtype), device="meta")
-                for n, w in weights.items()
-            }
+        def allocate(seed: Sequence[int], like: Direction, fill: Fill) -> dict[str, Tensor]:
             parts, sums = shared_tensors(f"{self.key}-{seed[-1]}", like, fill, threads, held)
             checksums.append(sums)
             return parts
 
         options = self.axes, self.seed, self.normalize, self.biases
-        found = random_space(model, origin, *options, allocate)
+        found = random_space(model, origin, *options, allocate, self.is_compact)
         # Of the noise before it is scaled, since sums round differently on other processors.
         facts = found.space.facts | {DIGEST: digest(checksums)}
         return replace(found, space=replace(found.space, facts=facts))
@@ -75,10 +75,24 @@ class DrawnSubspace(Subspace):
     moving_weights: int = 0
 
 
-def drawing_of(loaded: LoadedJob[SweepJob]) -> Drawing:
+def drawing_of(loaded: LoadedJob[SweepJob], store: Store | None) -> Drawing:
+    """`store` is the one to resume, whose directions these must be."""
     table, axes = loaded.job.space, len(loaded.job.grid.axes)
     assert isinstance(table, RandomSpace)
-    return Drawing(list(loaded.origin()), axes, table.seed, table.normalize, table.biases)
+    options = table.seed, table.normalize, table.biases, has_compact_noise(loaded, store)
+    return Drawing(list(loaded.origin()), axes, *options)
+
+
+def are_directions_large(loaded: LoadedJob[SweepJob]) -> bool:
+    """Whether the origin and the directions would be large in float32."""
+    return weight_bytes(loaded.origin().values()) * (len(loaded.job.grid.axes) + 1) > LARGE_BYTES
+
+
+def has_compact_noise(loaded: LoadedJob[SweepJob], store: Store | None) -> bool:
+    if store:
+        return NOISE_BITS in store.header.space.facts
+    is_real = not any(tensor.is_complex() for tensor in loaded.origin().values())
+    return is_real and are_directions_large(loaded)
 
 
 def require_same_noise(space: Space, store: Store) -> None:
@@ -93,7 +107,8 @@ def draw(worker: Worker, drawing: Drawing) -> DrawnSubspace:
 
 
 def packed(subspace: Subspace, own: Mapping[str, Tensor]) -> Subspace:
-    """An origin that is the model's `own` tensor is left out."""
+    """As compact as it can be sent. An origin that is the model's `own` tensor is left out."""
+    subspace = with_endpoints(subspace, own)
 
     def light(name: str, stack: Any) -> Any:
         if isinstance(stack, Tensor):

@@ -12,12 +12,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from landscape_service.console.progress import announced
 from landscape_service.core.errors import JobError, LandscapeError, require_exists, scratch_space
 from landscape_service.job.file import JobFile
 from landscape_service.objective.user_code import require_module
 from landscape_service.store.urls import filesystem, is_url
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?")
+# A repository may hold its weights several times over. The first of these that it has is fetched.
+_HUB_WEIGHTS = (
+    ["model.safetensors", "model-*-of-*.safetensors", "adapter_model.safetensors"],
+    ["diffusion_pytorch_model.safetensors", "diffusion_pytorch_model-*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model-*-of-*.bin", "adapter_model.bin"],
+    ["diffusion_pytorch_model.bin"],
+)
 _FILE_ENDINGS = (
     ".pt",
     ".pth",
@@ -60,7 +68,10 @@ class Inputs:
         return self._fetched[address]
 
     def is_hub_id(self, given: str) -> bool:
-        """Such as "google/vit-base-patch16-224", where there is no folder `google`."""
+        """Such as "google/vit-base-patch16-224", where there is no folder `google`.
+
+        A branch, a tag or a commit may follow an `@`.
+        """
         owner = Path(self._file.locate(given.partition("/")[0]))
         is_file = Path(given).suffix in _FILE_ENDINGS or given.startswith("runs/")
         return bool(
@@ -70,14 +81,10 @@ class Inputs:
         )
 
     def _from_hub(self, name: str) -> Path:
-        from huggingface_hub import snapshot_download
-
         if not (link := self._downloads / name).exists():
             try:
-                for weights in ("*.safetensors", "*.bin"):
-                    folder = Path(snapshot_download(name, allow_patterns=["*.json", weights]))
-                    if any(folder.glob(weights)):
-                        break
+                with announced(f"Downloading {name}"):
+                    folder = _hub_snapshot(name)
             except Exception as error:
                 raise JobError(
                     f"{self._file.locate(name)} does not exist, and '{name}' is not to be had from "
@@ -131,6 +138,20 @@ class Inputs:
         return sorted(found, key=natural_order)
 
 
+def _hub_snapshot(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    for patterns in _HUB_WEIGHTS:
+        wanted = ["*.json", *patterns]
+        folder = Path(
+            snapshot_download(repository, revision=revision or None, allow_patterns=wanted)
+        )
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
 def natural_order(name: str) -> list[Any]:
     """Puts epoch 2 before epoch 10, 1.25 before 1.5, and 1e-4 before 1e-3."""
     parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d{1,3})?)", name)
@@ -154,7 +175,7 @@ def _explained(url: str) -> Iterator[None]:
 
 def _download(url: str, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
-    with _explained(url):
+    with _explained(url), announced(f"Downloading {target.name}"):
         files = filesystem(url)
         if url.startswith("s3://") and files.isdir(url):
             files.get(url.rstrip("/") + "/", str(target), recursive=True)

@@ -11,6 +11,7 @@ from typing import Any, Generic
 import torch
 from torch import Tensor, nn
 
+from landscape_service.console.progress import announced
 from landscape_service.core.errors import JobError, blame
 from landscape_service.core.tensors import batchnorm_layers, named_tensors, wide, widened
 from landscape_service.job.data import Loader
@@ -136,7 +137,8 @@ def load(
     file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None, needs_values: bool = True
 ) -> Iterator[LoadedJob[Kind]]:
     with ExitStack() as resources:
-        given = live or _called(file.job, inputs)
+        with announced("Loading the model"):
+            given = live or _called(file.job, inputs)
         if needs_values and is_on_meta(given.model):
             raise JobError(
                 "The model is on the meta device, so its parameters are without values. Only "

@@ -20,7 +20,7 @@ from landscape_service.job.checkpoint_spaces import (
     curve_recipe,
     merge_recipe,
 )
-from landscape_service.job.drawing import draw, drawing_of
+from landscape_service.job.drawing import draw, drawing_of, has_compact_noise
 from landscape_service.job.identity import settings_of
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.recipe import WRONG_HESSIAN, Recipe
@@ -40,10 +40,11 @@ _MARGIN = 0.2
 log = logging.getLogger(__name__)
 
 
-def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> Recipe:
+def space_recipe(loaded: LoadedJob[schema.SweepJob], store: Store | None, is_drawn: bool) -> Recipe:
     """A space made of checkpoints also loads its anchor into the model.
 
     A random one that `is_drawn` is made by the workers, and never comes to the driver.
+    `store` is the one to resume.
     """
     job, model, inputs, origin = loaded.job, loaded.model, loaded.inputs, loaded.origin()
     table, axes = job.space, len(job.grid.axes)
@@ -61,13 +62,11 @@ def space_recipe(loaded: LoadedJob[schema.SweepJob], is_drawn: bool = False) -> 
     settings = [settings_of(table, "paths", "path", "restarts"), list(origin)]
     match table:
         case schema.RandomSpace() if is_drawn:
-            drawing = drawing_of(loaded)
+            drawing = drawing_of(loaded, store)
             return Recipe(digest(settings), lambda client: client.call(draw, drawing))
         case schema.RandomSpace(seed=seed, normalize=normalize, biases=biases):
-            return Recipe(
-                digest(settings),
-                lambda _: random_space(model, origin, axes, seed, normalize, biases),
-            )
+            options = seed, normalize, biases, None, has_compact_noise(loaded, store)
+            return Recipe(digest(settings), lambda _: random_space(model, origin, axes, *options))
         case schema.ParameterSpace(names=names):
             return Recipe(digest(settings), lambda _: parameter_space(model, names))
         case schema.FileSpace():

@@ -10,6 +10,7 @@ import torch
 
 from landscape_service.core.errors import JobError
 from landscape_service.objective import lightning
+from landscape_service.objective.memory import is_out_of_memory
 from landscape_service.objective.model_call import AmbiguousBatch, Misplaced
 from landscape_service.objective.objective import (
     Batch,
@@ -23,6 +24,7 @@ from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.trial import Trial
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
+_SAMPLES_TRIED = None, 7, 1  # Each is tried if the one before runs out of memory.
 
 
 def infer(
@@ -36,16 +38,37 @@ def infer(
     `holders` have tensors that are neither parameters nor buffers. `reset` puts the model on
     `device` and in eval mode, as it was handed over.
     """
+    for samples in _SAMPLES_TRIED:
+        try:
+            return _with_any_placement(objective, device, holders, reset, samples)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    raise JobError(
+        f"The model ran out of memory on {device}, even on one sample. Use shorter samples or a "
+        'larger GPU, or for a model in half precision set numerics.precision = "native".'
+    )
+
+
+def _with_any_placement(
+    objective: Objective,
+    device: torch.device,
+    holders: list[str],
+    reset: Callable[[Placement], None],
+    samples: int | None,
+) -> Inferred:
     errors = []
     for placement in placements(next(iter(objective.splits.values()))[0], holders, device):
         reset(placement)
-        trial = partial(Trial, objective, device, placement, Watch(objective.modules))
+        trial = partial(Trial, objective, device, placement, Watch(objective.modules), samples)
         try:
             with seeded():
                 inferred = _inferred(trial, objective)
         except AmbiguousBatch:  # Another placement could only hide one of the readings.
             raise
         except JobError as error:
+            if is_out_of_memory(error):
+                raise
             errors.append(error)
             continue
         _require_names(replace(objective, tried=inferred))
@@ -61,6 +84,7 @@ def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
         except JobError as error:
             if (
                 isinstance(error, Misplaced)
+                or is_out_of_memory(error)
                 or "loss" in scoring.metrics
                 or not lightning.step_of(objective.model)
             ):
@@ -74,10 +98,9 @@ def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
     if not has_loss and objective.wants_own_loss and "loss" not in scoring.metrics:
         try:
             return _side_by_side(trial().supervised(), measured)
-        except Misplaced:
-            raise
-        except JobError:
-            pass  # The model has no loss of its own.
+        except JobError as error:  # Otherwise the model has no loss of its own.
+            if isinstance(error, Misplaced) or is_out_of_memory(error):
+                raise
     if scoring.metrics:
         return _side_by_side(trial().supervised("loss" in scoring.metrics), measured)
     if any(keys.inputs for keys in objective.keys.values()):

@@ -1,15 +1,15 @@
 """How much memory there is to work with."""
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
 
 from landscape_service.console.units import size
 from landscape_service.core.errors import JobError
+from landscape_service.core.execution import cgroup_limits
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 ADVICE = 'Use a larger machine, or for a model in half precision set numerics.precision = "native".'
 
 
@@ -18,9 +18,26 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = int(psutil.virtual_memory().available)
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        return min(free, int(limit) - int(psutil.Process().memory_info().rss))
+    for limit in cgroup_limits("memory.max"):
+        free = min(free, int(limit) - int(psutil.Process().memory_info().rss))
     return free
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, is a lack of memory."""
+    if error is None:
+        return False
+    return isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def suppress_but_memory() -> Iterator[None]:
+    """Around a trial that may fail. A lack of memory would say nothing about the model."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
 
 
 def private_memory() -> int:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,14 @@ from torch import Tensor
 from landscape_service.core.errors import JobError, blame, user_traceback
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import BatchFormat, Reading, entries, entry, readings
+from landscape_service.objective.memory import is_out_of_memory, suppress_but_memory
 from landscape_service.objective.objective import BatchKeys, Objective
 from landscape_service.objective.placement import held_by_scores, is_misplacement
 from landscape_service.objective.reduction import disturbed
 from landscape_service.objective.scores import Classes, own_loss, repeats
 from landscape_service.objective.snapshot import working_copy
 
+_CACHES = {"past_key_values", "cache_params", "cache"}  # As transformers has named it.
 _FORMS = (
     "A batch is (inputs, targets), or a dict of the model's arguments and `labels`. For another "
     "form, name its `inputs` and `targets`, or use [measure]. Single samples need a DataLoader."
@@ -39,6 +40,8 @@ class Misplaced(JobError):
 @dataclass(frozen=True)
 class ModelCall:
     logits_only: bool = False
+    drops_cache: bool = False
+    """Whether to let go of a language model's keys and values, which no score can then read."""
 
     def __call__(self, objective: Objective, inputs: Any) -> Any:
         args, kwargs = inputs
@@ -51,7 +54,11 @@ class ModelCall:
         return self._kept(outputs), own_loss(outputs)
 
     def _kept(self, outputs: Any) -> Any:
-        return entry(outputs, "logits") if self.logits_only else outputs
+        if self.logits_only:
+            return entry(outputs, "logits")
+        if self.drops_cache and isinstance(outputs, Mapping) and _CACHES.intersection(outputs):
+            return {name: value for name, value in outputs.items() if name not in _CACHES}
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -151,6 +158,8 @@ class CallSearch:
 
     def _note(self, error: Exception, errors: list[Exception]) -> None:
         """Keeps the reason why a reading failed, unless that says nothing about the reading."""
+        if is_out_of_memory(error):
+            raise error
         if self._is_on_gpu and is_misplacement(error):
             cause = user_traceback(error.__cause__ or error)
             raise Misplaced(f"Evaluating the first batch on the GPU failed:\n{cause}") from error
@@ -190,7 +199,7 @@ class CallSearch:
             return False, False
         is_plain = shifted = False
         (args, kwargs), labels = labelled.inputs, labelled.inputs[1]["labels"]
-        with suppress(Exception), disturbed(self._model, 0.1):
+        with suppress_but_memory(), disturbed(self._model, 0.1):
             outputs = self._run((args, kwargs))
             if labels.ndim == 2 and not labels.is_floating_point():
                 # Nothing predicts the first label of a causal model.

@@ -144,12 +144,14 @@ class Classes:
         labels = f"labels other than {self.ignore_index}" + ", after the shift" * self.shifted
         return f"a {'mean' if is_mean else 'sum'} over {labels}, with classes on the {axis} axis"
 
-    def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits, labels = logits_of(outputs), targets.long()
+    def labels(self, targets: Tensor) -> Tensor:
+        """The label that each of the outputs is to predict."""
         if self.shifted:  # Padding the labels, unlike cutting the logits, copies nothing large.
-            labels = functional.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
-        return (
-            (logits.reshape(-1, logits.shape[-1]), labels.flatten())
-            if self.classes_last
-            else (logits, labels)
-        )
+            return functional.pad(targets.long()[..., 1:], (0, 1), value=self.ignore_index)
+        return targets.long()
+
+    def aligned(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits, labels = logits_of(outputs), self.labels(targets)
+        if self.classes_last:
+            return logits.reshape(-1, logits.shape[-1]), labels.flatten()
+        return logits, labels

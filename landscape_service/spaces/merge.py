@@ -10,7 +10,8 @@ from torch import Tensor
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, compact
+from landscape_service.core.stacks import Stack, as_tensors_if_small, values_of
+from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import as_vector
 from landscape_service.spaces.span import Span
 
@@ -35,11 +36,11 @@ def merge_space(span: Span, names: Sequence[str], axes: int, seed: int) -> Subsp
     subspace = span.subspace(np.eye(span.count), space)
     if len(names) == axes:
         return subspace
-    stacks = {
-        name: (*stack, _noise_like(stack[1], name, seed) * (name in span.parameters))
-        for name, stack in subspace.stacks.items()
-    }
-    return replace(subspace, stacks=compact(stacks))
+    stacks: dict[str, Stack] = {}
+    for name, stack in subspace.stacks.items():
+        origin, step = map(values_of, stack)
+        stacks[name] = origin, step, _noise_like(step, name, seed) * (name in span.parameters)
+    return replace(subspace, stacks=as_tensors_if_small(stacks))
 
 
 def _noise_like(step: Tensor, name: str, seed: int) -> Tensor:

@@ -127,7 +127,7 @@ def _settings(module: nn.Module) -> dict[str, object]:
         is_config = is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace)
         if is_config and not is_transformers_config(value):
             # With none of its fields read by name, it is handed on whole.
-            keys = read & set(dir(value)) or getattr(value, "__dict__", ())
+            keys = read & set(dir(value)) or set(getattr(value, "__dict__", ()))
             settings |= {f"{name}.{key}": getattr(value, key) for key in keys}
     hooks = tuple(
         hook

@@ -3,6 +3,8 @@
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,22 +12,35 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError
+from landscape_service.core.execution import usable_cores
 from landscape_service.core.space import Space
+from landscape_service.core.stacks import ScaledNoise
 from landscape_service.core.subspace import Subspace
-from landscape_service.core.tensors import as_vector, is_zero, kind_of, wide, widened
-from landscape_service.spaces.selection import Direction, cosine, stacked
+from landscape_service.core.tensors import as_vector, kind_of, wide, widened
+from landscape_service.spaces.selection import (
+    AnyDirection,
+    Direction,
+    cosine,
+    moves_nothing,
+    stacked,
+)
 from landscape_service.torch_internals import ConvTranspose
 
 Normalize = Literal["filter", "layer", "unit", "none"]
 
-_BLOCK_ENTRIES = 1 << 22
+NOISE_BITS = "noise_bits"
+"""The fact that a space has if its noise is rounded."""
+
+_BLOCK_ENTRIES = 1 << 18  # They fit a CPU's cache.
+_LARGEST_PIECE = 1 << 22
 _MOST_COSINE = 0.5
 _MOST_DRAWS = 200
+_NOISE_STEP = 1 / 24  # Standard deviations. Eight bits then reach 5.3 of them.
 
 Fill = Callable[[str, Tensor], int]
 """Writes a direction's part for the tensor of that name, and returns its noise's checksum."""
 Allocate = Callable[[Sequence[int], Direction, Fill], dict[str, Tensor]]
-"""From a direction's seed and the weights that it moves, to its filled parts."""
+"""From a direction's seed and tensors like its parts, to those parts, filled."""
 
 
 def random_space(
@@ -36,13 +51,17 @@ def random_space(
     normalize: Normalize = "filter",
     biases: bool = False,
     allocate: Allocate | None = None,
+    is_compact: bool = False,
 ) -> Subspace:
-    def drawn(number: int) -> Direction:
-        return random_direction(model, origin, normalize, biases, [seed, number], allocate)
+    """A space that `is_compact` holds its noise in 8 bits."""
+
+    def drawn(number: int) -> AnyDirection:
+        make = _compact_direction if is_compact else random_direction
+        return make(model, origin, normalize, biases, [seed, number], allocate or _in_own_memory)
 
     directions = [drawn(0)]
-    facts: dict[str, Any] = {}
-    if still := [name for name, part in directions[0].items() if is_zero(part)]:
+    facts: dict[str, Any] = {NOISE_BITS: 8} if is_compact else {}
+    if still := [name for name, part in directions[0].items() if moves_nothing(part)]:
         facts["zero_weights"] = still
     if axes == 2:
         for draw in range(1, _MOST_DRAWS):
@@ -66,60 +85,129 @@ def random_space(
     return Subspace(stacked(origin, directions, cause), space)
 
 
+def _in_own_memory(seed: Sequence[int], like: Direction, fill: Fill) -> dict[str, Tensor]:
+    parts = {name: torch.empty_like(each, device="cpu") for name, each in like.items()}
+    for name, part in parts.items():
+        fill(name, part)
+    return parts
+
+
 def random_direction(
     model: nn.Module,
     origin: Direction,
     normalize: Normalize,
     biases: bool,
     seed: Sequence[int],
-    allocate: Allocate | None = None,
+    allocate: Allocate = _in_own_memory,
 ) -> dict[str, Tensor]:
-    if normalize not in get_args(Normalize):
-        raise JobError(
-            f"normalize is '{normalize}'. Choose from: {', '.join(get_args(Normalize))}."
-        )
+    """A direction in float32 at least."""
     layers = dict(model.named_modules())
 
-    def moves(name: str, weight: Tensor) -> bool:
-        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias"
-        return (
-            biases
-            or normalize in ("unit", "none")
-            or not (is_bias or _normalises(_owner(layers, name)))
-        )
-
     def fill(name: str, part: Tensor) -> int:
-        # NumPy's stream is the same on every machine; one per name makes `vary` only a mask.
-        generator, weight = np.random.default_rng([*seed, zlib.crc32(name.encode())]), origin[name]
-        checksum = 0
-        for block in as_vector(part).split(_BLOCK_ENTRIES):
-            noise = generator.standard_normal(len(block), dtype=np.float32)
-            block.copy_(torch.from_numpy(noise))
-            checksum = zlib.crc32(noise.data, checksum)
+        checksum = _write_noise(part, seed, name)
         if normalize != "none":
-            by_filter = normalize == "filter" and weight.ndim > 1
-            units = _filters(_owner(layers, name), weight) if by_filter else (1, 1, 1, -1)
-            wanted = 1 if normalize == "unit" else _norms(weight.reshape(units))
+            units = _units(_owner(layers, name), origin[name], normalize)
+            wanted = 1 if normalize == "unit" else _norms(origin[name].reshape(units))
             parts = part.view(units)
             parts *= (wanted / _norms(parts).clamp_min(1e-30)).to(part.dtype)
         return checksum
 
-    moving = {name: weight for name, weight in origin.items() if moves(name, weight)}
-    return (allocate or _in_own_memory)(seed, moving, fill)
+    moving = _moving(layers, origin, normalize, biases)
+    return allocate(seed, {n: _like(w, wide(w.dtype)) for n, w in moving.items()}, fill)
 
 
-def _in_own_memory(seed: Sequence[int], weights: Direction, fill: Fill) -> dict[str, Tensor]:
-    parts = {n: w.new_empty(w.shape, dtype=wide(w.dtype)) for n, w in weights.items()}
-    for name, part in parts.items():
-        fill(name, part)
-    return parts
+def _compact_direction(
+    model: nn.Module,
+    origin: Direction,
+    normalize: Normalize,
+    biases: bool,
+    seed: Sequence[int],
+    allocate: Allocate,
+) -> dict[str, ScaledNoise]:
+    """The same noise rounded to 8 bits, with the scales that normalise the rounded noise."""
+    layers = dict(model.named_modules())
+
+    def scale(name: str, noise: Tensor) -> Tensor:
+        weight = origin[name]
+        if normalize == "none":
+            return torch.tensor(_NOISE_STEP, dtype=wide(weight.dtype), device="cpu")
+        units = _units(_owner(layers, name), weight, normalize)
+        wanted = 1 if normalize == "unit" else _exact_norms(weight.reshape(units))
+        ratio = wanted / _exact_norms(noise.view(units)).clamp_min(1)
+        return _broadcasting(ratio.to(wide(weight.dtype)), units, weight.ndim)
+
+    moving = _moving(layers, origin, normalize, biases)
+    like = {name: _like(weight, torch.int8) for name, weight in moving.items()}
+    noises = allocate(seed, like, lambda name, part: _write_noise(part, seed, name))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        scales = pool.map(scale, noises, noises.values())
+    return {
+        name: ScaledNoise(noises[name], each) for name, each in zip(noises, scales, strict=True)
+    }
+
+
+def _like(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(weight.shape, dtype=dtype, device="meta")
+
+
+def _moving(
+    layers: Mapping[str, nn.Module], origin: Direction, normalize: Normalize, biases: bool
+) -> Direction:
+    if normalize not in get_args(Normalize):
+        raise JobError(
+            f"normalize is '{normalize}'. Choose from: {', '.join(get_args(Normalize))}."
+        )
+    if biases or normalize in ("unit", "none"):
+        return origin
+
+    def stays(name: str, weight: Tensor) -> bool:
+        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias"
+        return is_bias or _normalises(_owner(layers, name))
+
+    return {name: weight for name, weight in origin.items() if not stays(name, weight)}
+
+
+def _write_noise(part: Tensor, seed: Sequence[int], name: str) -> int:
+    """Fills `part` with Gaussian noise, and returns its checksum."""
+    # NumPy's stream is the same on every machine; one per name makes `vary` only a mask.
+    generator, checksum = np.random.default_rng([*seed, zlib.crc32(name.encode())]), 0
+    for block in as_vector(part).split(_BLOCK_ENTRIES):
+        noise = generator.standard_normal(len(block), dtype=np.float32)
+        checksum = zlib.crc32(noise.data, checksum)
+        values = torch.from_numpy(noise)
+        if part.dtype == torch.int8:
+            values.mul_(round(1 / _NOISE_STEP)).round_().clamp_(-127, 127)
+        block.copy_(values)
+    return checksum
+
+
+def _units(layer: nn.Module, weight: Tensor, normalize: Normalize) -> tuple[int, ...]:
+    """A shape for `weight` in which dimensions 0 and 2 number the parts that are scaled apart."""
+    return _filters(layer, weight) if normalize == "filter" and weight.ndim > 1 else (1, 1, 1, -1)
+
+
+def _broadcasting(scales: Tensor, units: Sequence[int], ndim: int) -> Tensor:
+    """A scale for each of `units`, in a shape that broadcasts against the weight."""
+    groups, rows_in_a_group, columns, _ = units
+    by_row = scales.expand(groups, rows_in_a_group, columns, 1) if groups > 1 else scales
+    return by_row.reshape([-1, columns, *[1] * ndim][:ndim]).contiguous()
 
 
 def _norms(parts: Tensor) -> Tensor:
+    """Over dimensions 1 and 3."""
     dim = max(range(4), key=parts.size)
-    pieces = parts.chunk(parts.numel() // _BLOCK_ENTRIES + 1, dim)
+    pieces = parts.chunk(parts.numel() // _LARGEST_PIECE + 1, dim)
     sums = torch.cat([widened(p).abs().square().sum((1, 3), keepdim=True) for p in pieces], dim)
     return sums.sum((1, 3), keepdim=True).sqrt()
+
+
+def _exact_norms(parts: Tensor) -> Tensor:
+    """The same in float64, whose sums round to one float32 on any machine."""
+    dim = max(range(4), key=parts.size)
+    pieces = parts.chunk(parts.numel() // _BLOCK_ENTRIES + 1, dim)
+    norm = partial(torch.linalg.vector_norm, dim=(1, 3), keepdim=True)
+    whole: Tensor = norm(torch.cat([norm(piece.double()) for piece in pieces], dim))
+    return whole
 
 
 def _owner(layers: Mapping[str, nn.Module], name: str) -> nn.Module:

@@ -14,7 +14,8 @@ from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.core.grid import Floats
 from landscape_service.core.scratch import scratch_array
 from landscape_service.core.space import Space
-from landscape_service.core.subspace import Subspace, compact
+from landscape_service.core.stacks import Stack, as_tensors_if_small
+from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import (
     as_vector,
     from_vector,
@@ -86,14 +87,14 @@ class Span:
         for columns, block in self._blocks(self._length):
             vectors[:, columns] = mixing @ block
         directions = [from_vector(torch.from_numpy(vector), self._origin) for vector in vectors]
-        stacks = {
+        stacks: dict[str, Stack] = {
             name: (start, *(direction[name] for direction in directions))
             for name, start in self._origin.items()
             if not all(is_zero(direction[name]) for direction in directions)
         }
         first = next(iter(self._origin))
         stacks = stacks or {first: (self._origin[first], *(each[first] for each in directions))}
-        return Subspace(compact(stacks), space, self._logarithmic.intersection(stacks))
+        return Subspace(as_tensors_if_small(stacks), space, self._logarithmic.intersection(stacks))
 
 
 @contextmanager

@@ -23,7 +23,8 @@ from landscape_service.sweeps.evaluation import Evaluation
 from landscape_service.sweeps.task import evaluate
 from landscape_service.workers.client import Client
 from landscape_service.workers.derivatives import checked_layout, on_replica, with_derivatives
-from landscape_service.workers.scheduler import Computation, Speed
+from landscape_service.workers.scheduler import Computation
+from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
 
 _PASSES_FOR_A_PRODUCT = 8

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from landscape_service.console.progress import announced
 from landscape_service.core.grid import Floats, Grid, Integers, nodes_with
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import batch_count
@@ -18,7 +19,8 @@ from landscape_service.objective.subsets import Subsets
 from landscape_service.sweeps import task as on_worker
 from landscape_service.sweeps.task import ANY_HARDWARE, Prepared, Task
 from landscape_service.workers.client import Client
-from landscape_service.workers.scheduler import Computation, Speed, WorkersDied
+from landscape_service.workers.scheduler import Computation, WorkersDied
+from landscape_service.workers.tiling import Speed
 
 _CHECK_NODES = 17
 _CHECK_ATTEMPTS = 3
@@ -64,7 +66,8 @@ class Evaluation:
 
     def _plan(self, known: Mapping[str, Choice]) -> Prepared:
         call = self._prepare, None, known, self._share, False
-        prepared: Prepared = self.client.once(Computation(lambda _: call))
+        with announced("Choosing the fastest path"):
+            prepared: Prepared = self.client.once(Computation(lambda _: call))
         return prepared
 
     def _computation(
@@ -74,7 +77,7 @@ class Evaluation:
         return Computation(
             lambda tile: (function, tile.cells, tile.batches),
             lambda: (self._prepare, self.first, dict(known), points, True),
-            lambda ready: Speed(ready.choice.seconds_per_point, ready.choice.plan.points),
+            lambda ready: ready.speed,
             batch_count(objective.splits) if objective.is_divisible else 1,
             fatal=self._fatal,
             describe=self.task.grid.describe,
@@ -89,7 +92,9 @@ class Evaluation:
         computation = self._computation(on_worker.check, {ANY_HARDWARE: choice}, 0)
         computation.points_to_follow = self.points
         for each in itertools.islice(cells, _CHECK_ATTEMPTS):
-            for _, found in list(self.client.scheduler.run(computation, [np.array([each])], 1)):
+            with announced("Verifying the path on all the data"):
+                results = list(self.client.scheduler.run(computation, [np.array([each])], 1))
+            for _, found in results:
                 agreed, *others = found.choices.values()
                 if not others:
                     self._take_note(
@@ -139,7 +144,7 @@ class Evaluation:
         def on_part(index: int) -> Computation:
             computation = self.computation()
             whole, cost = computation.on_setup, subsets.costs[index]
-            computation.on_setup = lambda ready: whole(ready).scaled(cost)
+            computation.on_setup = lambda ready: whole(ready).on_share_of_data(cost)
             computation.call = lambda tile: (bound, index, tile.cells, tile.batches)
             computation.batches = batch_count(subsets.parts[index]) if subsets.is_additive else 1
             return computation

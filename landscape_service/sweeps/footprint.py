@@ -9,13 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from landscape_service.core.scratch import LARGE_BYTES
-from landscape_service.evaluate.activations import peak_bytes
-from landscape_service.evaluate.reference import Prediction, add_up
-from landscape_service.evaluate.replica import private_copy
+from landscape_service.evaluate.activations import activation_bytes, largest_batch, peak_bytes
 from landscape_service.job.loading import LoadedJob, is_on_meta
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective import tree
-from landscape_service.objective.memory import private_memory
+from landscape_service.objective.memory import private_memory, weight_bytes
 from landscape_service.objective.objective import Objective
 from landscape_service.sweeps.curvature import Curvature
 from landscape_service.sweeps.sweep import direction_bytes
@@ -62,35 +60,30 @@ def footprint(
         process_bytes(objective, activations or 0),
         objective.working_bytes,
         activations,
-        published_bytes(objective) + directions + tree.byte_count(objective.splits),
+        published_bytes(objective)
+        + _held_directions(loaded, stacks)
+        + tree.byte_count(objective.splits),
         values + stacks * (not is_drawn),
         Curvature(loaded).vector_bytes if loaded.job.curvature else None,
     )
 
 
-def _largest(objective: Objective) -> tuple[str, int]:
-    places = ((name, n) for name, batches in objective.splits.items() for n in range(len(batches)))
-    return max(places, key=lambda place: tree.byte_count(objective.splits[place[0]][place[1]]))
+def _held_directions(loaded: LoadedJob[SweepJob], dense: int) -> int:
+    """The bytes of the directions on a node. `dense` is what the stacks take in float32."""
+    origin, job = loaded.origin().values(), loaded.job
+    if dense > LARGE_BYTES and job.space.kind == "random":
+        return sum(tensor.numel() for tensor in origin) * len(job.grid.axes)
+    are_checkpoints = dense > LARGE_BYTES and job.space.kind in ("checkpoints", "merge")
+    return weight_bytes(origin, widened=not are_checkpoints) * len(job.grid.axes)
 
 
 def activations_on(worker: Worker) -> int | None:
-    replica = worker.replica
-    split, number = _largest(replica.objective)
-    inputs, targets = replica.splits[split][number]
-    replica.load()
-
-    def evaluate() -> None:
-        outputs = replica.forward(private_copy(inputs))
-        add_up(replica.objective, [Prediction(split, outputs, targets)], replica.device)
-
-    with suppress(torch.OutOfMemoryError):
-        return peak_bytes(evaluate)
-    return None
+    return activation_bytes(worker.replica)
 
 
 def activations_on_meta(objective: Objective) -> int | None:
     """Nothing can be inferred without values, so only the two usual kinds of batch are tried."""
-    split, number = _largest(objective)
+    split, number = largest_batch(objective)
     batch = tree.mapped(lambda tensor: tensor.to("meta"), objective.splits[split][number])
     model = objective.model.to("meta").eval()
     if objective.widens and any(p.element_size() < 4 for p in model.parameters()):

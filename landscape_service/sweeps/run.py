@@ -12,10 +12,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from landscape_service.console.progress import announced
 from landscape_service.core.errors import RunError
-from landscape_service.core.subspace import Subspace, compact
+from landscape_service.core.stacks import (
+    Endpoint,
+    Stack,
+    as_tensors_if_small,
+    dense,
+    dtype_of,
+    values_of,
+)
+from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
-from landscape_service.core.tensors import row_blocks, widened
+from landscape_service.core.tensors import row_blocks
 from landscape_service.job.drawing import packed, require_same_noise
 from landscape_service.job.identity import another_job
 from landscape_service.job.recipe import WRONG_HESSIAN
@@ -83,7 +92,8 @@ def run_sweep(
 def _started(
     sweep: Sweep, client: Client, plans: dict[str, Any]
 ) -> tuple[Subspace, Evaluation, int, Tally]:
-    task = sweep.task(subspace := sweep.recipe.build(client))
+    with announced("Making the directions"):
+        task = sweep.task(subspace := sweep.recipe.build(client))
     sweep.better(client.objective)
     if sweep.curvature:
         sweep.curvature.prepare(client)
@@ -108,13 +118,19 @@ def _store_check_point(sweep: Sweep, store: WritableStore, cell: int, tally: Tal
 def _attachment(subspace: Subspace) -> Attachment:
     def pieces(name: str, row: int) -> Iterator[NDArray[Any]]:
         term = subspace.stacks[name][row]
-        return (widened(term[rows]).numpy() for rows in row_blocks(term))
+        assert not isinstance(term, Endpoint), "only a task's subspace has those"
+        return (dense(term, rows).numpy() for rows in row_blocks(values_of(term)))
 
     layout = [
-        directions.entry(name, stack[-1].numpy(), name in subspace.logarithmic)
+        directions.entry(name, _like(stack), name in subspace.logarithmic)
         for name, stack in subspace.stacks.items()
     ]
     return directions.as_attachment(layout, subspace.directions + 1, pieces)
+
+
+def _like(stack: Stack) -> NDArray[Any]:
+    """An array of the shape and the dtype of its weights, which takes no memory."""
+    return torch.zeros((), dtype=dtype_of(stack)).expand_as(stack[0]).numpy()
 
 
 def _header(sweep: Sweep, evaluation: Evaluation) -> Header:
@@ -158,7 +174,7 @@ def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
     if stacks := directions.read_stacks(store):
         logarithmic = frozenset(e["name"] for e in directions.layout_of(store) if e["logarithmic"])
         tensors = {name: torch.from_numpy(stack) for name, stack in stacks.items()}
-        return Subspace(compact(tensors), store.header.space, logarithmic)
+        return Subspace(as_tensors_if_small(tensors), store.header.space, logarithmic)
     log.warning("The stored directions are damaged. They will be computed again.")
     attachment = _attachment(subspace := sweep.recipe.build(client))
     if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
@@ -171,7 +187,8 @@ def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
 
 
 def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> Evaluation:
-    subspace, header = stored_subspace(sweep, client, store), store.header
+    with announced("Reading the directions"):
+        subspace, header = stored_subspace(sweep, client, store), store.header
     arithmetic = sweep.arithmetic_on_resume(store)
     task = Task(packed(subspace, sweep.tensors), store.grid, arithmetic)
     if (columns := sweep.columns(client.objective)) != header.metrics:

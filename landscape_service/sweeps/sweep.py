@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from landscape_service.console.progress import announced
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import Grid
-from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors, wide
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.job.data import Data, Drawn, fixed_data
-from landscape_service.job.drawing import packed
+from landscape_service.job.drawing import are_directions_large, packed
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.recipe import Recipe
@@ -71,17 +71,20 @@ class Sweep:
             )
         require_holdable(named_tensors(loaded.model).values())
         is_drawn = is_drawn_by_workers(loaded, store, is_kept)
-        recipe = space_recipe(loaded, is_drawn)
-        data = fixed_data(loaded.given.loaders, store, is_kept, draws)
+        with announced("Reading the checkpoints and the data"):
+            recipe = space_recipe(loaded, store, is_drawn)
+            data = fixed_data(loaded.given.loaders, store, is_kept, draws)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
             objective = replace(objective, wants_own_loss=False)
+        with announced("Taking fingerprints of the weights and the data"):
+            identity = sweep_identity(loaded, objective, data, recipe.fingerprint)
         return cls(
             loaded,
             objective,
             data,
             recipe,
-            sweep_identity(loaded, objective, data, recipe.fingerprint),
+            identity,
             {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
             is_drawn,
             Curvature(loaded) if job.curvature else None,
@@ -153,6 +156,5 @@ def is_drawn_by_workers(loaded: LoadedJob[SweepJob], store: Store | None, is_kep
     """Live objects leave no job from which a reader could make the directions again."""
     if store:
         return directions.DIGEST in store.header.space.facts
-    axes = len(loaded.job.grid.axes)
-    is_large = direction_bytes(loaded) * (axes + 1) > LARGE_BYTES * axes
-    return is_large and loaded.job.space.kind == "random" and not (loaded.is_live and is_kept)
+    is_random = loaded.job.space.kind == "random" and bool(loaded.job.grid.axes)
+    return is_random and are_directions_large(loaded) and not (loaded.is_live and is_kept)

@@ -17,15 +17,18 @@ from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import hardware, is_device_fault
 from landscape_service.evaluate.evaluator import Evaluator, PointError
 from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.regroup import group_starts
 from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.evaluate.verify import probe_points, reproduces
 from landscape_service.job.drawing import unpacked
 from landscape_service.objective.scores import JITTER
 from landscape_service.objective.subsets import Dealt, Subsets
+from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
 
 ANY_HARDWARE = "*"
 _BLOCK = 1 << 15  # Coordinates are made in blocks that stay in the cache.
+_MOST_SHARE_ON_WEIGHTS = 0.9  # Of a point's time. The two are timed apart.
 _SMALL_PART = 1 / 50  # Of the data. It needs a plan of its own, with more points a call.
 _NODES_OF_A_SMALL_PART = 4096
 
@@ -51,6 +54,7 @@ class Prepared:
     hardware: str
     device: str
     choice: Choice
+    speed: Speed
     tolerance: float
     """How far two right evaluations may differ."""
     first_batches: dict[str, float] | None
@@ -114,7 +118,10 @@ def prepare(
     reason = choice.reason if choice and is_settled else ours.reason
     ours = replace(ours, reason=reason, seconds_per_point=cost)
     device = worker.replica.device.type
-    return Prepared(name, device, ours, evaluator.tolerance, held.first_batches, held.at_origin)
+    fixed = min(evaluator.seconds_on_weights, _MOST_SHARE_ON_WEIGHTS * cost)
+    speed = Speed(cost, ours.plan.points, fixed, group_starts(worker.replica.splits, ours.plan))
+    measured = held.first_batches, held.at_origin
+    return Prepared(name, device, ours, speed, evaluator.tolerance, *measured)
 
 
 def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWorker | None:

@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from landscape_service.core.grid import Integers
+from landscape_service.workers.tiling import next_edge
 
 _SUSPECTS_PER_SPLIT = 16
 
@@ -40,15 +41,16 @@ class Backlog:
         """In points."""
         return len(tile.batches) / self._batches if tile.batches else len(tile.cells)
 
-    def take(self, points: float) -> Tile:
-        """Less than one point is some of a point's batches."""
+    def take(self, points: float, group_starts: Sequence[range] = ()) -> Tile:
+        """Less than one point is some of a point's batches, up to the edge of a joined group."""
         tile = (
             self._returned.popleft() if self._returned else Tile(self._fresh(max(int(points), 1)))
         )
-        batches, wanted = tile.batches or range(self._batches), math.ceil(points * self._batches)
-        if len(tile.cells) == 1 and wanted < len(batches):
-            self._returned.appendleft(Tile(tile.cells, batches[wanted:], tile.losses))
-            tile = Tile(tile.cells, batches[:wanted], tile.losses)
+        batches = tile.batches or range(self._batches)
+        cut = next_edge(batches.start + math.ceil(points * self._batches), group_starts)
+        if len(tile.cells) == 1 and cut < batches.stop:
+            self._returned.appendleft(Tile(tile.cells, range(cut, batches.stop), tile.losses))
+            tile = Tile(tile.cells, range(batches.start, cut), tile.losses)
         self.points -= self.size(tile)
         return tile
 

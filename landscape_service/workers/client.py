@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from landscape_service.alignment.alignment import Alignment, align
+from landscape_service.console.progress import announced
 from landscape_service.core.errors import blame
 from landscape_service.core.space import describe_alignment
 from landscape_service.evaluate.reference import measure
@@ -59,7 +60,8 @@ class Client:
     @cached_property
     def objective(self) -> Objective:
         """With all that trying the model shows."""
-        inferred: Inferred = self.once(Computation(lambda _: (_infer,)))
+        with announced("Starting the workers and trying the model"):
+            inferred: Inferred = self.once(Computation(lambda _: (_infer,)))
         for note in inferred.notes:
             log.info("%s", note)
         return replace(self._given, tried=inferred)

@@ -12,14 +12,10 @@ from landscape_service.core.errors import RunError, WrongWorker, listed
 from landscape_service.core.grid import Integers
 from landscape_service.workers.backlog import Backlog, Tile
 from landscape_service.workers.pool import Done, Lost, Pool, Ready
+from landscape_service.workers.tiling import QUEUE_DEPTH, TILE_SECONDS, Speed, tile_size
 
-TILE_SECONDS = 1.5
-_LONGEST_WHOLE_POINT_SECONDS = 4.0
-_SHORTEST_TILE_SECONDS = 0.02
-_SHORTEST_RANGE_SECONDS = 0.1
 _STRAGGLER_SECONDS = 3.0
 _LARGEST_TILE = 1 << 20
-_QUEUE_DEPTH = 2
 _MOST_FATAL_POINTS = 10
 _MOST_FAILED_SETUPS = 6
 
@@ -31,15 +27,6 @@ Call = tuple[Any, ...]
 
 class WorkersDied(RunError):
     """Some work killed every worker that took it."""
-
-
-@dataclass
-class Speed:
-    seconds_per_point: float = math.nan
-    points_per_call: int = 1
-
-    def scaled(self, factor: float) -> "Speed":
-        return Speed(self.seconds_per_point * factor, self.points_per_call)
 
 
 @dataclass(eq=False)
@@ -79,6 +66,8 @@ class _Worker:
     """A setup has no tile."""
     since: float = 0.0
     """When it began the first of these."""
+    last_cell: int | None = None
+    """The point whose weights it still holds."""
 
 
 class Scheduler:
@@ -124,7 +113,7 @@ class Scheduler:
             self.on_tick(len(self._workers))
 
     def _feed(self) -> None:
-        for depth in range(_QUEUE_DEPTH):
+        for depth in range(QUEUE_DEPTH):
             for number, worker in self._workers.items():
                 if not self._backlog or len(worker.queue) > depth:
                     continue
@@ -134,24 +123,13 @@ class Scheduler:
                 # The last points wait for whoever is free first.
                 elif not depth or self._backlog.points > len(self._workers):
                     speed = self._now.speeds.setdefault(number, Speed())
-                    tile = self._backlog.take(self._tile_size(speed))
+                    waiting, largest = self._backlog.points, self._now.largest_tile
+                    size = tile_size(speed, waiting, self.workers, largest)
+                    tile = self._backlog.take(size, speed.group_starts)
                     self._out.add(tile)
                     self._assign(number, tile, self._now.call(tile))
         if not self._backlog:
             self._duplicate_stragglers()
-
-    def _tile_size(self, speed: Speed) -> float:
-        cost, unit = max(speed.seconds_per_point, 1e-9), speed.points_per_call
-        if math.isnan(cost):
-            return 1e-9  # The least, to learn what it costs.
-        # Shrinking tiles let the workers end together.
-        workers = self.workers
-        share = self._backlog.points / (2 * _QUEUE_DEPTH * workers)
-        size = min(TILE_SECONDS / cost, max(share, _SHORTEST_TILE_SECONDS / cost))
-        is_scarce = workers > 1 and self._backlog.points < workers
-        if size < 1 and (is_scarce or cost > _LONGEST_WHOLE_POINT_SECONDS):
-            return max(size, _SHORTEST_RANGE_SECONDS / cost)
-        return max(1, int(min(size, self._now.largest_tile) // unit)) * unit
 
     def _assign(self, number: int, tile: Tile | None, call: Call) -> None:
         worker = self._workers[number]
@@ -167,10 +145,8 @@ class Scheduler:
         worker, speed = self._workers[number], self._now.speeds.get(number)
         if not (worker.queue and speed and (tile := worker.queue[0][1])):
             return False
-        expected, spent = (
-            speed.seconds_per_point * self._backlog.size(tile),
-            time.monotonic() - worker.since,
-        )
+        expected = speed.fixed_seconds + speed.seconds_per_point * self._backlog.size(tile)
+        spent = time.monotonic() - worker.since
         return spent > 3 * expected and spent > _STRAGGLER_SECONDS
 
     def _duplicate_stragglers(self) -> None:
@@ -210,19 +186,22 @@ class Scheduler:
             self._trusted.add(done.worker)
             self._failed_setups = 0
         elif computation is self._now:
-            speed, size = (
-                computation.speeds.setdefault(done.worker, Speed()),
-                self._backlog.size(tile),
-            )
-            if not tile.batches:
-                size = math.ceil(size / speed.points_per_call) * speed.points_per_call
-            # Quick to believe that points have become dearer, since long tiles risk more in a kill.
-            cost = done.seconds / size
-            speed.seconds_per_point = max(cost, math.sqrt(cost * speed.seconds_per_point))
+            self._learn_speed(done, tile)
             if tile in self._out:
                 self._out.remove(tile)
                 return self._backlog.completed(tile, done.result)
         return []
+
+    def _learn_speed(self, done: Done, tile: Tile) -> None:
+        worker, speeds = self._workers[done.worker], self._now.speeds
+        speed, size = speeds.get(done.worker, Speed()), self._backlog.size(tile)
+        if tile.batches:
+            has_formed_weights = worker.last_cell != tile.cells[0]
+            on_data = done.seconds - (speed.fixed_seconds if has_formed_weights else 0)
+            cost = speed.fixed_seconds + max(on_data, done.seconds / 4) / size
+        else:
+            cost = done.seconds / (math.ceil(size / speed.points_per_call) * speed.points_per_call)
+        speeds[done.worker], worker.last_cell = speed.updated(cost), int(tile.cells[-1])
 
     def _require_agreement(self) -> None:
         """The first worker sets the standard, so it must not be outvoted."""

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from landscape_service.core.subspace import Stack, Subspace
+from landscape_service.core.stacks import dense_bytes, dtype_of
+from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.in_place import InPlaceWeights
+from landscape_service.evaluate.output_layer import OutputLayer
 from landscape_service.evaluate.path import Refusal
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
@@ -56,15 +58,26 @@ class Compiler:
         self._linear = {
             name: stack
             for name, stack in subspace.stacks.items()
-            if name not in subspace.logarithmic and _is_at_hand(stack, replica.tensors[name])
+            if name not in subspace.logarithmic
+            and dtype_of(stack) == replica.tensors[name].dtype
+            and dense_bytes({name: stack}) < replica.budget()
         }
         self._traces: dict[Hashable, list[Trace]] = defaultdict(list)
         self._traces_made, self._plan = 0, Plan()
         self._programs: dict[Hashable, _Built] = {}
 
-    def __call__(self, inputs: Any, plan: Plan, measured_batches: int = 0) -> Slice:
-        """With `measured_batches`, the outputs are BatchNorm's statistics of so many."""
-        traced, data = self._traced(inputs)
+    def __call__(
+        self,
+        inputs: Any,
+        plan: Plan,
+        output_layer: OutputLayer | None = None,
+        measured_batches: int = 0,
+    ) -> Slice:
+        """The program for these inputs. It ends before any `output_layer`.
+
+        With `measured_batches`, its outputs are BatchNorm's statistics of so many.
+        """
+        traced, data = self._traced(inputs, output_layer)
         rewrites = replace(plan, points=min(plan.points, 2), samples=None, cuda_graph=False)
         if rewrites != self._plan:
             self._plan, self._programs = rewrites, {}
@@ -75,9 +88,11 @@ class Compiler:
         cached = built.program.per_data(data | traced.sizes)
         return Slice(built.program, cached, built.assemble or traced.assemble)
 
-    def _traced(self, inputs: Any) -> tuple[Trace, dict[str, Any]]:
+    def _traced(
+        self, inputs: Any, output_layer: OutputLayer | None
+    ) -> tuple[Trace, dict[str, Any]]:
         """A trace that holds for `inputs`, with its data."""
-        form = tree.form(inputs)
+        form = tree.form(inputs), output_layer is None
         for known in self._traces[form]:
             if (data := known.tape.replay(tree.tensors(private_copy(inputs)))) is not None:
                 return known, data
@@ -91,7 +106,10 @@ class Compiler:
                 vars(module)["flatten_parameters"] = lambda: None
         given = tree.tensors(own), self.moving, list(replica.tensors.values())
         needs_gradients = replica.objective.scoring.gradients
-        traced, data = trace(partial(replica.forward, own), *given, needs_gradients)
+        forward = partial(replica.forward, own)
+        if output_layer:
+            forward = partial(output_layer.inputs_of, replica.forward, own)
+        traced, data = trace(forward, *given, needs_gradients)
         if traced.tape.is_replayable:
             self._traces[form] = [traced, *self._traces[form]][:_MOST_BRANCHES]
         return traced, data
@@ -107,7 +125,3 @@ class Compiler:
 
 def _in_common(sizes: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
     return {name: size for name, size in sizes.items() if others[name] == size}
-
-
-def _is_at_hand(stack: Stack, tensor: Tensor) -> bool:
-    return all((term.device, term.dtype) == (tensor.device, tensor.dtype) for term in stack)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from landscape_service.core.subspace import Stack, affine
+from landscape_service.core.stacks import Stack, affine, as_tensor
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer.graphs import (
     CONVOLUTIONS,
@@ -37,7 +37,8 @@ _LEAST_FAN_IN = 64  # Below this, a layer costs less than reading its cached pro
 class _Terms:
     """The origin's and each direction's part of the values that are affine in the point."""
 
-    def __init__(self, graph: fx.Graph, stacks: Mapping[str, Stack]) -> None:
+    def __init__(self, graph: fx.Graph, stacks: Mapping[str, Stack], device: torch.device) -> None:
+        self._device = device
         self.depends, self.count = dependencies(graph), len(next(iter(stacks.values())))
         self.row, self._stacks = placeholder(graph, weight=ROW), stacks
         self._known: dict[fx.Node, list[fx.Node] | None] = {}
@@ -54,7 +55,8 @@ class _Terms:
         if not self.moves(node):
             return [node, *[insert_before(node.next, torch.zeros_like, node)] * (self.count - 1)]
         if (name := node.meta.get("weight")) in self._stacks:
-            return [placeholder(node.graph, fixed=term) for term in self._stacks[name]]
+            stack = as_tensor(self._stacks[name], self._device)
+            return [placeholder(node.graph, fixed=term) for term in stack]
         is_linear = (operation(node) or node.target) in _LINEAR_IN_THE_FIRST
         if is_linear and not any(map(self.moves, node.args[1:])) and (inner := self(node.args[0])):
             return [insert_before(node, node.target, term, *node.args[1:]) for term in inner]
@@ -70,9 +72,11 @@ class _Terms:
         return [insert_before(node, node.target, *call, **node.kwargs) for call in calls]
 
 
-def cache_linear_layers(graph: fx.Graph, stacks: Mapping[str, Stack], plan: Plan) -> None:
+def cache_linear_layers(
+    graph: fx.Graph, stacks: Mapping[str, Stack], plan: Plan, device: torch.device
+) -> None:
     """x W(c) = c @ [x W0, x D1, ...] where x does not move, so K + 1 products serve all points."""
-    terms = _Terms(graph, stacks)
+    terms = _Terms(graph, stacks, device)
     for node in list(terms.depends):
         slots = _WEIGHT_AND_BIAS.get(operation(node))
         if slots is None or len(terms.depends[node]) < 2:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from landscape_service.core.subspace import Stack
+from landscape_service.core.stacks import Stack
 from landscape_service.evaluate.numerics import compiled
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, linearity, onednn, rewrite
@@ -27,7 +27,7 @@ def rewrite_graph(
         fuse_message_passing(graph)
     push_selections_up(graph)
     if plan.cached_products and stacks:
-        linearity.cache_linear_layers(graph, stacks, plan)
+        linearity.cache_linear_layers(graph, stacks, plan, device)
     rewrite.fold_batchnorm(graph)
     rewrite.pool_before_activations(graph)
     if plan.channels_last:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import ByteBudget, Splits
+from landscape_service.evaluate.output_layer import OutputLayer
 from landscape_service.evaluate.path import Refusal, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Prediction
@@ -27,12 +28,15 @@ _MOST_PREPARED = 8  # Programs at one point. Each may hold a folded copy of the 
 class _Slicer:
     """Makes slices within a budget of bytes, and notes which weights their programs read."""
 
-    def __init__(self, compiler: Compiler, plan: Plan, budget: float) -> None:
+    def __init__(
+        self, compiler: Compiler, plan: Plan, output_layer: OutputLayer | None, budget: float
+    ) -> None:
         self._compiler, self._plan, self._budget = compiler, plan, ByteBudget(budget)
-        self.used: set[str] = set()
+        self._output_layer = output_layer
+        self.used = set(output_layer.tensor_names if output_layer else ())
 
     def __call__(self, inputs: Any, measured_batches: int = 0) -> Slice:
-        piece = self._compiler(inputs, self._plan, measured_batches)
+        piece = self._compiler(inputs, self._plan, self._output_layer, measured_batches)
         self.used.update(piece.program.weights.values())
         own = [value for value in piece.cached if not piece.program.shares(value)]
         if not self._budget.take(tree.byte_count(own)):
@@ -48,17 +52,19 @@ class TracedPath:
         splits: Splits,
         plan: Plan,
         compiler: Compiler,
+        output_layer: OutputLayer | None,
         budget: float,
     ) -> None:
         """`budget` is the most that the cached values may take, in bytes."""
-        self._objective = objective = with_quick_scores(replica.objective)
+        objective = output_layer.objective if output_layer else with_quick_scores(replica.objective)
+        self._objective, self._output_layer = objective, output_layer
         if objective.inferred.random or objective.state == "carry":
             raise Refusal("the model draws random numbers, or carries state from batch to batch")
         if objective.batchnorm_split and plan.points > 1:
             raise Refusal("BatchNorm statistics are recomputed for one point at a time")
         self._subspace, self._splits, self._device = subspace, splits, replica.device
         self._plan, self._compiler, self._weights = plan, compiler, compiler.weights
-        self._slice = _Slicer(compiler, plan, budget)
+        self._slice = _Slicer(compiler, plan, output_layer, budget)
         self._groups = Regrouped(replica, splits, plan, prepare=self._slice)
 
     @cached_property
@@ -90,7 +96,8 @@ class TracedPath:
             with self._weights.spoilt():
                 return list(torch.vmap(one_of_many)(rows))
         (row,) = rows
-        self._weights.move_to(row, used)
+        move = self._weights.move_to if span is None else self._weights.stay_or_move_to
+        move(row, used)
         self._weights.write(self._statistics(measuring, {ROW: row, **self._compiler.moving}))
         return [result[None] for result in summary(row, {})]
 
@@ -106,7 +113,11 @@ class TracedPath:
         self, groups: list[tuple[Group, range]], weights: Mapping[str, Tensor]
     ) -> Iterator[Prediction]:
         run = partial(_run, weights, {})
-        predictions = (each for group, wanted in groups for each in group.predictions(run, wanted))
+        predictions: Iterator[Prediction] = (
+            each for group, wanted in groups for each in group.predictions(run, wanted)
+        )
+        if self._output_layer:
+            predictions = map(self._output_layer.summarised, predictions)
         return pooled(self._objective, predictions)
 
 

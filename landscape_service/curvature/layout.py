@@ -90,7 +90,7 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
             rewrites = _agree(product(True), product(False))
     rows = [_rows(replica, split, number) for number in range(len(plain.pieces))]
     # Each piece reads all the weights, so large weights call for large pieces.
-    fitting = max(_WORKING_BYTES[replica.device.type], vector.nbytes) / found.bytes_per_sample
+    fitting = max(_WORKING_BYTES[replica.device.type], vector.nbytes) / found.bytes_per_sample()
     size = max(1, min(fitting, sum(rows) / workers))
     pieces = [
         Piece(

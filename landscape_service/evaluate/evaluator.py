@@ -85,13 +85,13 @@ class Evaluator:
         """How far two right evaluations may differ, TF32 aside."""
         return self._trials.tolerance(Plan())
 
-    def tune(self, points: int, on_all_data: bool = True) -> None:
+    def tune(self, points: int, on_all_data: bool = True, points_in_all: int = 0) -> None:
         """Chooses a path for `points` points. Without `on_all_data`, `check` must follow."""
         with warnings.catch_warnings(action="ignore"):  # They are about paths that may not be used.
             try:
                 if math.isnan(self.rough_cost) and points >= LEAST_POINTS:
                     self._trials.saw_reference(self._trials.splits, self._on_all_data.seconds)
-                self._choose(climb(self._trials, points))
+                self._choose(climb(self._trials, points, points_in_all))
                 if on_all_data and self.choice.plan != Plan():
                     self._verify(self._on_all_data)
             except Exception as error:
@@ -115,6 +115,10 @@ class Evaluator:
             self._choose(Choice(plan, why, cost, errors or self._trials.tf32_errors(plan)))
 
     def try_to_adopt(self, plan: Plan, why: str, errors: Errors | None = None) -> bool:
+        """Uses a plan that was chosen elsewhere. Says whether it is right here too."""
+        if self._trials.is_large and not plan.tf32:  # It is verified before its first value.
+            self._choose(Choice(plan, why, math.nan))
+            return True
         try:
             self.adopt(plan, why, errors)
         except Exception as error:

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from landscape_service.console.units import duration
 from landscape_service.evaluate.path import why_dropped
 from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.tracer.onednn import HAS_AVX512
 from landscape_service.evaluate.trials import Trials
 from landscape_service.evaluate.workload import Workload, power_of_two
 
 _LEAST_RUN_SECONDS = 0.5
 LEAST_POINTS = 6
+_NEARLY_ALL = 0.9
+_DEAR_TRIAL = 0.01  # Of the run.
 _MUCH_PADDING = 0.15
 _POINTS_IN_A_CALL = 16, 1 << 16  # With fewer, `vmap` costs more than it saves.
 _NOISE = 0.08  # Between two timings of one path.
@@ -37,6 +40,8 @@ class Rung:
     """Over all the data, before its first value."""
     least_gain: float = -_NOISE
     """By default it is kept unless it is slower, since a short trial may hide what it saves."""
+    is_safe: bool = False
+    """Whether it never slows a large model, which may then take it without a trial."""
 
 
 def _in_place(workload: Workload, plan: Plan) -> Plan:
@@ -49,10 +54,10 @@ def _cudnn_benchmark(workload: Workload, plan: Plan) -> Plan:
 
 
 def _labelled_only(workload: Workload, plan: Plan) -> Plan:
-    if workload.profile_without_logits is None:
+    if (layer := workload.output_layer) is None:
         return plan
-    if workload.only_output_layer_moves and workload.products_fit:  # Those products save more.
-        return plan
+    if layer.tensor_names.issuperset(workload.moving) and workload.products_fit:
+        return plan  # Its cached products save more.
     return replace(plan, in_place=True, labelled_only=True)
 
 
@@ -76,6 +81,12 @@ def _channels_last(workload: Workload, plan: Plan) -> Plan:
 
 def _traced(workload: Workload, plan: Plan) -> Plan:
     if not workload.is_repeatable:
+        return plan
+    # A large language model is all matrix products, which only caching or oneDNN makes quicker.
+    is_all_products = (
+        workload.is_large and plan.labelled_only and workload.share_that_moves > _NEARLY_ALL
+    )
+    if is_all_products and (workload.is_on_gpu or not HAS_AVX512):
         return plan
     return replace(plan, in_place=True, traced=True, cached_products=workload.products_fit)
 
@@ -123,11 +134,11 @@ def _seconds_to_compile(workload: Workload, plan: Plan) -> float:
 
 
 RUNGS = [
-    Rung(_labelled_only, stake=0.25),  # It brings the next with it, which saves a trial.
-    Rung(_in_place, stake=0.15),
+    Rung(_labelled_only, stake=0.25, is_safe=True),  # It brings the next, and saves its trial.
+    Rung(_in_place, stake=0.15, is_safe=True),
     Rung(_cudnn_benchmark, stake=0.1, setup_seconds=_seconds_to_benchmark),
-    Rung(_regrouped, stake=0.2),
-    Rung(_trimmed, stake=0.2),
+    Rung(_regrouped, stake=0.2, is_safe=True),
+    Rung(_trimmed, stake=0.2, is_safe=True),
     Rung(_channels_last, stake=0.1),
     Rung(_traced, stake=0.25, setup_seconds=_seconds_to_trace),
     Rung(_several_points, stake=0.4, least_gain=_NOISE),
@@ -137,32 +148,74 @@ RUNGS = [
 ]
 
 
-def climb(trials: Trials, points: int) -> Choice:
-    """Chooses the plan for a run of `points` points. It has yet to be verified on all the data."""
+def climb(trials: Trials, points: int, points_in_all: int = 0) -> Choice:
+    """Chooses the plan for a run of `points` points. It has yet to be verified on all the data.
+
+    With other workers the run has `points_in_all`, and they share the cost of verifying.
+    """
     trials.time_a_typical_batch()
     reference = trials.reference_cost
-    if points < LEAST_POINTS or reference * points < _LEAST_RUN_SECONDS:
+    enough = max(points, points_in_all if trials.is_large else 0)
+    if enough < LEAST_POINTS or reference * points < _LEAST_RUN_SECONDS:
         return Choice(Plan(), "the job is too small to repay planning", reference)
-    workload = trials.begin(points)
-    best, least_cost, setup_seconds = Choice(Plan(), "", reference), reference, 0.0
-    dropped = ""
+    ascent = _Ascent(trials, trials.begin(points))
     for rung in RUNGS:
-        plan = rung.add(workload, best.plan)
-        if plan == best.plan or not trials.arithmetic.allows(plan):
-            continue
-        setup = rung.setup_seconds(workload, plan) + rung.setup_passes * least_cost
-        if setup + trials.seconds_to_try(plan, least_cost) > rung.stake * least_cost * points:
-            continue
+        ascent.consider(rung)
+    return ascent.choice()
+
+
+class _Ascent:
+    """The best plan so far, while the rungs are considered one by one."""
+
+    def __init__(self, trials: Trials, workload: Workload) -> None:
+        self._trials, self._workload = trials, workload
+        self._reference = self._least_cost = trials.reference_cost
+        self._best = Choice(Plan(), "", self._reference)
+        self._untried: Plan | None = None
+        """The best with some safe rungs on top, which have not been timed."""
+        self._setup_seconds, self._dropped = 0.0, ""
+
+    def consider(self, rung: Rung) -> None:
+        workload, below = self._workload, self._untried or self._best.plan
+        plan = rung.add(workload, below)
+        if plan == below or not self._trials.arithmetic.allows(plan):
+            return
+        run = self._least_cost * workload.points
+        trial = self._trials.seconds_to_try(plan, self._least_cost)
+        if rung.is_safe and workload.is_large and trial > _DEAR_TRIAL * run:
+            self._untried = plan
+            return
+        setup = rung.setup_seconds(workload, plan) + rung.setup_passes * self._least_cost
+        if setup + trial * (2 if self._untried else 1) > rung.stake * run:
+            return
+        if self._untried:  # The rung must be compared with what lies below it.
+            self._untried = None
+            self._try(below, -_NOISE)
+            self.consider(rung)
+        elif self._try(plan, rung.least_gain):
+            self._setup_seconds += setup
+
+    def _try(self, plan: Plan, least_gain: float) -> bool:
+        """Keeps the plan if it is right and gains that much. Says whether it did."""
         try:
-            cost = trials.cost(plan)
-            if cost < least_cost * (1 - rung.least_gain):
-                best = Choice(plan, "", cost, trials.tf32_errors(plan))
-                least_cost, setup_seconds = min(cost, least_cost), setup_seconds + setup
+            cost = self._trials.cost(plan)
+            if cost < self._least_cost * (1 - least_gain):
+                self._best = Choice(plan, "", cost, self._trials.tf32_errors(plan))
+                self._least_cost = min(cost, self._least_cost)
         except Exception as error:  # Whatever stops a rung, those below it remain.
-            dropped += f"; dropped ({plan.beyond(best.plan)}): {why_dropped(error)}"
-    # Verifying takes one more pass. On a GPU, the waits and launches that are saved repay that.
-    repays = workload.is_on_gpu or setup_seconds + least_cost * (points + 1) < reference * points
-    if best.plan == Plan() or not repays:
-        return Choice(Plan(), f"no other path was both right and faster{dropped}", reference)
-    gain = f"about {duration(least_cost)} a point, against the reference's {duration(reference)}"
-    return replace(best, reason=gain + dropped)
+            self._dropped += f"; dropped ({plan.beyond(self._best.plan)}): {why_dropped(error)}"
+        return self._best.plan == plan
+
+    def choice(self) -> Choice:
+        points, reference, dropped = self._workload.points, self._reference, self._dropped
+        if self._untried:
+            reason = "timing it would cost too much of the run"
+            return replace(self._best, plan=self._untried, reason=reason + dropped)
+        # Verifying takes one more pass. On a GPU, the waits and launches that are saved repay that.
+        total = self._setup_seconds + self._least_cost * (points + 1)
+        if self._best.plan == Plan() or not (
+            self._workload.is_on_gpu or total < reference * points
+        ):
+            return Choice(Plan(), f"no other path was both right and faster{dropped}", reference)
+        gain = f"about {duration(self._least_cost)} a point, against the reference's {duration(reference)}"
+        return replace(self._best, reason=gain + dropped)

@@ -55,7 +55,9 @@ def summarise(
             labelled = labels_by_position(objective, prediction.targets)
             for position, output in enumerate(tree.tensors(prediction.outputs)):
                 if labelled and output.ndim == 3:
-                    excerpt = _excerpt_where(labelled[1], some_classes(output))
+                    excerpt = _excerpt_where(
+                        labelled[1], output[..., shown_classes(output.shape[2])]
+                    )
                 else:
                     excerpt = _excerpt(output)
                 seen[position].append(excerpt.to(device))
@@ -82,9 +84,10 @@ def _excerpt(output: Tensor) -> Tensor:
     return by_sample[:, :: by_sample.shape[1] // _EXCERPT + 1].clone().flatten()
 
 
-def some_classes(logits: Tensor) -> Tensor:
-    """The logits of a few evenly spaced classes, by which a path is verified."""
-    return logits[..., :: max(logits.shape[-1] // CLASSES_SHOWN, 1)][..., :CLASSES_SHOWN]
+def shown_classes(count: int) -> slice:
+    """A few evenly spaced classes, by whose logits a path is verified."""
+    step = max(count // CLASSES_SHOWN, 1)
+    return slice(0, step * CLASSES_SHOWN, step)
 
 
 def _excerpt_where(is_labelled: Tensor, logits: Tensor) -> Tensor:

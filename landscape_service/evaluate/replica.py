@@ -153,7 +153,8 @@ class Replica:
             module.eval()
         if self.objective.tried and self.objective.tried.is_lightning_step:
             lightning.start(self.model)
-        self.seconds_to_load = time.perf_counter() - started
+        if weights:
+            self.seconds_to_load = time.perf_counter() - started
         self.on_load()
 
     @property

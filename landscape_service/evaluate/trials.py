@@ -57,6 +57,10 @@ class Trials:
         self._expected: dict[int, ReferenceOutputs] = {}
         self._paths: dict[Plan, EvaluationPath] = {}
 
+    @property
+    def is_large(self) -> bool:
+        return self._subspace.is_formed_in_blocks
+
     def tolerance(self, plan: Plan) -> float:
         """How far the outputs of this plan may lie from the reference's."""
         objective, dtype = self._replica.objective, next(iter(self._subspace.dtypes))
@@ -88,21 +92,25 @@ class Trials:
     def begin(self, points: int) -> Workload:
         """Describes a run of `points` points, and sizes the trials so that it can pay for them."""
         replica, size, subspace = self._replica, self.size, self._subspace
-        few = next(iter(self._head(FEW_SAMPLES).values()))[0]
         first = next(iter(self.splits.values()))[0]
-        layer = self._output_layer
+        # A model whose output layer was found has run on one sample.
+        few = (
+            start_of(first, 1)
+            if self._output_layer
+            else next(iter(self._head(FEW_SAMPLES).values()))[0]
+        )
         workload = Workload(
             replica.objective,
             profile_of(replica, few),
-            profile_of(replica, few, partial(layer.inputs_of, replica.forward)) if layer else None,
-            bool(layer and layer.tensor_names.issuperset(subspace.stacks)),
+            self._output_layer,
+            list(subspace.stacks),
             replica.device.type,
             points,
             size,
             padding_share(replica.objective, *first),
             graphs_in(first.inputs) is not None,
             dense_bytes(subspace.stacks) // (subspace.directions + 1),
-            subspace.is_formed_in_blocks,
+            self.is_large,
             self._budget,
         )
         affordable = _TRIAL_SHARE * points * size.samples / len(self._probes) / len(self.splits)
@@ -195,7 +203,7 @@ class Trials:
     def _head(self, samples: int) -> Splits:
         """The first samples of each split, or at least its first batch if that cannot be cut."""
         is_cut = samples < self.size.batch_size
-        if is_cut and not self._takes_part_of_a_batch:
+        if is_cut and not self._output_layer and not self._takes_part_of_a_batch:
             return {name: [batches[0]] for name, batches in self.splits.items()}
         return first_samples(self.splits, samples)
 
@@ -222,7 +230,7 @@ class Trials:
         """The time that forming one point's weights takes, where it can be told apart."""
         if plan.cuda_graph or plan.points > 1:
             return 0.0
-        is_in_place = plan.in_place or plan.traced
+        is_in_place = (plan.in_place or plan.traced) and not self.is_large
         return self._weights.seconds_to_move if is_in_place else self._replica.seconds_to_load
 
 

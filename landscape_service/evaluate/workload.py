@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from landscape_service.evaluate.feed import Splits, sample_count
 from landscape_service.evaluate.model_profile import ModelProfile
+from landscape_service.evaluate.output_layer import OutputLayer
 from landscape_service.evaluate.plan import Plan
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
@@ -61,9 +62,9 @@ class DataSize:
 class Workload:
     objective: Objective
     profile: ModelProfile
-    profile_without_logits: ModelProfile | None
-    """For a language model whose output layer can be computed apart."""
-    only_output_layer_moves: bool
+    output_layer: OutputLayer | None
+    """That of a language model, if it can be computed apart."""
+    moving: Collection[str]
     device: str
     points: int
     size: DataSize
@@ -81,6 +82,12 @@ class Workload:
         return self.device == "cuda"
 
     @property
+    def share_that_moves(self) -> float:
+        """Of the model's weights."""
+        sizes = {name: each.numel() for name, each in self.objective.model.named_parameters()}
+        return sum(sizes.get(name, 0) for name in self.moving) / sum(sizes.values())
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether a batch's outputs depend on nothing but the batch and the weights."""
         return not (self.objective.inferred.random or self.objective.state == "carry")
@@ -91,17 +98,18 @@ class Workload:
 
     def slice_size(self, plan: Plan) -> int:
         """Samples for one call. Each reads all the weights, so large weights call for more."""
-        profile = (plan.labelled_only and self.profile_without_logits) or self.profile
+        layer = self.output_layer if plan.labelled_only else None
+        each = self.profile.bytes_per_sample(layer.classes if layer else None)
         room = min(max(_WORKING_BYTES[self.device], self.weight_bytes), self.cache_bytes / 4)
-        return power_of_two(min(room / profile.bytes_per_sample, 2 * self.size.samples - 1))
+        return power_of_two(min(room / each, 2 * self.size.samples - 1))
 
     @property
     def points_that_fit(self) -> float:
         """How many points' weights and activations, on all the data, fit into one call."""
-        each = self.weight_bytes + self.size.samples * self.profile.bytes_per_sample
+        each = self.weight_bytes + self.size.samples * self.profile.bytes_per_sample()
         return _WORKING_BYTES[self.device] / 4 / each
 
     @property
     def products_fit(self) -> bool:
         """Whether there is room to cache a layer's outputs for the origin and two directions."""
-        return 4 * self.size.samples * self.profile.bytes_per_sample < self.cache_bytes
+        return 4 * self.size.samples * self.profile.bytes_per_sample() < self.cache_bytes

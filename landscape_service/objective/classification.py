@@ -39,10 +39,16 @@ class QuickClasses(Classes):
         is_wide = logits.ndim == 2 and logits.shape[1] >= _MANY_CLASSES
         if not (is_wide and logits.is_cpu) or is_vmapped(logits):
             return super().hits(logits, labels)
-        # Torch's own is not vectorised.
-        predicted = torch.from_numpy(logits.detach().numpy().argmax(1))
+        predicted = first_highest(logits)
         highest = logits.gather(1, predicted[:, None])[:, 0]
         return (predicted == labels) & ~highest.isnan()
+
+
+def first_highest(logits: Tensor) -> Tensor:
+    """`argmax` of each row, which torch does not vectorise on a CPU."""
+    return (
+        torch.from_numpy(logits.detach().numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+    )
 
 
 def with_quick_scores(objective: Objective) -> Objective:

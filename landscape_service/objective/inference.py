@@ -1,15 +1,17 @@
 """Decides what a job measures, from trials of its model: a loss, a measure, or both."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from landscape_service.core.errors import JobError
-from landscape_service.objective import lightning
+from landscape_service.objective import lightning, tree
 from landscape_service.objective.memory import is_out_of_memory
 from landscape_service.objective.model_call import AmbiguousBatch, Misplaced
 from landscape_service.objective.objective import (
@@ -24,6 +26,7 @@ from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.trial import Trial
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
+_FEW_TOKENS = 17
 _SAMPLES_TRIED = None, 7, 1  # Each is tried if the one before runs out of memory.
 
 
@@ -38,9 +41,16 @@ def infer(
     `holders` have tensors that are neither parameters nor buffers. `reset` puts the model on
     `device` and in eval mode, as it was handed over.
     """
+    attempt = partial(_with_any_placement, objective, device, holders, reset)
+    if (
+        _is_labelled_text(next(iter(objective.splits.values()))[0])
+        and not objective.scoring.measure
+    ):
+        with suppress(JobError):  # The whole batch will show whether the job is at fault.
+            return attempt(_few_tokens)
     for samples in _SAMPLES_TRIED:
         try:
-            return _with_any_placement(objective, device, holders, reset, samples)
+            return attempt(partial(_first_samples, samples))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -50,17 +60,39 @@ def infer(
     )
 
 
+def _first_samples(count: int | None, batch: Any) -> Any:
+    return batch if count is None else tree.sliced(batch, 0, count)
+
+
+def _is_labelled_text(batch: object) -> bool:
+    """Whether it is a dict of tensors with an entry for each token, labels among them."""
+    if not (isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()):
+        return False
+    shapes = {value.shape if isinstance(value, Tensor) else () for value in batch.values()}
+    return len(shapes) == 1 and len(shapes.pop()) == 2 and bool((batch["labels"] >= 0).any())
+
+
+def _few_tokens(batch: Any) -> Any:
+    """Of text: the sequence with the most labels, over a few tokens up to its last label."""
+    if not _is_labelled_text(batch):
+        return batch
+    is_labelled = batch["labels"] >= 0
+    row = int(is_labelled.sum(1).argmax())
+    stop = max(int(is_labelled[row].nonzero()[-1]) + 1, _FEW_TOKENS)
+    return tree.mapped(lambda tensor: tensor[row : row + 1, stop - _FEW_TOKENS : stop], batch)
+
+
 def _with_any_placement(
     objective: Objective,
     device: torch.device,
     holders: list[str],
     reset: Callable[[Placement], None],
-    samples: int | None,
+    shortened: Callable[[Any], Any],
 ) -> Inferred:
     errors = []
     for placement in placements(next(iter(objective.splits.values()))[0], holders, device):
         reset(placement)
-        trial = partial(Trial, objective, device, placement, Watch(objective.modules), samples)
+        trial = partial(Trial, objective, device, placement, Watch(objective.modules), shortened)
         try:
             with seeded():
                 inferred = _inferred(trial, objective)

@@ -36,7 +36,6 @@ from landscape_service.objective.seeding import random_state, seed_all
 from landscape_service.objective.snapshot import Watch
 from landscape_service.objective.torch_losses import torch_scores
 
-_FEW_SEQUENCES = 2
 _OWN_LOSS = (
     'Name the loss under [loss], with combine = "whole" if it needs all the batches at once.'
 )
@@ -60,15 +59,15 @@ class Trial:
         device: torch.device,
         placement: Placement,
         watch: Watch,
-        samples: int | None,
+        shortened: Callable[[Any], Any],
     ) -> None:
-        """It tries the first batch, or if that is too large for the device, its first `samples`."""
+        """It tries what `shortened` leaves of a split's first batch."""
         self.watch = watch
         self.objective, self.scoring, self.placement = objective, objective.scoring, placement
         self.placed = partial(on_device, device=device, on_host=placement.on_host)
         self.split, self.batches = next(iter(objective.splits.items()))
-        self._samples_tried = samples
-        self.first = self._start_of(self.batches[0])
+        self._shortened = shortened
+        self.first = self.placed(shortened(self.batches[0]))
         may_read_cache = any(
             function is not own_loss and as_torch_loss(function) is None
             for function in (metric.function for metric in self.scoring.metrics.values())
@@ -77,11 +76,6 @@ class Trial:
         self.formats: dict[str, Callable[[Any], Batch]] = {}
         self.is_random, self.notes = False, list[str]()
         self.on_rewind: Callable[[nn.Module], None] = lambda _: None
-
-    def _start_of(self, batch: Any) -> Any:
-        if self._samples_tried:
-            return self.placed(tree.sliced(batch, 0, self._samples_tried))
-        return self.placed(_few_sequences(batch))
 
     def run(self, inputs: Any, forward: Callable[[Objective, Any], Any] | None = None) -> Any:
         """Each time from the same state and seed, so that two runs can be compared."""
@@ -254,7 +248,11 @@ class Trial:
             is_alike = entries(batches[0]).keys() == entries(self.first).keys()
             if not is_alike or keys not in (BatchKeys(), self._keys(self.split)):
                 search = CallSearch(
-                    self.objective, self.run, batches, self._start_of(batches[0]), keys
+                    self.objective,
+                    self.run,
+                    batches,
+                    self.placed(self._shortened(batches[0])),
+                    keys,
                 )
                 self.formats[split] = search.choose(loss)[0]
             is_positional = isinstance(batches[0], list | tuple) and ((),) not in (
@@ -367,21 +365,6 @@ class Trial:
             lambda index: given[index][0](self.placed(given[index][1])),
         )
         return replace(score, reductions=reductions, tried_on=samples)
-
-
-def _few_sequences(batch: Any) -> Any:
-    """The start of a language model's batch, if that has labels too. Any other stays whole."""
-    if not (isinstance(batch, Mapping) and "input_ids" in batch):
-        return batch
-    if not all(isinstance(value, Tensor) and value.ndim for value in batch.values()):
-        return batch
-    if len({len(value) for value in batch.values()}) > 1:
-        return batch
-    start = tree.sliced(batch, 0, _FEW_SEQUENCES)
-    labels = start.get("labels")
-    return (
-        start if labels is not None and labels.ndim == 2 and (labels[:, 1:] >= 0).any() else batch
-    )
 
 
 def _shortened(tensor: Tensor, dim: int, size: int) -> Tensor:

@@ -112,7 +112,7 @@ def prepare(
         or evaluator.try_to_adopt(choice.plan, choice.reason, choice.tf32_errors)
     )
     if points and not is_settled:
-        evaluator.tune(points, on_all_data)
+        evaluator.tune(points, on_all_data, task.grid.size)
     ours = evaluator.choice
     cost = evaluator.rough_cost if math.isnan(ours.seconds_per_point) else ours.seconds_per_point
     reason = choice.reason if choice and is_settled else ours.reason

@@ -16,10 +16,10 @@ def use_onednn(graph: fx.Graph) -> None:
         if node.meta.get("dtype") == torch.float32 and (found := factors(node)):
             source, weight, bias, is_by_unit = found
             weight = weight if is_by_unit else insert_before(node, aten.t.default, weight)
-            substitute(node, _linear, source, weight, bias).meta["fresh"] = True
+            substitute(node, linear, source, weight, bias).meta["fresh"] = True
 
 
-def _linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if source.numel() * len(weight) < _LEAST_PRODUCTS:
         return functional.linear(source, weight, bias)
     # It silently takes a bias to be dense, and is slow unless the weight is, in either order.

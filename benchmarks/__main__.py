@@ -23,7 +23,8 @@ _OTHERS = {
     },
     "curvature-workers": "curvature:sharing",
     "memory": "large:memory",
-    "llama-line": "large:line",
+    "bus": "large:bus",
+    "language": "language:main",
 }
 
 

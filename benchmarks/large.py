@@ -1,22 +1,28 @@
-"""Large models: each process's memory, `check`'s forecast of it, and the time of a line."""
+"""Large models: each process's memory, `check`'s forecast of it, and what crosses to a GPU."""
 
+import itertools
 import re
 import shutil
 import tempfile
 from pathlib import Path
 
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
 from benchmarks import llama
 from benchmarks.commands import landscape, python
-from landscape_service import open_landscape
+from landscape_service import open_landscape, sweep
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
+from tests.simulated_gpu import simulated_gpu
 
 _INTERPRETER = 1e9
+_LLAMA_7B = 6.74  # Billions of weights.
 _UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
 def _job(folder: Path, shape: str, count: int, length: int, grid: dict[str, int]) -> Path:
-    python(llama.__file__, "save", shape, folder / "model")
+    python(llama.__file__, shape, folder / "model")
     shutil.copy(llama.__file__, folder)
     lines = [
         'output = "out.zarr"',
@@ -69,15 +75,23 @@ def memory() -> None:
                 )
 
 
-def line() -> None:
-    print("\nllama-line: 21 points of a 135M Llama on 4 x 128 tokens, as whole commands")
-    with tempfile.TemporaryDirectory() as name:
-        job = _job(Path(name), "135M", 4, 128, {"x": 21})
-        by_hand = python(llama.__file__, "line", Path(name, "model"), 4, 128)
-        ours = landscape("run", job, "--inline")
-        centre = float(open_landscape(Path(name, "out.zarr")).test_loss[10])
-    assert abs(centre / float(by_hand.output.split()[-11]) - 1) < 1e-4
+def _bytes_sent(side: int, kind: str, card_gb: int) -> float:
+    """For each weight, in a whole sweep."""
+    config = LlamaConfig(**llama.SHAPES["21M"])
+    torch.manual_seed(0)
+    model, *others = (LlamaForCausalLM(config).bfloat16() for _ in range(3))
+    space = {"kind": kind} if kind == "random" else {"kind": kind, "paths": [model, *others]}
+    tokens, axis = torch.randint(config.vocab_size, (2, 8)), (-0.1, 0.1, side)
+    with simulated_gpu(capacity=int(model.num_parameters() * card_gb / _LLAMA_7B)) as card:
+        batches = [{"input_ids": tokens, "labels": tokens}]
+        sweep(model, batches, x=axis, y=axis, space=space, numerics={"precision": "native"})
+    return card.bytes_sent / model.num_parameters()
+
+
+def bus() -> None:
     print(
-        f"  {ours.seconds:.1f} s against a script's {by_hand.seconds:.1f} s: "
-        f"{ours.seconds / by_hand.seconds:.2f}x its time"
+        "\nbus: bytes a weight that a further point sends to a simulated GPU, scaled down from 7B"
     )
+    for kind, card_gb in itertools.product(("random", "checkpoints"), (80, 48, 32)):
+        further = (_bytes_sent(4, kind, card_gb) - _bytes_sent(3, kind, card_gb)) / 7
+        print(f"  {kind}, {card_gb} GB: {further:.2f}", flush=True)

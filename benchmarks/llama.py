@@ -1,16 +1,15 @@
-"""Llamas with random weights, and the script with which a researcher would sweep a line."""
+"""Llamas with random weights."""
 
 import sys
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-SHAPES = {  # Those of TinyLlama and SmolLM2.
+SHAPES = {  # The first is TinyLlama's.
     "1.1B": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
     | {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 32000},
-    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
-    | {"tie_word_embeddings": True},
+    "21M": {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6}
+    | {"num_attention_heads": 8, "vocab_size": 2000},
 }
 
 
@@ -24,18 +23,5 @@ def batches(count: int, length: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": ids, "labels": ids} for ids in tokens]
 
 
-@torch.inference_mode()
-def line(folder: str, count: str, length: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    weights, data = [p for p in model.parameters() if p.ndim > 1], batches(int(count), int(length))
-    origin, direction = [w.clone() for w in weights], [torch.randn_like(w) for w in weights]
-    for weight, step in zip(weights, direction, strict=True):
-        step *= weight.norm(dim=1, keepdim=True) / step.norm(dim=1, keepdim=True)
-    for x in torch.linspace(-1, 1, 21).tolist():
-        for weight, start, step in zip(weights, origin, direction, strict=True):
-            torch.add(start, step, alpha=x, out=weight)
-        print(sum(model(**batch).loss.item() for batch in data) / len(data))
-
-
 if __name__ == "__main__":
-    {"save": save, "line": line}[sys.argv[1]](*sys.argv[2:])
+    save(*sys.argv[1:])

@@ -34,7 +34,6 @@ from landscape_service import (
     sweep,
     train,
 )
-from landscape_service.core.subspace import Subspace
 from landscape_service.curvature.local import Layout, LocalDerivatives, Piece
 from landscape_service.evaluate.plan import Plan
 from landscape_service.objective.tree import byte_count
@@ -493,7 +492,7 @@ def test_the_graph_that_makes_the_values_is_verified(monkeypatch):
 @pytest.mark.parametrize("block", ["folded", "through a view"])
 def test_streamed_data_is_locked_once_and_sent_inside_the_graph(block, monkeypatch):
     monkeypatch.setattr("landscape_service.evaluate.replica.Replica.budget", lambda _: 0)
-    monkeypatch.setattr("landscape_service.evaluate.evaluator.Subspace.to", on_the_gpu)
+    monkeypatch.setattr("landscape_service.evaluate.residency._room", lambda *_: np.inf)
     batches, plan = images([4] * 6), Plan(in_place=True, samples=8, cuda_graph=True)
     with gpu() as card, evaluating(network(block), batches, device="cuda") as (evaluator, expected):
         evaluator.adopt(plan)
@@ -505,10 +504,6 @@ def test_streamed_data_is_locked_once_and_sent_inside_the_graph(block, monkeypat
     assert card.waits - before.waits == 1
     assert card.bytes_locked - before.bytes_locked == coefficients
     assert card.bytes_sent - before.bytes_sent == coefficients + len(POINTS) * byte_count(batches)
-
-
-def on_the_gpu(subspace, device, room, real=Subspace.to):
-    return real(subspace, device)
 
 
 @only_simulated

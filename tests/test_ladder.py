@@ -74,7 +74,9 @@ def test_every_rung_has_a_field_of_the_plan():
     with simulated_gpu(), evaluating(network("folded"), images(), device="cuda") as (evaluator, _):
         workload = replace(evaluator._trials.begin(10**6), padding_share=0.5)
     plans = [rung.add(workload, TRACED if rung.least_gain > 0 else Plan()) for rung in ladder.RUNGS]
-    assert {name for plan in plans for name in plan.rungs} == vars(Plan()).keys()
+    assert {name for plan in plans for name in plan.rungs} == vars(Plan()).keys() - {
+        "labelled_only"
+    }
 
 
 @given(st.sets(st.sampled_from(list(vars(Plan())))))

@@ -12,24 +12,29 @@ from contextlib import ExitStack
 
 import nets
 import numpy as np
+import psutil
 import pytest
 import torch
 from simulated_gpu import simulated_gpu
 from support import CLASSIFIER, axis, cli, finish, plain_metrics, plain_surface, seeded, spawn
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from landscape_service import JobError, open_directions, open_landscape, run, sweep
-from landscape_service.core import scratch, subspace
+from landscape_service.core import execution, scratch, subspace
+from landscape_service.core import stacks as stacks_module
+from landscape_service.job import drawing
+from landscape_service.objective.memory import free_memory
 from landscape_service.spaces import random
+from landscape_service.spaces.selection import select
 from landscape_service.store import directions
-from landscape_service.sweeps import sweep as sweeps
 from landscape_service.workers.node_memory import shared_tensors
 
 
 @pytest.fixture
 def as_large(monkeypatch):
     def lower():
-        for module in (scratch, subspace, directions, sweeps):
+        for module in (scratch, stacks_module, directions, drawing):
             monkeypatch.setattr(module, "LARGE_BYTES", 0)
         monkeypatch.setitem(subspace._BLOCK_ENTRIES, "cpu", 5)
         monkeypatch.setattr(random, "_BLOCK_ENTRIES", 7)
@@ -60,11 +65,92 @@ def test_streamed_and_resident_weights_give_the_same_values(folder, as_large, na
     expected = open_directions(folder.store)
     as_large()
     streamed = run(folder.job, inline=True, overwrite=True)
-    np.testing.assert_allclose(streamed.test_loss, resident.test_loss, rtol=1e-5)
     assert (folder.store / "sweep/directions").exists() == (name == "checkpoints")
-    torch.testing.assert_close(open_directions(folder.store), expected)
+    found = open_directions(folder.store)
+    if name == "checkpoints":
+        np.testing.assert_allclose(streamed.test_loss, resident.test_loss, rtol=1e-5)
+        torch.testing.assert_close(found, expected)
+    else:  # The same noise, rounded to 8 bits.
+        for tensor, stack in expected.items():
+            np.testing.assert_allclose(found[tensor], stack, atol=0.05 * abs(stack).max())
+        model = seeded(lambda: nets.batchnorm_net().bfloat16() if name == "half" else nets.mlp())
+        plain = plain_surface(model, found, streamed, lambda m: plain_metrics(m, nets.batches())[0])
+        np.testing.assert_allclose(streamed.test_loss, plain, rtol=1e-5)
     shutil.rmtree(folder.store / "evaluated/c")
-    np.testing.assert_allclose(run(folder.job, inline=True).test_loss, resident.test_loss, 1e-5)
+    np.testing.assert_allclose(run(folder.job, inline=True).test_loss, streamed.test_loss, 1e-5)
+
+
+@pytest.mark.parametrize("normalize", ["filter", "layer", "unit", "none"])
+def test_rounded_noise_is_normalised_like_any(as_large, normalize):
+    model = nn.ModuleList(
+        [nn.Conv2d(4, 30, 3), nn.ConvTranspose2d(8, 60, 3, groups=2), Conv1D(50, 40)]
+    )
+    model.experts, model.gain = nn.Parameter(torch.randn(3, 5, 60)), nn.Parameter(torch.ones(()))
+    spaces = [
+        random.random_space(model, select(model), 1, 0, normalize, True, is_compact=is_compact)
+        for is_compact in (False, True)
+    ]
+    for name, exact in spaces[0].stacks.items():
+        rounded = spaces[1].stacks[name]
+        assert (rounded[1] - exact[1]).norm() < 0.03 * exact[1].norm()
+        if normalize != "none":
+            torch.testing.assert_close(rounded[1].norm(), exact[1].norm())
+
+
+def test_a_live_model_gets_the_same_directions_with_an_output_as_without(as_large, tmp_path):
+    as_large()
+    given = nets.mlp(), nets.batches(), nn.CrossEntropyLoss()
+    axes = {"x": (-1, 1, 3), "y": (-1, 1, 3)}
+    kept = sweep(*given, output=tmp_path / "a", **axes)
+    np.testing.assert_allclose(kept.data_loss, sweep(*given, **axes).data_loss, 1e-6)
+    shutil.rmtree(tmp_path / "a" / "evaluated/c")
+    resumed = sweep(*given, output=tmp_path / "a", **axes)
+    np.testing.assert_allclose(resumed.data_loss, kept.data_loss, 1e-6)
+
+
+def half_mlp(seed):
+    return seeded(
+        lambda: nn.Sequential(*(nn.Linear(96, 96, False) for _ in range(40))), seed
+    ).bfloat16()
+
+
+@pytest.mark.parametrize("kind", ["random", "checkpoints", "merge"])
+@pytest.mark.parametrize(("card_gb", "most"), [(80, 0.01), (48, 2.5), (32, 5.5)])
+def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
+    as_large, monkeypatch, kind, card_gb, most
+):
+    as_large()
+    monkeypatch.setitem(subspace._BLOCK_ENTRIES, "cpu", 1 << 13)
+    monkeypatch.setattr(random, "_BLOCK_ENTRIES", 1 << 13)
+    monkeypatch.setattr("landscape_service.evaluate.replica.SMALL_TENSOR", 0)
+    model, weights = half_mlp(0), 40 * 96 * 96
+    paths = [half_mlp(seed).state_dict() for seed in range(kind == "merge", 3)]
+    options = {"space": {"kind": kind} | ({} if kind == "random" else {"paths": paths})}
+    options["numerics"] = {"precision": "native"}
+    given = model, [tuple(torch.randn(2, 1, 96).bfloat16())], nn.MSELoss()
+    monkeypatch.setattr("landscape_service.evaluate.ladder._LEAST_RUN_SECONDS", np.inf)
+    cards = []
+    for points in (2, 3):
+        with simulated_gpu(capacity=int(weights * card_gb / 6.74)) as card:
+            found = sweep(*given, x=(0, 1, points), y=(0, 1, 2), **options)
+        cards.append(card)
+    assert (cards[1].bytes_sent - cards[0].bytes_sent) / 2 <= most * weights
+    assert cards[1].bytes_locked - cards[0].bytes_locked < 100
+    on_a_cpu = sweep(*given, x=(0, 1, 3), y=(0, 1, 2), gpus_per_worker=0, **options)
+    np.testing.assert_allclose(found.data_loss, on_a_cpu.data_loss, 1e-2)
+
+
+@pytest.mark.parametrize("kind", ["checkpoints", "merge"])
+@pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
+def test_checkpoints_keep_their_dtype_only_where_that_loses_nothing(as_large, kind, published):
+    models = [seeded(nets.mlp, seed).to(published if seed else torch.bfloat16) for seed in range(3)]
+    space = {"kind": kind, "paths": [model.state_dict() for model in models[kind == "merge" :]]}
+    given = models[0], nets.batches(), nn.CrossEntropyLoss()
+    expected = sweep(*given, space=space, x=4, y=3)
+    as_large()
+    np.testing.assert_allclose(
+        sweep(*given, space=space, x=4, y=3).data_loss, expected.data_loss, 1e-5
+    )
 
 
 def test_directions_are_not_made_again_for_other_weights(folder, as_large):
@@ -162,7 +248,7 @@ def wide():
 
 def test_a_full_disk_is_explained_and_two_workers_then_share_the_directions(folder):
     job = folder.write(code=WIDE, model={"call": "mine:wide"})
-    limit = (20_000_000,) * 2
+    limit = (5_000_000,) * 2
     small = spawn(
         "run", job, "--inline", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     )
@@ -202,5 +288,24 @@ def test_memory_is_forecast_on_the_meta_device(folder, precision, weights, activ
     job = folder.write(CLASSIFIER | tables, META, numerics={"precision": precision}, grid=line)
     report = cli("check", job).stdout
     assert f"weights {weights} and activations {activations}" in report
-    assert "Node     about 60.0 GB" in report
+    assert "Node     about 30.0 GB" in report
     assert "meta device" in cli("run", job, "--inline").stderr
+
+
+def test_limits_of_a_slurm_jobs_own_cgroup_count(tmp_path, monkeypatch):
+    (job := tmp_path / "slurm" / "job_7" / "step").mkdir(parents=True)
+    (tmp_path / "own").write_text("0::/slurm/job_7/step\n")
+    (job / "memory.max").write_text("max\n")
+    (job.parent / "memory.max").write_text(f"{psutil.Process().memory_info().rss + 10**8}\n")
+    (job.parent / "cpu.max").write_text("100000 100000\n")
+    monkeypatch.setattr(execution, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(execution, "_OWN_CGROUP", tmp_path / "own")
+    assert free_memory(torch.device("cpu")) == pytest.approx(10**8, rel=0.2)
+    assert execution.usable_cores() == 1
+
+
+def test_a_slow_step_says_what_it_is(folder, monkeypatch):
+    monkeypatch.setattr("landscape_service.console.progress._SILENT_SECONDS", 0.1)
+    code = "import nets, time\ndef slow():\n    time.sleep(0.5)\n    return nets.mlp()"
+    job = folder.write(code=code, model={"call": "mine:slow"})
+    assert "Loading the model..." in cli("run", job, "--inline").stderr

@@ -266,8 +266,8 @@ def test_ids_on_the_hub(tmp_path, monkeypatch):
             (repository := tmp_path / f"models--lab--{name}") / "snapshots" / ("0" * 40)
         )
         (repository / "refs").mkdir()
-        (repository / "refs" / "main").write_text("0" * 40)
-    found = between_folders(gpt2(), batch, ["lab/base", "lab/tuned"])
+        (repository / "refs" / ("main" if name == "base" else "v1.0")).write_text("0" * 40)
+    found = between_folders(gpt2(), batch, ["lab/base", "lab/tuned@v1.0"])
     np.testing.assert_allclose(found, [model(**batch).loss.item() for model in saved], rtol=1e-5)
     with pytest.raises(JobError, match=r"lab/absent does not exist, and .* Hub"):
         between_folders(gpt2(), batch, ["lab/base", "lab/absent"])

@@ -1,11 +1,12 @@
 """What a release wrote must open and resume in every later release.
 
 Each archive in `format_1` holds some jobs, and under `runs` what one commit made of them:
-`outputs.tar.gz` is of b12bdbc, and `later_outputs.tar.gz` of 79e5827. So is
-`wrong_outputs.tar.gz`, whose values that commit got wrong.
+`outputs.tar.gz` is of b12bdbc, and `later_outputs.tar.gz` of 79e5827. So are
+`large_outputs.tar.gz`, and `wrong_outputs.tar.gz`, whose values that commit got wrong.
 """
 
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -138,3 +139,14 @@ def test_training_goes_on_to_the_weights_that_it_would_have_reached(jobs, name, 
     )
     found = torch.load(f"{resumed}/{result}")
     torch.testing.assert_close(found.get("nodes", found), expected.get("nodes", expected))
+
+
+def test_a_store_that_holds_only_a_digest_gets_its_old_directions(tmp_path):
+    jobs = unpacked("large_outputs", tmp_path)
+    before = open_landscape(store := jobs / "runs" / "large.zarr")
+    shutil.rmtree(store / "evaluated" / "c")
+    np.testing.assert_allclose(
+        run(jobs / "large.toml", inline=True).test_loss, before.test_loss, 1e-5
+    )
+    afresh = run(jobs / "large.toml", inline=True, overwrite=True)
+    assert 1e-4 < abs(afresh.test_loss / before.test_loss - 1).max() < 0.05

@@ -18,9 +18,10 @@ from landscape_service.workers.tiling import Speed
 class ScriptedPool:
     """A point's result is twice its cell for each batch, times a factor that names the batch."""
 
-    def __init__(self, size, seed=0, risk=0.0, fatal=(), cost=0.01, batches=1, wrong=()):
+    def __init__(self, size, seed=0, risk=0.0, fatal=(), cost=0.01, batches=1, wrong=(), fixed=0):
         self.size, self.risk, self.fatal, self.random = size, risk, fatal, random.Random(seed)
         self.cost, self.batches, self.wrong = cost, batches, wrong
+        self.fixed, self.formings, self.held = fixed, 0, {}
         self.queues, self.started, self.tiles, self.deepest = {}, 0, [], 0
 
     @property
@@ -44,7 +45,10 @@ class ScriptedPool:
             del self.queues[worker]
             return [Lost(worker, "scripted")]
         batches = tile.batches or range(self.batches)
-        seconds = self.cost * len(tile.cells) * len(batches) / self.batches
+        formings = len(tile.cells) - (self.held.get(worker) == tile.cells[0])
+        self.formings, self.held[worker] = self.formings + formings, tile.cells[-1]
+        on_data = (self.cost - self.fixed) * len(tile.cells) * len(batches) / self.batches
+        seconds = formings * self.fixed + on_data
         return [Done(worker, (tile.cells + 1) * sum(b * b + 1 for b in batches), seconds)]
 
     def dismiss(self, worker, keep_place=False):
@@ -55,10 +59,9 @@ class ScriptedPool:
         pass
 
 
-def drive(pool, points, retries=2):
-    computation = Computation(
-        lambda tile: (tile,), lambda: (None,), lambda _: Speed(pool.cost), pool.batches
-    )
+def drive(pool, points, retries=2, group_starts=()):
+    speed = Speed(pool.cost, 1, pool.fixed, group_starts)
+    computation = Computation(lambda tile: (tile,), lambda: (None,), lambda _: speed, pool.batches)
     delivered, whole = Counter(), sum(b * b + 1 for b in range(pool.batches))
     blocks = np.array_split(np.arange(points), 7)
     for cells, values in Scheduler(pool, retries, 99).run(computation, blocks, points):
@@ -76,7 +79,9 @@ def drive(pool, points, retries=2):
 )
 def test_every_batch_of_every_point_counts_once_unless_it_is_fatal(workers, job, seed, fatal):
     points, cost, batches = job
-    pool = ScriptedPool(workers, seed, 0.05, list(fatal), cost, batches)
+    pool = ScriptedPool(
+        workers, seed, 0.05, list(fatal), cost, batches, fixed=cost * (seed % 3) / 4
+    )
     computation, delivered = drive(pool, points := 1 + seed * 7 % points, retries=6)
     assert delivered == Counter(set(range(points)) - fatal)
     assert computation.fatal.keys() == fatal & set(range(points))
@@ -91,9 +96,32 @@ def test_tiles_take_seconds_are_queued_ahead_and_shrink_at_the_end():
     assert not any(tile.batches for _, tile in pool.tiles)
 
 
-def test_a_point_that_takes_minutes_is_cut_into_seconds():
-    drive(pool := ScriptedPool(1, cost=300, batches=1000), 2)
-    assert max(len(tile.batches) for _, tile in pool.tiles) * 0.3 <= 2
+@pytest.mark.parametrize("cost", [5, 50])
+def test_a_slow_point_stays_whole_while_no_worker_would_idle(cost):
+    drive(pool := ScriptedPool(1, cost=cost, batches=100, fixed=cost / 4), 10)
+    assert [tile.batches for _, tile in pool.tiles] == [None] * 10
+    drive(pool := ScriptedPool(4, cost=cost, batches=100, fixed=cost / 4), 20)
+    assert {int(tile.cells[0]) for _, tile in pool.tiles if tile.batches} <= {17, 18, 19}
+    assert pool.formings <= 20 + 3
+
+
+def test_a_point_that_takes_minutes_is_cut_into_minutes_at_the_edges_of_groups():
+    pool, starts = (
+        ScriptedPool(1, cost=300, batches=1000, fixed=20),
+        [range(0, 410, 8), range(410, 1000, 16)],
+    )
+    drive(pool, 2, group_starts=starts)
+    assert len(pool.tiles) == 10
+    assert max(len(tile.batches) for _, tile in pool.tiles) <= 200 + 16
+    assert {tile.batches.start for _, tile in pool.tiles} <= {*starts[0], *starts[1]}
+    assert pool.formings == 2
+
+
+@pytest.mark.parametrize(("fixed", "workers"), [(0.1, 4), (9, 1)])
+def test_idle_workers_share_a_point_unless_forming_its_weights_is_most_of_it(fixed, workers):
+    drive(pool := ScriptedPool(4, cost=10, batches=100, fixed=fixed), 1)
+    assert len({worker for worker, _ in pool.tiles}) <= workers
+    assert (len(pool.tiles) > 1) == (workers > 1)
 
 
 def test_a_point_that_must_stay_whole_does():

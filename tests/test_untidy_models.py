@@ -36,7 +36,7 @@ def assert_plain_values(kinds, plan, state=None, vary=None):
     direction = {name: 0.4 * torch.randn_like(model.get_parameter(name)) for name in moving}
     before, tuned = untidy.fingerprint(model), []
 
-    def propose(evaluator, points, on_all_data):
+    def propose(evaluator, *_):
         tuned.append(tuned or evaluator.try_to_adopt(plan, "proposed"))
 
     with pytest.MonkeyPatch.context() as patch:

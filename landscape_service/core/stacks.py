@@ -96,6 +96,7 @@ def as_tensor(stack: Stack, device: torch.device | None = None) -> Tensor:
     """The whole stack as one tensor, in float32 at least."""
     if isinstance(stack, Tensor):
         return stack.to(device)
+    device = device or stack[0].device
     units = torch.eye(len(stack) - 1, dtype=dtype_of(stack).to_real(), device=device)
     directions = [formed_rows(stack, unit, ..., with_origin=False) for unit in units]
     return torch.stack([widened(stack[0].to(device)), *directions])

@@ -217,5 +217,6 @@ class _Ascent:
             self._workload.is_on_gpu or total < reference * points
         ):
             return Choice(Plan(), f"no other path was both right and faster{dropped}", reference)
-        gain = f"about {duration(self._least_cost)} a point, against the reference's {duration(reference)}"
+        ours, theirs = duration(self._least_cost), duration(reference)
+        gain = f"about {ours} a point, against the reference's {theirs}"
         return replace(self._best, reason=gain + dropped)

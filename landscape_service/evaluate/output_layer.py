@@ -29,7 +29,7 @@ from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.scores import CROSS_ENTROPY, Classes
 
 _FEWEST_CLASSES = 256
-# The positions and the classes of one block. A CPU's fits its cache, and a GPU's hides its launches.
+# A block's positions and classes. A CPU's fits its cache, and a GPU's hides its launches.
 _BLOCK = {"cpu": (1024, 512), "cuda": (4096, 8192)}
 _PROBED_POSITIONS = 8
 _LOSS, _HIT = CLASSES_SHOWN, CLASSES_SHOWN + 1

@@ -46,7 +46,7 @@ def infer(
         _is_labelled_text(next(iter(objective.splits.values()))[0])
         and not objective.scoring.measure
     ):
-        with suppress(JobError):  # The whole batch will show whether the job is at fault.
+        with suppress(JobError, torch.OutOfMemoryError):  # The whole batch will show the cause.
             return attempt(_few_tokens)
     for samples in _SAMPLES_TRIED:
         try:

@@ -93,6 +93,9 @@ def _differences(checkpoint: nn.Module, model: nn.Module) -> Iterator[Difference
         kinds = type(theirs).__name__, type(ours).__name__
         if kinds[0] == kinds[1]:
             yield from _setting_differences(name, _settings(theirs), _settings(ours))
+            # Hooks that only the model has are part of the job, and often just watch.
+            if (hooks := _hooks(theirs)) and _comparable(hooks) != _comparable(_hooks(ours)):
+                yield Difference(f"{name}.hooks".lstrip("."), hooks, _hooks(ours))
         elif not [*theirs.parameters(), *ours.parameters()]:  # Such as another activation.
             yield Difference(name, *kinds)
 
@@ -129,12 +132,15 @@ def _settings(module: nn.Module) -> dict[str, object]:
             # With none of its fields read by name, it is handed on whole.
             keys = read & set(dir(value)) or set(getattr(value, "__dict__", ()))
             settings |= {f"{name}.{key}": getattr(value, key) for key in keys}
-    hooks = tuple(
+    return settings
+
+
+def _hooks(module: nn.Module) -> tuple[object, ...]:
+    return tuple(
         hook
         for hook in forward_hooks(module)
         if not str(getattr(hook, "__module__", "")).startswith(_HOOKS_THAT_ONLY_WATCH)
     )
-    return settings | {"hooks": hooks}
 
 
 @cache

@@ -130,7 +130,7 @@ def _attachment(subspace: Subspace) -> Attachment:
 
 def _like(stack: Stack) -> NDArray[Any]:
     """An array of the shape and the dtype of its weights, which takes no memory."""
-    return torch.zeros((), dtype=dtype_of(stack)).expand_as(stack[0]).numpy()
+    return torch.zeros((), dtype=dtype_of(stack), device="cpu").expand_as(stack[0]).numpy()
 
 
 def _header(sweep: Sweep, evaluation: Evaluation) -> Header:

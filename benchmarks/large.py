@@ -81,7 +81,7 @@ def _bytes_sent(side: int, kind: str, card_gb: int) -> float:
     torch.manual_seed(0)
     model, *others = (LlamaForCausalLM(config).bfloat16() for _ in range(3))
     space = {"kind": kind} if kind == "random" else {"kind": kind, "paths": [model, *others]}
-    tokens, axis = torch.randint(config.vocab_size, (2, 8)), (-0.1, 0.1, side)
+    tokens, axis = torch.randint(config.vocab_size, (2, 8)), (0, 0.1, side)
     with simulated_gpu(capacity=int(model.num_parameters() * card_gb / _LLAMA_7B)) as card:
         batches = [{"input_ids": tokens, "labels": tokens}]
         sweep(model, batches, x=axis, y=axis, space=space, numerics={"precision": "native"})

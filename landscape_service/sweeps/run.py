@@ -92,6 +92,8 @@ def run_sweep(
 def _started(
     sweep: Sweep, client: Client, plans: dict[str, Any]
 ) -> tuple[Subspace, Evaluation, int, Tally]:
+    if sweep.is_drawn:  # So that starting the workers is not announced as making directions.
+        client.try_the_model()
     with announced("Making the directions"):
         task = sweep.task(subspace := sweep.recipe.build(client))
     sweep.better(client.objective)

@@ -40,8 +40,8 @@ bench: install
 
 gpu: install
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU.')"
-	$(BIN)/pytest tests/test_gpu.py tests/test_values.py tests/test_inference.py tests/test_libraries.py \
-		tests/test_curvature.py
+	$(BIN)/pytest tests/evaluate/test_gpu.py tests/objective/test_values.py tests/objective/test_inference.py tests/checkpoints/test_libraries.py \
+		tests/curvature/test_curvature.py
 	$(BIN)/python -m benchmarks --seconds 10 tiny mlp resnet resnet-head lm resnet56
 
 chaos: install

@@ -12,7 +12,7 @@ from benchmarks.resnet import ResNet
 from benchmarks.zoo import CASES, Case, llama
 from landscape_service import sweep
 from landscape_service.evaluate.evaluator import Evaluator
-from tests.simulated_gpu import Card, mapped, simulated_gpu
+from tests.helpers.simulated_gpu import Card, mapped, simulated_gpu
 
 BATCHES, BATCH_SIZE, SIDE = 8, 4, 9
 

@@ -16,8 +16,8 @@ from benchmarks.peers import timed
 from benchmarks.resnet import ResNet
 from benchmarks.workloads import mlp_model
 from landscape_service import sweep
-from landscape_service.curvature.local import Whole
-from landscape_service.spaces.state_dicts import load_checkpoint
+from landscape_service.checkpoints.state_dicts import load_checkpoint
+from landscape_service.curvature.local import HessianOperator
 
 _SHARED = Path(__file__).parents[2] / "shared" / "data"
 _COUNT = 5
@@ -116,18 +116,18 @@ def main() -> None:
 def sharing() -> None:
     """The products alone, since starting Ray takes the same time for either."""
     print("\ncurvature-workers: ResNet-20 on 256 images")
-    job, product, spent = resnet(256), Whole.product, []
+    job, product, spent = resnet(256), HessianOperator.product, []
 
-    def clocked(loss: Whole, vector: Tensor) -> Tensor:
+    def clocked(loss: HessianOperator, vector: Tensor) -> Tensor:
         seconds, image = timed(partial(product, loss, vector))
         spent.append(seconds)
         return image
 
-    Whole.product = clocked
+    HessianOperator.product = clocked
     inline = timed(partial(ours, job))[0], sum(spent)
     spent.clear()
     shared = timed(partial(ours, job, workers=2))[0], sum(spent)
-    Whole.product = product
+    HessianOperator.product = product
     print(
         f"  Two workers against one: {inline[1] / shared[1]:.2f}x in the products, and "
         f"{inline[0] / shared[0]:.2f}x in the whole call, Ray's start included"

@@ -14,7 +14,7 @@ from benchmarks.commands import landscape, python
 from landscape_service import open_landscape, sweep
 from landscape_service.store.location import Location
 from landscape_service.store.store import Store
-from tests.simulated_gpu import simulated_gpu
+from tests.helpers.simulated_gpu import simulated_gpu
 
 _INTERPRETER = 1e9
 _LLAMA_7B = 6.74  # Billions of weights.

@@ -93,7 +93,7 @@ def chaos(folder, cluster, kills):
 
     driver.terminate()
     driver.wait()
-    redone = work_redone(folder.calls(), victims, folder.check_point())
+    redone = work_redone(folder.calls(), victims, folder.verification_point())
     folder.scripted(x=257, y=513, execution={"gpus_per_worker": 0})
     finish(start())
     reader.stop.set()
@@ -107,13 +107,13 @@ def chaos(folder, cluster, kills):
         )
 
 
-def work_redone(calls, victims, check_point):
+def work_redone(calls, victims, verification_point):
     """Each repeated evaluation is put down to the kill that ended the process that came before."""
     evaluators = defaultdict(list)
     for process, x, y, _ in calls:
         if (
             (x * 1024).is_integer()
-            and (x, y) not in ((0, 0), check_point)
+            and (x, y) not in ((0, 0), verification_point)
             and (abs(x), abs(y)) != (1, 2)
         ):
             evaluators[x, y].append(process)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from landscape_service.alignment.groups import Group, Symmetry, find_symmetry, model_outputs
+from landscape_service.alignment.groups import Symmetry, UnitGroup, find_symmetry, model_outputs
 from landscape_service.alignment.matching import Orders, match, orders_of, permuted
-from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.errors import JobError, as_job_error, listed
 from landscape_service.core.grid import Integers
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.feed import start_of
@@ -45,7 +45,7 @@ def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -
     own = {name: state[name].to(replica.device) for name in replica.tensors if name in state}
     parameters = dict(replica.model.named_parameters())
     names = {name for name in own if name in moving or name not in parameters}
-    with blame("Tracing the model to align it"):
+    with as_job_error("Tracing the model to align it"):
         try:
             symmetry = find_symmetry(replica, names, lambda b: start_of(b, _TRACED_SAMPLES).inputs)
         except Exception:  # Not every model takes part of a batch.
@@ -56,7 +56,7 @@ def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -
     precision = replica.objective.half_weights or replica.objective.precision
     tolerance = min(_LOOSER * rounding(precision, next(iter(weights.values())).dtype), 0.1)
 
-    def is_same(choices: Mapping[Group, Integers]) -> bool:
+    def is_same(choices: Mapping[UnitGroup, Integers]) -> bool:
         found = _outputs(replica, permuted(own, orders_of(choices, own)), symmetry)
         return all(agree(*pair, tolerance) for pair in zip(found, expected, strict=True))
 
@@ -91,7 +91,7 @@ def _outputs(replica: Replica, state: Mapping[str, Tensor], symmetry: Symmetry) 
         found.extend(each[:: len(each) // _EXCERPT + 1].clone() for each in flat)
 
     count = None if symmetry.varies else _VERIFIED_BATCHES
-    with blame("Evaluating a checkpoint"):
+    with as_job_error("Evaluating a checkpoint"):
         for name, batches in replica.splits.items():
             for prediction in islice(reference(replica, state.items, {name: batches}), count):
                 keep(prediction.outputs)

@@ -37,7 +37,7 @@ class Place:
 
 
 @dataclass(eq=False)
-class Group:
+class UnitGroup:
     places: list[Place] = field(default_factory=list)
     is_inner: bool = False
     """Whether it repeats inside another, as a head's units do."""
@@ -45,7 +45,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Symmetry:
-    groups: list[Group]
+    groups: list[UnitGroup]
     obstacles: list[str]
     """What pins the most weights first."""
     varies: bool
@@ -227,7 +227,7 @@ def find_symmetry(
             if tracing.unread:
                 tracing.follow(batches[number].inputs)
     tracing.pin_around_unread()
-    groups: dict[UnitAxis, Group] = {}
+    groups: dict[UnitAxis, UnitGroup] = {}
     obstacles: Counter[str] = Counter()
     for name in tracing.read:
         for dim, axis in enumerate(tracing.axes[name]):
@@ -235,7 +235,7 @@ def find_symmetry(
                 if units.pinned:
                     obstacles[units.pinned] += replica.tensors[name].numel()
                 else:
-                    (group := groups.setdefault(units, Group())).places.append(
+                    (group := groups.setdefault(units, UnitGroup())).places.append(
                         Place(name, dim, indices)
                     )
                     group.is_inner |= is_inner

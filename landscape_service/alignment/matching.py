@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.alignment.groups import Group, Place
+from landscape_service.alignment.groups import Place, UnitGroup
 from landscape_service.core.grid import Integers
 from landscape_service.core.tensors import widened
 
@@ -29,7 +29,7 @@ def permuted(state: Mapping[str, Any], orders: Orders) -> dict[str, Any]:
     return {name: moved.get(id(value), value) for name, value in state.items()}
 
 
-def orders_of(choices: Mapping[Group, Integers], tensors: Mapping[str, Tensor]) -> Orders:
+def orders_of(choices: Mapping[UnitGroup, Integers], tensors: Mapping[str, Tensor]) -> Orders:
     orders: Orders = {}
     for group, choice in choices.items():
         for place in group.places:
@@ -40,8 +40,8 @@ def orders_of(choices: Mapping[Group, Integers], tensors: Mapping[str, Tensor]) 
 
 
 def match(
-    groups: Sequence[Group], target: Mapping[str, Tensor], weights: Mapping[str, Tensor]
-) -> dict[Group, Integers]:
+    groups: Sequence[UnitGroup], target: Mapping[str, Tensor], weights: Mapping[str, Tensor]
+) -> dict[UnitGroup, Integers]:
     """For each group, the order of its units that brings `weights` nearest to `target`."""
     moving = {name: widened(tensor).clone() for name, tensor in weights.items()}
     choices = {group: np.arange(len(group.places[0].indices)) for group in groups}
@@ -68,7 +68,7 @@ def _by_unit(tensor: Tensor, place: Place) -> Tensor:
 
 
 def _improve(
-    group: Group, target: Mapping[str, Tensor], moving: dict[str, Tensor]
+    group: UnitGroup, target: Mapping[str, Tensor], moving: dict[str, Tensor]
 ) -> Integers | None:
     from scipy.optimize import linear_sum_assignment  # Half a second, which few workers need.
 
@@ -81,6 +81,6 @@ def _improve(
     ):
         return None
     moving |= permuted(
-        {p.name: moving[p.name] for p in places}, orders_of({Group(places): better}, moving)
+        {p.name: moving[p.name] for p in places}, orders_of({UnitGroup(places): better}, moving)
     )
     return np.asarray(better)

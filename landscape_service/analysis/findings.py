@@ -14,7 +14,13 @@ from landscape_service.analysis.curvature import convexity_in_full
 from landscape_service.analysis.members import SEED, Results, grouped, members_of, own_names
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import basin, path_statistics
-from landscape_service.analysis.surface import Source, metrics_of, source_of, space_of, surface_of
+from landscape_service.analysis.surface import (
+    MetricSource,
+    metrics_of,
+    source_of,
+    space_of,
+    surface_of,
+)
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers
 from landscape_service.core.space import BY_DIFFERENCES
@@ -106,7 +112,7 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
     return dict(_as_json(findings, own_names(dataset)))
 
 
-def _sign(source: Source) -> int:
+def _sign(source: MetricSource) -> int:
     return -1 if source.better == "higher" else 1
 
 
@@ -114,7 +120,7 @@ def _as_plane(values: Floats) -> Floats:
     return values.reshape(len(values), -1)
 
 
-def optima_of(source: Source, most: int) -> list[dict[str, Any]]:
+def optima_of(source: MetricSource, most: int) -> list[dict[str, Any]]:
     """The minima, or where higher is better the maxima, best first."""
     lowest, rows, columns = _pooled(source, most)
     evaluated = source.dataset["evaluated"].transpose(*source.dimensions).values
@@ -137,7 +143,7 @@ def optima_of(source: Source, most: int) -> list[dict[str, Any]]:
     return found
 
 
-def landmarks_of(source: Source) -> list[list[float]]:
+def landmarks_of(source: MetricSource) -> list[list[float]]:
     """The points that compete with the grid's for the best: the centre, and the checkpoints.
 
     Of a part that was selected from a grid, only those inside it.
@@ -150,7 +156,7 @@ def landmarks_of(source: Source) -> list[list[float]]:
     return [space.centre, *points] if source.covers(space.centre) else points
 
 
-def best_of(source: Source, optima: list[dict[str, Any]]) -> dict[str, Any] | None:
+def best_of(source: MetricSource, optima: list[dict[str, Any]]) -> dict[str, Any] | None:
     """The best of the grid's `optima` and the landmarks. None if no direction is known."""
     found = [{key: best[key] for key in (*source.dimensions, "value")} for best in optima[:1]]
     for point in landmarks_of(source):
@@ -161,11 +167,11 @@ def best_of(source: Source, optima: list[dict[str, Any]]) -> dict[str, Any] | No
     return min(found, key=lambda each: _sign(source) * each["value"])
 
 
-def _finding(source: Source, point: list[float], value: float | None) -> dict[str, Any]:
+def _finding(source: MetricSource, point: list[float], value: float | None) -> dict[str, Any]:
     return dict(zip(source.dimensions, point, strict=True)) | {"value": value}
 
 
-def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
+def _pooled(source: MetricSource, most: int) -> tuple[Floats, Integers, Integers]:
     """The least value in each block of a large grid, with the row and column where it lies."""
     down, across = (*source.nodes, np.zeros(1, dtype=np.int64))[:2]
     height, width = (max(1, math.ceil((len(nodes) - 1) / (most - 1))) for nodes in (down, across))
@@ -189,7 +195,7 @@ def _pooled(source: Source, most: int) -> tuple[Floats, Integers, Integers]:
     return lowest, at_rows, at_columns
 
 
-def _centre(source: Source, rise: float) -> dict[str, Any] | None:
+def _centre(source: MetricSource, rise: float) -> dict[str, Any] | None:
     """The value at the model's own weights, and the basin along the grid lines nearest to them.
 
     None where they lie outside the grid, and were not measured.
@@ -212,7 +218,7 @@ def _centre(source: Source, rise: float) -> dict[str, Any] | None:
     return centre
 
 
-def _path(source: Source, most: int) -> dict[str, Any]:
+def _path(source: MetricSource, most: int) -> dict[str, Any]:
     line = surface_of(source, most)
     known = ~line.missing | line.missing.all()
     x, values, space = line.axes[0][known], line.values[known], space_of(source.dataset)

@@ -21,7 +21,7 @@ _NEARLY_ALL = 0.99  # A few points that killed their workers should not cost a w
 
 
 @dataclass(frozen=True)
-class Source:
+class MetricSource:
     """Which array to read, and at which indices, for a picture without holes."""
 
     dataset: xr.Dataset
@@ -92,7 +92,7 @@ class Source:
 class Surface:
     """A source, read at a size that can be drawn."""
 
-    source: Source
+    source: MetricSource
     axes: list[Floats]
     values: Floats
     missing: Mask
@@ -136,7 +136,7 @@ def name_of(dataset: xr.Dataset | xr.DataArray) -> str:
 
 def source_of(
     dataset: xr.Dataset, metric: str | None = None, measured_only: bool = False
-) -> Source:
+) -> MetricSource:
     """By default the first split's loss, or a merge's mean over its tasks.
 
     With `measured_only`, the whole grid, holes and all.
@@ -155,15 +155,15 @@ def source_of(
     every = tuple(map(np.arange, mask.shape))
     if remark := json.loads(dataset.attrs.get(DERIVED, "{}")).get(metric):
         if f"{metric}_estimate" in dataset and not measured_only:
-            return Source(
+            return MetricSource(
                 dataset, metric, f"{metric}_estimate", every, "derived", f"{remark}, from estimates"
             )
-        return Source(dataset, metric, metric, every, "derived", remark)
+        return MetricSource(dataset, metric, metric, every, "derived", remark)
     if not share and not (f"{metric}_estimate" in dataset or "member" in dataset.coords):
         raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
     remark = "" if share == 1 else f"{share:.2%} of the points measured"
     if share == 1 or measured_only or not every:
-        return Source(dataset, metric, metric, every, "measured", remark)
+        return MetricSource(dataset, metric, metric, every, "measured", remark)
     if f"{metric}_estimate" in dataset:
         record = json.loads(dataset.attrs.get("estimate", "{}"))
         error = record.get("audit", {}).get(metric, {}).get("max")
@@ -171,7 +171,9 @@ def source_of(
         bound = max(error or 0.0, record.get("tolerance", 0.0))
         cost = f" in {record['passes']:,.0f} passes over the data" if "passes" in record else ""
         remark = f"Estimated{cost}, with {remark}{audited}"
-        return Source(dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound)
+        return MetricSource(
+            dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound
+        )
     finest = None
     for nodes in levels(mask.shape):
         if math.prod(map(len, nodes)) * _NEARLY_ALL > share * mask.size:
@@ -180,7 +182,9 @@ def source_of(
             finest = nodes
     if finest is not None and tuple(map(len, finest)) != mask.shape:
         remark += f"; shown from its finest complete level, {_shape(finest)}"
-    return Source(dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}")
+    return MetricSource(
+        dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}"
+    )
 
 
 def tasks_of(dataset: xr.Dataset) -> list[str]:
@@ -256,7 +260,7 @@ def above_centre(surface: Surface) -> Surface:
     return replace(surface, values=surface.values - value)
 
 
-def surface_of(source: Source, most: int) -> Surface:
+def surface_of(source: MetricSource, most: int) -> Surface:
     nodes = source.thinned(most)
     missing = ~source.read(nodes, "evaluated") & (source.basis != "estimated")
     if source.basis == "derived":

@@ -30,8 +30,8 @@ def open_directions(path: Place, job_dir: Place | None = None) -> dict[str, NDAr
 
 def _drawn_again(store: Store, job_dir: Place | None) -> dict[str, NDArray[Any]]:
     from landscape_service.core.stacks import as_tensor
-    from landscape_service.job.drawing import drawing_of, require_same_noise
     from landscape_service.job.identity import another_job, weights_digest
+    from landscape_service.spaces.on_workers import drawing_of, require_same_noise
 
     file = recorded_job(store.location.address, job_dir, {})
     with loaded_with_workers(file, None, inline=True) as (loaded, _), ExitStack() as held:

@@ -14,6 +14,7 @@ import torch
 import xarray as xr
 from torch import nn
 
+from landscape_service.checkpoints.module_settings import require_same_function
 from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.job.data import Loader
 from landscape_service.job.file import JobFile
@@ -23,7 +24,6 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective.lightning import loader_of, splits_of
 from landscape_service.objective.objective import Combine, Key, Scoring, State
 from landscape_service.objective.scores import own_loss
-from landscape_service.spaces.module_settings import require_same_function
 from landscape_service.store.matrix import Labels
 from landscape_service.torch_internals import uncompiled
 
@@ -36,7 +36,7 @@ CALL = {"call": "builtins:object"}  # The objects themselves take the place of e
 
 
 @dataclass(frozen=True)
-class Scratch:
+class CheckpointFolder:
     """Modules and state dicts are saved here, and are then checkpoints like any other."""
 
     folder: Path
@@ -76,20 +76,20 @@ class LiveJob:
     file: JobFile[SweepJob]
     matrix: Matrix | None
     objects: Callable[[Labels], UserObjects]
-    is_kept: bool
+    has_output: bool
 
 
-_JOBS: dict[str, Callable[[Scratch], LiveJob]] = {}
+_JOBS: dict[str, Callable[[CheckpointFolder], LiveJob]] = {}
 
 
-def remember(dataset: xr.Dataset, job: Callable[[Scratch], LiveJob]) -> None:
+def remember(dataset: xr.Dataset, job: Callable[[CheckpointFolder], LiveJob]) -> None:
     """For as long as the result lives. It holds only a key, so that it can still be pickled."""
     _JOBS[key := uuid.uuid4().hex] = job
     dataset.encoding["live"] = key
     weakref.finalize(dataset, _JOBS.pop, key)
 
 
-def remembered(dataset: xr.Dataset) -> Callable[[Scratch], LiveJob] | None:
+def remembered(dataset: xr.Dataset) -> Callable[[CheckpointFolder], LiveJob] | None:
     return _JOBS.get(dataset.encoding.get("live", ""))
 
 

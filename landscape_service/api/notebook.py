@@ -10,7 +10,15 @@ import xarray as xr
 from torch import nn
 
 from landscape_service.api import live
-from landscape_service.api.live import Checkpoint, Data, Function, Keys, LiveJob, Scratch, plain
+from landscape_service.api.live import (
+    Checkpoint,
+    CheckpointFolder,
+    Data,
+    Function,
+    Keys,
+    LiveJob,
+    plain,
+)
 from landscape_service.api.running import run_file, run_matrix
 from landscape_service.core.errors import JobError
 from landscape_service.job.file import job_file
@@ -87,7 +95,7 @@ def sweep(
     keys = checkpoint_key, vary, state, inputs, targets
     resources = live.execution_of(execution, workers=workers, gpus_per_worker=gpus_per_worker)
 
-    def job(scratch: Scratch) -> LiveJob:
+    def job(scratch: CheckpointFolder) -> LiveJob:
         lists, labels = _lists(matrix or {}, scratch)
         document = live.document_of(loaders, scratch.file(checkpoint, "checkpoint"), *keys) | {
             "space": scratch.table(space or {})
@@ -110,13 +118,13 @@ def sweep(
 
     with tempfile.TemporaryDirectory() as folder:
         made, how = (
-            job(Scratch(Path(folder), [each.model for each in objects.values()])),
+            job(CheckpointFolder(Path(folder), [each.model for each in objects.values()])),
             (address, resources.get("workers") is None and address is None, overwrite),
         )
         if made.matrix:
-            location = run_matrix(made.matrix, *how, made.objects, made.is_kept)
+            location = run_matrix(made.matrix, *how, made.objects, made.has_output)
         else:
-            location = run_file(made.file, *how, made.objects({}), made.is_kept)
+            location = run_file(made.file, *how, made.objects({}), made.has_output)
         dataset = open_landscape(location.address)
         if not output:
             del dataset.load().encoding["source"]
@@ -125,7 +133,7 @@ def sweep(
 
 
 def _lists(
-    matrix: Mapping[str, Any], scratch: Scratch
+    matrix: Mapping[str, Any], scratch: CheckpointFolder
 ) -> tuple[dict[str, Any], dict[str, list[Label]]]:
     """Each key's values as a job file would have them, and the labels of those that have any."""
     lists, labels = {}, {}

@@ -95,7 +95,7 @@ def run_matrix(
     inline: bool,
     overwrite: bool,
     live: "Live | None" = None,
-    is_kept: bool = True,
+    has_output: bool = True,
 ) -> Location:
     require_matrix_place(location := Location(matrix.file.output()))
     location.require_writable()
@@ -103,7 +103,7 @@ def run_matrix(
     with interruptible(), _workers(matrix.file, address, inline, bool(live)) as workers:
         from landscape_service.sweeps.matrix import MatrixRun
 
-        MatrixRun(matrix, workers, overwrite, live, is_kept).run()
+        MatrixRun(matrix, workers, overwrite, live, has_output).run()
     return location
 
 
@@ -113,7 +113,7 @@ def run_file(
     inline: bool,
     overwrite: bool,
     live: "UserObjects | None" = None,
-    is_kept: bool = True,
+    has_output: bool = True,
 ) -> Location:
     if file.matrix:
         return run_matrix(matrix_of(file), address, inline, overwrite)
@@ -131,7 +131,7 @@ def run_file(
 
         if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
             workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))
-        sweep = Sweep.of(loaded, store, is_kept)
+        sweep = Sweep.of(loaded, store, has_output)
         run_sweep(sweep, location, sweep.client(workers), overwrite, {})
     return location
 

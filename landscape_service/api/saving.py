@@ -19,7 +19,6 @@ from landscape_service.analysis.surface import source_of, space_of, tf32_errors_
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.core.errors import AnotherJob, JobError
-from landscape_service.job.drawing import packed
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile
 from landscape_service.job.identity import RUN_AFRESH, another_job
@@ -27,6 +26,7 @@ from landscape_service.job.loading import LoadedJob, UserObjects
 from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.report.files import replacing, require_ending
+from landscape_service.spaces.on_workers import packed
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import find_matrix, member_name
 from landscape_service.store.reading import open_landscape
@@ -67,23 +67,23 @@ def save(
     dataset = member.dataset
     points, score = candidates_for(dataset, at, metric)
     with tempfile.TemporaryDirectory() as folder:
-        file, objects, is_kept, matrix = _job_of(whole, dataset, Path(folder), job_dir)
+        file, objects, has_output, matrix = _job_of(whole, dataset, Path(folder), job_dir)
         for each in [member for _, member in matrix.members()] if matrix else [file]:
             Inputs(each, each.folder).require_kept(partial(_is_replaced, target))
         if not overwrite:
             _require_replaceable(target)
-        store = Store.open(file.output()) if is_kept else None
+        store = Store.open(file.output()) if has_output else None
         with (
             _changes_explained(),
             replacing(target) as draft,
             loaded_with_workers(file, address, not address, objects) as (loaded, launcher),
         ):
-            sweep, saver = Sweep.of(loaded, store, is_kept), Saver(loaded.model)
+            sweep, saver = Sweep.of(loaded, store, has_output), Saver(loaded.model)
             sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
             with sweep.client(launcher) as client:
                 subspace = (
-                    stored_subspace(sweep, client, store) if store else sweep.recipe.build(client)
+                    stored_subspace(sweep, client, store) if store else sweep.builder.build(client)
                 )
                 point, values = saver.write_best(
                     client, packed(subspace, sweep.tensors), points, score, draft
@@ -100,10 +100,10 @@ def _job_of(
         raise JobError("Give the whole result of one sweep, and not a part or a combination.")
     name = dataset["member"].item() if "member" in dataset.coords else ""
     if job := live.remembered(whole):
-        made = job(live.Scratch(scratch))
+        made = job(live.CheckpointFolder(scratch))
         members = made.matrix.members() if made.matrix else [({}, made.file)]
         labels, file = next(each for each in members if member_name(each[0]) == name)
-        return file, made.objects(labels), made.is_kept, made.matrix
+        return file, made.objects(labels), made.has_output, made.matrix
     if "source" not in whole.encoding:
         raise JobError("This Dataset has no store. Give the one that `sweep` or `run` returned.")
     location = Location(f"{whole.encoding['source']}/{name}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import (
     JobFile,
@@ -18,13 +18,13 @@ from landscape_service.job.file import (
     read_any_job,
 )
 from landscape_service.store.urls import is_url
-from landscape_service.workers.jobs_api import Jobs, entry_point
+from landscape_service.workers.jobs_api import JobsClient, entry_point
 from landscape_service.workers.staging import files_to_upload, staged
 
 
 def submit(
     job: str, address: str, settings: Sequence[str], overwrite: bool, python: str
-) -> tuple[Jobs, str, str | None]:
+) -> tuple[JobsClient, str, str | None]:
     """Returns the cluster's client, the job's id there, and for a sweep the store's address."""
     changes = parse_settings(settings)
     command, file = read_any_job(job, changes)
@@ -49,7 +49,7 @@ def submit(
             "--set",
             f"{key}={json.dumps(_uploaded(value, file.folder))}" if is_input else setting,
         ]
-    jobs = Jobs(address)
+    jobs = JobsClient(address)
     with staged(file.folder, uploads) as folder:
         return (
             jobs,
@@ -88,5 +88,5 @@ def _require_files(file: JobFile[Any], uploads: set[Path]) -> None:
     for table in file.job.calls.values():
         source = file.folder / f"{table.call.partition(':')[0].replace('.', '/')}.py"
         if source in uploads:
-            with blame(f"Reading {source}"):
+            with as_job_error(f"Reading {source}"):
                 ast.parse(source.read_bytes(), source)

@@ -23,18 +23,18 @@ from landscape_service.objective.classification import is_plain_cross_entropy
 from landscape_service.objective.model_call import ModelCall
 from landscape_service.objective.objective import (
     Batch,
-    Inferred,
     Metric,
+    ModelConventions,
     Objective,
     Placement,
     Score,
     Scoring,
 )
-from landscape_service.objective.scores import Classes, Custom, Plain, as_torch_loss
+from landscape_service.objective.scores import ClassLoss, TorchLoss, UserLoss, as_torch_loss
 from landscape_service.objective.seeding import random_state
+from landscape_service.objective.vary import select
 from landscape_service.spaces.file import as_direction, given_space, with_buffers
 from landscape_service.spaces.random import Normalize, random_direction
-from landscape_service.spaces.selection import select
 
 Loss = Callable[[Any, Any], Any]
 Direction = Sequence[Tensor] | Mapping[str, Tensor]
@@ -139,7 +139,7 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
     on_host = frozenset(i for i, tensor in enumerate(tree.tensors(batch)) if not tensor.is_cuda)
     if len(on_host) == len(tree.tensors(batch)):
         on_host = frozenset()
-    known = Inferred({"data": Batch._make}, ModelCall(), [score], False, Placement(on_host))
+    known = ModelConventions({"data": Batch._make}, ModelCall(), [score], False, Placement(on_host))
     return Objective(
         model, {"data": [batch]}, Scoring({"loss": Metric(known_loss or loss_fn)}), tried=known
     )
@@ -148,9 +148,9 @@ def _objective(model: nn.Module, loss_fn: Loss, inputs: Any, targets: Any) -> Ob
 def _score(known_loss: Any, targets: Any) -> Score:
     is_usual = is_plain_cross_entropy(known_loss) and known_loss.reduction == "mean"
     if is_usual and isinstance(targets, Tensor) and targets.dtype == torch.int64:
-        classes = Classes("loss", known_loss.ignore_index)
+        classes = ClassLoss("loss", known_loss.ignore_index)
         return Score("loss", classes, {"loss": "weight"}, is_torch_loss=True)
-    call = Plain("loss") if known_loss else Custom("loss")
+    call = TorchLoss("loss") if known_loss else UserLoss("loss")
     return Score("loss", call, {"loss": "whole"}, is_torch_loss=bool(known_loss))
 
 

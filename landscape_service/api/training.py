@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from landscape_service.api import live
-from landscape_service.api.live import Data, Function, Scratch
+from landscape_service.api.live import CheckpointFolder, Data, Function
 from landscape_service.api.running import Place, loaded_with_workers
 from landscape_service.core.errors import JobError
 from landscape_service.job.file import JobFile, Kind, job_file, read_job, with_changes
@@ -108,7 +108,7 @@ def _job(
     own = {key: keys.pop(key) for key in _OF_THE_MODEL if key in keys}
     resources = {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")}
     with tempfile.TemporaryDirectory() as folder:
-        scratch, output = Scratch(Path(folder), [job]), keys.pop("output", None)
+        scratch, output = CheckpointFolder(Path(folder), [job]), keys.pop("output", None)
         own["checkpoint"] = scratch.file(own.get("checkpoint"), "checkpoint")
         document = live.document_of(loaders, **own) | {
             "output": output and os.fspath(output),

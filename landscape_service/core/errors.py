@@ -51,7 +51,7 @@ def user_traceback(error: BaseException) -> str:
 
 
 @contextmanager
-def blame(action: str, advice: str = "") -> Iterator[None]:
+def as_job_error(action: str, advice: str = "") -> Iterator[None]:
     """Report an exception in the user's code as a fault of the job."""
     try:
         yield

@@ -13,7 +13,7 @@ from torch import Tensor
 from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.tensors import wide, widened
 
-Rows = slice | EllipsisType
+RowIndex = slice | EllipsisType
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ScaledNoise:
     scale: Tensor
     """It broadcasts against `values`."""
 
-    def scale_of(self, rows: Rows) -> Tensor:
+    def scale_of(self, rows: RowIndex) -> Tensor:
         return self.scale[rows] if self.scale.ndim and len(self.scale) > 1 else self.scale
 
 
@@ -47,7 +47,7 @@ def values_of(term: Term) -> Tensor:
     return term if isinstance(term, Tensor) else term.values
 
 
-def dense(term: Tensor | ScaledNoise, rows: Rows = ...) -> Tensor:
+def dense(term: Tensor | ScaledNoise, rows: RowIndex = ...) -> Tensor:
     """Some rows of a term, in float32 at least."""
     if isinstance(term, Tensor):
         return widened(term[rows])
@@ -69,7 +69,7 @@ def dtype_of(stack: Stack) -> torch.dtype:
 
 
 def formed_rows(
-    stack: LargeStack, coefficients: Tensor, rows: Rows, with_origin: bool = True
+    stack: LargeStack, coefficients: Tensor, rows: RowIndex, with_origin: bool = True
 ) -> Tensor:
     """Some rows of origin + coefficients @ directions, on the device of the coefficients."""
 

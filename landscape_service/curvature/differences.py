@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.tensors import as_vector
 from landscape_service.curvature.derivatives import gaussian
-from landscape_service.curvature.local import Layout, LocalDerivatives, Sums, tied_parameters
+from landscape_service.curvature.local import HessianLayout, LocalDerivatives, Sums, tied_parameters
 from landscape_service.evaluate.replica import Replica, Weights
 
 # Shares of the weights' norm. The first seldom crosses a kink, and float64 leaves it seven digits.
@@ -23,7 +23,7 @@ _ROUNDING = 1e-14
 
 
 def derivatives_of(
-    replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple
+    replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
 ) -> LocalDerivatives:
     """By the method that the layout has chosen."""
     kind = Differences if layout.by_differences else LocalDerivatives
@@ -40,7 +40,7 @@ class Differences(LocalDerivatives):
     """It needs only first derivatives, and takes them in float64."""
 
     def __init__(
-        self, replica: Replica, layout: Layout, weights: Callable[[], Weights] = tuple
+        self, replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
     ) -> None:
         super().__init__(replica, layout, weights, is_float64=True)
 

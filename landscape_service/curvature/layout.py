@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from landscape_service.core.errors import blame
+from landscape_service.core.errors import as_job_error
 from landscape_service.curvature.derivatives import gaussian
 from landscape_service.curvature.differences import Differences
-from landscape_service.curvature.local import Layout, LocalDerivatives, Piece, Sums
+from landscape_service.curvature.local import DataPiece, HessianLayout, LocalDerivatives, Sums
 from landscape_service.curvature.soundness import (
     needs_differences,
     require_same_draws,
@@ -30,13 +30,15 @@ _WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
 _AGREEMENT = 1e-3
 
 
-def layout_of(replica: Replica, names: Sequence[str], split: str, workers: int = 1) -> Layout:
+def layout_of(
+    replica: Replica, names: Sequence[str], split: str, workers: int = 1
+) -> HessianLayout:
     objective = replica.objective
     require_supported(objective)
     count = len(objective.splits[split])
-    plain = Layout(names, split, [Piece(range(n, n + 1)) for n in range(count)])
+    plain = HessianLayout(names, split, [DataPiece(range(n, n + 1)) for n in range(count)])
     if objective.loss_score.needs_whole_split:
-        plain = replace(plain, pieces=[Piece(range(count))])
+        plain = replace(plain, pieces=[DataPiece(range(count))])
     layout = None
     if not (objective.inferred.random or objective.loss_score.needs_whole_split):
         with suppress(Exception):  # Not every model takes part of a batch.
@@ -45,7 +47,9 @@ def layout_of(replica: Replica, names: Sequence[str], split: str, workers: int =
     if layout and (piece := trial.pieces[0]).rows:
         trial = replace(trial, pieces=[replace(piece, rows=piece.rows[:_FEW])])
     layout = layout or plain
-    with blame("Differentiating the loss", "Curvature needs a gradient, and checks it in float64."):
+    with as_job_error(
+        "Differentiating the loss", "Curvature needs a gradient, and checks it in float64."
+    ):
         require_unchanged_weights(replica, trial)
         require_same_loss(replica, plain, layout)
         if needs_differences(replica, trial):
@@ -62,7 +66,7 @@ def _rows(replica: Replica, split: str, number: int) -> int:
     return tree.rows(objective.loss_score.own(batch.inputs))
 
 
-def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
+def _cut(replica: Replica, plain: HessianLayout, workers: int) -> HessianLayout | None:
     """Into pieces that fit the cache, if a few samples give the same apart as together."""
     objective, split = replica.objective, plain.split
     if (total := _rows(replica, split, 0)) < _FEW:
@@ -70,8 +74,8 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
     found = profile_of(replica, start_of(Batch(*replica.splits[split][0]), _FEW))
     vector = gaussian(LocalDerivatives(replica, plain).like, torch.Generator().manual_seed(0))
 
-    def few(rows: range, is_rewritten: bool = False) -> Layout:
-        return Layout(plain.names, split, [Piece(range(1), rows, total)], is_rewritten)
+    def few(rows: range, is_rewritten: bool = False) -> HessianLayout:
+        return HessianLayout(plain.names, split, [DataPiece(range(1), rows, total)], is_rewritten)
 
     def gradient(rows: range) -> Sums:
         return Differences(replica, few(rows)).gradient(range(1), None)
@@ -93,7 +97,7 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
     fitting = max(_WORKING_BYTES[replica.device.type], vector.nbytes) / found.bytes_per_sample()
     size = max(1, min(fitting, sum(rows) / workers))
     pieces = [
-        Piece(
+        DataPiece(
             range(number, number + 1),
             range(*ends),
             total,
@@ -104,7 +108,7 @@ def _cut(replica: Replica, plain: Layout, workers: int) -> Layout | None:
             np.linspace(0, total, int(np.ceil(total / size)) + 1).astype(int).tolist()
         )
     ]
-    return Layout(plain.names, split, pieces, rewrites)
+    return HessianLayout(plain.names, split, pieces, rewrites)
 
 
 def _agree(ours: Sums, theirs: Sums) -> bool:

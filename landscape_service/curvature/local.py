@@ -21,12 +21,12 @@ from landscape_service.objective.memory import free_memory
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.samples import joined, some_of
 from landscape_service.objective.seeding import seed_all
-from landscape_service.objective.snapshot import Watch
+from landscape_service.objective.snapshot import StateWatch
 from landscape_service.torch_internals import WEIGHT_NORM
 
 
 @dataclass(frozen=True)
-class Piece:
+class DataPiece:
     """Some batches, or some samples of one."""
 
     numbers: range
@@ -38,10 +38,10 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Layout:
+class HessianLayout:
     names: Sequence[str]
     split: str
-    pieces: Sequence[Piece]
+    pieces: Sequence[DataPiece]
     is_rewritten: bool = False
     """Whether convolutions take the cheaper way, on images that are channels-last."""
     by_differences: bool = False
@@ -73,7 +73,7 @@ class LocalDerivatives:
     def __init__(
         self,
         replica: Replica,
-        layout: Layout,
+        layout: HessianLayout,
         weights: Callable[[], Weights] = tuple,
         is_float64: bool = False,
     ) -> None:
@@ -109,10 +109,10 @@ class LocalDerivatives:
             parameter.requires_grad_(False)
         for tensor in self.tensors.values():
             tensor.requires_grad_()
-        self._watch = Watch(self.replica.objective.modules)
+        self._watch = StateWatch(self.replica.objective.modules)
         self._loads = self.replica.loads if offset is None else -1
 
-    def loss_of(self, piece: Piece) -> tuple[Tensor, Tensor | int]:
+    def loss_of(self, piece: DataPiece) -> tuple[Tensor, Tensor | int]:
         replica, objective = self.replica, self.replica.objective
         score, predictions = objective.loss_score, []
         for number in piece.numbers:
@@ -198,7 +198,7 @@ class LocalDerivatives:
         return torch.autograd.grad(slopes, wanted, along, index in self._kept, allow_unused=True)
 
 
-class Whole:
+class HessianOperator:
     """The derivatives of a split's loss, from a way to add up all its pieces."""
 
     def __init__(

@@ -19,7 +19,7 @@ _MORE_FOR_EACH = 50
 
 
 @dataclass(frozen=True)
-class Request:
+class CurvatureRequest:
     split: str
     names: Sequence[str]
     """Of the parameters that may move."""
@@ -50,14 +50,16 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Report:
+class CurvatureReport:
     values: list[float]
     """For each of the request's columns. NaN is for what did not converge, or is not defined."""
     vectors: Tensor | None
     density: estimates.Density | None
 
 
-def report(loss: Derivatives, request: Request, hint: Tensor | None = None) -> Report:
+def report(
+    loss: Derivatives, request: CurvatureRequest, hint: Tensor | None = None
+) -> CurvatureReport:
     found, lanczos, vectors, density = dict[str, float](), None, None, None
     here, slope = loss.gradient()
     with suppress(FloatingPointError):
@@ -84,4 +86,6 @@ def report(loss: Derivatives, request: Request, hint: Tensor | None = None) -> R
                 else gaussian(slope, torch.Generator().manual_seed(request.seed))
             )
             found["sharpness"] = sharpness(loss, here, request.sharpness, [slope, top, -top])
-    return Report([found.get(metric, math.nan) for metric in request.metrics], vectors, density)
+    return CurvatureReport(
+        [found.get(metric, math.nan) for metric in request.metrics], vectors, density
+    )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.errors import JobError, listed
 from landscape_service.curvature.differences import Differences
-from landscape_service.curvature.local import Layout, LocalDerivatives, Sums
+from landscape_service.curvature.local import HessianLayout, LocalDerivatives, Sums
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica
 from landscape_service.objective.objective import Objective
@@ -42,7 +42,7 @@ def require_supported(objective: Objective) -> None:
         )
 
 
-def require_unchanged_weights(replica: Replica, trial: Layout) -> None:
+def require_unchanged_weights(replica: Replica, trial: HessianLayout) -> None:
     local = LocalDerivatives(replica, trial)
     with local.at():
         local.loss_of(trial.pieces[0])
@@ -54,7 +54,9 @@ def require_unchanged_weights(replica: Replica, trial: Layout) -> None:
         )
 
 
-def require_same_loss(replica: Replica, whole_batches: Layout, layout: Layout) -> None:
+def require_same_loss(
+    replica: Replica, whole_batches: HessianLayout, layout: HessianLayout
+) -> None:
     """Raises if the loss that `layout` differentiates is not the one that a sweep measures."""
     measured = _loss_as_swept(LocalDerivatives(replica, whole_batches))
     differentiated = _loss_under_autograd(LocalDerivatives(replica, layout))
@@ -71,7 +73,7 @@ def require_same_loss(replica: Replica, whole_batches: Layout, layout: Layout) -
     )
 
 
-def require_same_draws(replica: Replica, trial: Layout) -> None:
+def require_same_draws(replica: Replica, trial: HessianLayout) -> None:
     """Raises if float64 changes the loss of a model that draws random numbers."""
     each = (LocalDerivatives(replica, trial, is_float64=is_wide) for is_wide in (False, True))
     if not _is_close(*map(_loss_under_autograd, each)):
@@ -105,7 +107,7 @@ def _is_close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=_SAME_LOSS, abs_tol=1e-14)
 
 
-def needs_differences(replica: Replica, trial: Layout) -> bool:
+def needs_differences(replica: Replica, trial: HessianLayout) -> bool:
     """Whether autograd's second derivative is absent or wrong. Raises if its first is wrong."""
     differences = Differences(replica, trial)
     base = _AWAY * differences.random_step

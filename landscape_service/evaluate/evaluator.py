@@ -20,16 +20,16 @@ from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.stacks import dense_bytes
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
+from landscape_service.evaluate.assumptions import AssumptionChecker, require_no_state
 from landscape_service.evaluate.device import is_device_fault, timed
-from landscape_service.evaluate.examination import Examination, require_no_state
 from landscape_service.evaluate.feed import ByteBudget, DeviceBatches, Splits, first_samples
 from landscape_service.evaluate.ladder import LEAST_POINTS, climb
 from landscape_service.evaluate.path import ReferencePath, tally_of, why_dropped
-from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.plan import Plan, PlanChoice
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.residency import on_worker
 from landscape_service.evaluate.tf32 import Arithmetic
-from landscape_service.evaluate.trials import FEW_SAMPLES, Trials
+from landscape_service.evaluate.trials import FEW_SAMPLES, PathTrials
 from landscape_service.evaluate.verify import ReferenceOutputs
 from landscape_service.objective.scores import JITTER
 
@@ -71,13 +71,13 @@ class Evaluator:
         self._replica, self.subspace = replica, on_worker(subspace, replica)
         self._is_large = dense_bytes(subspace.stacks) > LARGE_BYTES
         self._probe, arithmetic = self.subspace.rows(probes[:1]), arithmetic or Arithmetic()
-        self._trials = Trials(replica, self.subspace, probes, arithmetic, part)
+        self._trials = PathTrials(replica, self.subspace, probes, arithmetic, part)
         self._reference = self._trials.reference
         self.on_part = partial(
             Evaluator, replica, self.subspace, probes, replace(arithmetic, steps=())
         )
         """Makes an evaluator for other batches than the job's own."""
-        self.choice = Choice(Plan(), "planning was skipped", math.nan)
+        self.choice = PlanChoice(Plan(), "planning was skipped", math.nan)
         self._verified = Plan()
 
     @property
@@ -96,13 +96,15 @@ class Evaluator:
                     self._verify(self._on_all_data)
             except Exception as error:
                 # A fault of the user's code comes up again in the sweep, with its point.
-                self._choose(Choice(Plan(), f"planning stopped at {why_dropped(error)}", math.nan))
+                self._choose(
+                    PlanChoice(Plan(), f"planning stopped at {why_dropped(error)}", math.nan)
+                )
 
     @cached_property
     def _on_all_data(self) -> ReferenceOutputs:
         return ReferenceOutputs(self._reference, self._probe)
 
-    def _choose(self, choice: Choice) -> None:
+    def _choose(self, choice: PlanChoice) -> None:
         self.choice, self._verified = choice, Plan()
 
     def adopt(self, plan: Plan, why: str = "asked for", errors: Errors | None = None) -> None:
@@ -112,17 +114,17 @@ class Evaluator:
         """
         with warnings.catch_warnings(action="ignore"):
             cost = self._trials.cost(plan)
-            self._choose(Choice(plan, why, cost, errors or self._trials.tf32_errors(plan)))
+            self._choose(PlanChoice(plan, why, cost, errors or self._trials.tf32_errors(plan)))
 
     def try_to_adopt(self, plan: Plan, why: str, errors: Errors | None = None) -> bool:
         """Uses a plan that was chosen elsewhere. Says whether it is right here too."""
         if self._trials.is_large and not plan.tf32:  # It is verified before its first value.
-            self._choose(Choice(plan, why, math.nan))
+            self._choose(PlanChoice(plan, why, math.nan))
             return True
         try:
             self.adopt(plan, why, errors)
         except Exception as error:
-            self._choose(Choice(Plan(), f"dropped ({plan}): {why_dropped(error)}", math.nan))
+            self._choose(PlanChoice(Plan(), f"dropped ({plan}): {why_dropped(error)}", math.nan))
         return self.choice.plan == plan
 
     def _verify(self, expected: ReferenceOutputs) -> None:
@@ -143,7 +145,9 @@ class Evaluator:
         passing = (p for p in failed.plan.fallbacks() if p == Plan() or not _failure(full_test, p))
         lower = next(passing, Plan())
         note = f"dropped ({failed.plan.beyond(lower)}): {why}"
-        self._choose(Choice(lower, f"{failed.reason}; {note}", failed.seconds_per_point, errors))
+        self._choose(
+            PlanChoice(lower, f"{failed.reason}; {note}", failed.seconds_per_point, errors)
+        )
         return note
 
     @property
@@ -180,12 +184,12 @@ class Evaluator:
         if self._is_large or self._trials.size.batch_size < 2 * FEW_SAMPLES:  # No saving.
             return False
         few = first_samples(self._first_batches, FEW_SAMPLES)
-        with suppress(PointError), Examination(self._replica, self.tolerance) as examination:
+        with suppress(PointError), AssumptionChecker(self._replica, self.tolerance) as checker:
             found, origin, again = (
                 self._timed(few, each).values for each in (point, centre, point)
             )
             is_sound = np.isfinite([found, origin]).all() and (found != origin).any()
-            return bool(is_sound and (found == again).all() and not examination.sees_state())
+            return bool(is_sound and (found == again).all() and not checker.sees_state())
         return False
 
     def ignores_its_weights(self, probes: Floats) -> bool:
@@ -202,8 +206,8 @@ class Evaluator:
 
     def watching_first_batches(self, point: Floats) -> tuple[Tally, bool]:
         """With whether that changed the model."""
-        with Examination(self._replica, self.tolerance) as examination:
-            return self.on_first_batches(point), examination.sees_state()
+        with AssumptionChecker(self._replica, self.tolerance) as checker:
+            return self.on_first_batches(point), checker.sees_state()
 
     def require_defined(self, point: Floats) -> None:
         """For a model that changes: early, on a few batches, what `check` does on them all."""
@@ -225,15 +229,15 @@ class Evaluator:
         rows, reference = self.subspace.rows(point[None]), self._reference
         is_fast = self.choice.plan != Plan()
         try:
-            with _at_point(0), Examination(self._replica, self.tolerance) as examination:
-                observed = replace(reference, observe=partial(examination.observe, span))
+            with _at_point(0), AssumptionChecker(self._replica, self.tolerance) as checker:
+                observed = replace(reference, observe=partial(checker.observe, span))
                 expected = ReferenceOutputs(observed, rows, span, is_needed=is_fast)
         except PointError as error:
             if not isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise
             # Only smaller slices fit, so the start of the data must do as their proof.
             return self(point[None], span)
-        if examination.has_seen_state and self._replica.objective.state is None:
+        if checker.has_seen_state and self._replica.objective.state is None:
             require_no_state(reference, rows, span, self.tolerance)
         if is_fast:
             self._verify(expected)

@@ -10,7 +10,7 @@ import torch
 from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.objective import tree
 from landscape_service.objective.batches import on_device
-from landscape_service.objective.objective import Batch, Inferred
+from landscape_service.objective.objective import Batch, ModelConventions
 
 Splits = Mapping[str, Sequence[Batch]]
 Item = TypeVar("Item")
@@ -36,7 +36,7 @@ class DeviceBatches(Sequence[Batch]):
         self,
         batches: Sequence[Any],
         split: str,
-        inferred: Inferred,
+        inferred: ModelConventions,
         device: torch.device,
         on_device: ByteBudget,
         locked: ByteBudget,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import Blocks, row_blocks, write
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.replica import SMALL_TENSOR, Replica, Weights
 from landscape_service.objective.snapshot import Snapshot, equal
 from landscape_service.torch_internals import copy_all, version
@@ -30,7 +30,7 @@ class InPlaceWeights:
             and all(map(self._is_original, still))
             and all(_holds(replica.tensors[name], blocks) for name, blocks in compared)
         ):
-            raise Refusal("the model derives tensors from its weights outside its forward pass")
+            raise PathRefused("the model derives tensors from its weights outside its forward pass")
         self._small = [tensor.data for tensor in still if tensor.numel() <= SMALL_TENSOR]
         self._backups = [tensor.clone() for tensor in self._small]
         self._large = [tensor for tensor in still if tensor.numel() > SMALL_TENSOR]
@@ -115,7 +115,7 @@ class InPlaceWeights:
         """After a pass: some kernels, and `.data`, write to a tensor and leave its version."""
         self.reset()
         if not all(map(self._is_original, self._large)):
-            raise Refusal("the model writes to weights that do not move")
+            raise PathRefused("the model writes to weights that do not move")
 
 
 def _holds(tensor: Tensor, blocks: Blocks) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from landscape_service.console.units import duration
 from landscape_service.evaluate.path import why_dropped
-from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.plan import Plan, PlanChoice
 from landscape_service.evaluate.tracer.onednn import HAS_AVX512
-from landscape_service.evaluate.trials import Trials
+from landscape_service.evaluate.trials import PathTrials
 from landscape_service.evaluate.workload import Workload, power_of_two
 
 _LEAST_RUN_SECONDS = 0.5
@@ -148,7 +148,7 @@ RUNGS = [
 ]
 
 
-def climb(trials: Trials, points: int, points_in_all: int = 0) -> Choice:
+def climb(trials: PathTrials, points: int, points_in_all: int = 0) -> PlanChoice:
     """Chooses the plan for a run of `points` points. It has yet to be verified on all the data.
 
     With other workers the run has `points_in_all`, and they share the cost of verifying.
@@ -157,7 +157,7 @@ def climb(trials: Trials, points: int, points_in_all: int = 0) -> Choice:
     reference = trials.reference_cost
     enough = max(points, points_in_all if trials.is_large else 0)
     if enough < LEAST_POINTS or reference * points < _LEAST_RUN_SECONDS:
-        return Choice(Plan(), "the job is too small to repay planning", reference)
+        return PlanChoice(Plan(), "the job is too small to repay planning", reference)
     ascent = _Ascent(trials, trials.begin(points))
     for rung in RUNGS:
         ascent.consider(rung)
@@ -167,10 +167,10 @@ def climb(trials: Trials, points: int, points_in_all: int = 0) -> Choice:
 class _Ascent:
     """The best plan so far, while the rungs are considered one by one."""
 
-    def __init__(self, trials: Trials, workload: Workload) -> None:
+    def __init__(self, trials: PathTrials, workload: Workload) -> None:
         self._trials, self._workload = trials, workload
         self._reference = self._least_cost = trials.reference_cost
-        self._best = Choice(Plan(), "", self._reference)
+        self._best = PlanChoice(Plan(), "", self._reference)
         self._untried: Plan | None = None
         """The best with some safe rungs on top, which have not been timed."""
         self._setup_seconds, self._dropped = 0.0, ""
@@ -200,13 +200,13 @@ class _Ascent:
         try:
             cost = self._trials.cost(plan)
             if cost < self._least_cost * (1 - least_gain):
-                self._best = Choice(plan, "", cost, self._trials.tf32_errors(plan))
+                self._best = PlanChoice(plan, "", cost, self._trials.tf32_errors(plan))
                 self._least_cost = min(cost, self._least_cost)
         except Exception as error:  # Whatever stops a rung, those below it remain.
             self._dropped += f"; dropped ({plan.beyond(self._best.plan)}): {why_dropped(error)}"
         return self._best.plan == plan
 
-    def choice(self) -> Choice:
+    def choice(self) -> PlanChoice:
         points, reference, dropped = self._workload.points, self._reference, self._dropped
         if self._untried:
             reason = "timing it would cost too much of the run"
@@ -216,7 +216,9 @@ class _Ascent:
         if self._best.plan == Plan() or not (
             self._workload.is_on_gpu or total < reference * points
         ):
-            return Choice(Plan(), f"no other path was both right and faster{dropped}", reference)
+            return PlanChoice(
+                Plan(), f"no other path was both right and faster{dropped}", reference
+            )
         ours, theirs = duration(self._least_cost), duration(reference)
         gain = f"about {ours} a point, against the reference's {theirs}"
         return replace(self._best, reason=gain + dropped)

@@ -26,7 +26,7 @@ from landscape_service.evaluate.tracer import onednn
 from landscape_service.objective import tree
 from landscape_service.objective.classification import first_highest, is_plain_cross_entropy
 from landscape_service.objective.objective import Batch, Objective
-from landscape_service.objective.scores import CROSS_ENTROPY, Classes
+from landscape_service.objective.scores import CROSS_ENTROPY, ClassLoss
 
 _FEWEST_CLASSES = 256
 # A block's positions and classes. A CPU's fits its cache, and a GPU's hides its launches.
@@ -141,7 +141,7 @@ class OutputLayer:
         return widened(logits)
 
 
-class _FromSummaries(Classes):
+class _FromSummaries(ClassLoss):
     def loss(self, criterion: Any, logits: Tensor, labels: Tensor) -> Tensor:
         total = logits[:, _LOSS].sum(dtype=torch.float64)
         return (
@@ -154,7 +154,7 @@ class _FromSummaries(Classes):
 
 def _on_summaries(objective: Objective) -> Objective:
     classes = objective.loss_score.call
-    assert isinstance(classes, Classes)
+    assert isinstance(classes, ClassLoss)
     twin = _FromSummaries(**asdict(classes))
     scores = [
         replace(score, call=twin.accuracy if score.is_share else twin)

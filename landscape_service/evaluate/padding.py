@@ -11,7 +11,7 @@ from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.evaluate.plan import Plan
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
-from landscape_service.objective.scores import Classes
+from landscape_service.objective.scores import ClassLoss
 
 Join = Callable[[Sequence[Any]], Any]
 """From each slice's outputs to those of all the samples."""
@@ -26,7 +26,7 @@ def _lengths(marks: Tensor) -> Tensor:
 def labels_by_position(objective: Objective, targets: Any) -> tuple[Tensor, Tensor] | None:
     """With a label for each position of a sequence: those labels, and which of them count."""
     call = objective.loss_score.call
-    if not (objective.has_only_torch_losses and isinstance(call, Classes) and call.classes_last):
+    if not (objective.has_only_torch_losses and isinstance(call, ClassLoss) and call.classes_last):
         return None
     if targets.ndim != 2:
         return None

@@ -23,7 +23,7 @@ CLASSES_SHOWN = 8
 _EXCERPT = 128
 
 
-class Refusal(Exception):
+class PathRefused(Exception):
     """A fast path cannot serve this job. The message says why."""
 
 
@@ -31,7 +31,7 @@ def why_dropped(error: Exception) -> str:
     """What stopped a path, in one line. A fault of the device is no reason, and is raised again."""
     if is_device_fault(error):
         raise error
-    if isinstance(error, Refusal):
+    if isinstance(error, PathRefused):
         return str(error)
     headline = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {headline[:160]}"

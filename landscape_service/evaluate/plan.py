@@ -75,7 +75,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PlanChoice:
     """A plan, and what is known about it."""
 
     plan: Plan

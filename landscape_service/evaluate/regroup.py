@@ -11,7 +11,7 @@ from torch import Tensor
 from landscape_service.evaluate.feed import Splits, is_streamed, parts, prefetched
 from landscape_service.evaluate.geometric import graphs_in, joined_inputs
 from landscape_service.evaluate.padding import Join, evened, slices
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Prediction, Predictions
 from landscape_service.evaluate.replica import Replica
@@ -22,7 +22,7 @@ _POOLED_ENTRIES = 1 << 15
 
 
 @dataclass(frozen=True)
-class Group:
+class BatchGroup:
     """One batch, or several of one form, as the slices that go through the model."""
 
     split: str
@@ -66,10 +66,10 @@ class Regrouped:
         """`prepare` turns a slice's inputs into what is kept of them."""
         self._objective, self._splits, self._plan = replica.objective, splits, plan
         self._budget, self._prepare = budget, prepare
-        self._kept: dict[tuple[str, range], list[Group]] = {}
+        self._kept: dict[tuple[str, range], list[BatchGroup]] = {}
         self._rows = {name: tree.rows(batches[0]) for name, batches in splits.items()}
 
-    def within(self, span: range | None) -> Iterator[tuple[Group, range]]:
+    def within(self, span: range | None) -> Iterator[tuple[BatchGroup, range]]:
         """The groups that meet `span`, each with the batches of its split that lie in `span`."""
         for split, wanted in parts(self._splits, span):
             count = len(self._splits[split])
@@ -81,7 +81,7 @@ class Regrouped:
                     if group.numbers.start < wanted.stop and wanted.start < group.numbers.stop:
                         yield group, wanted
 
-    def _groups(self, split: str, block: range) -> list[Group]:
+    def _groups(self, split: str, block: range) -> list[BatchGroup]:
         if (split, block) in self._kept:
             return self._kept[split, block]
         batches = [self._splits[split][number] for number in block]
@@ -95,7 +95,7 @@ class Regrouped:
             self._budget -= size
         return groups
 
-    def _group(self, split: str, numbers: range, members: list[Batch]) -> Group:
+    def _group(self, split: str, numbers: range, members: list[Batch]) -> BatchGroup:
         inputs, targets = zip(*members, strict=True)
         adds_up = self._objective.has_only_torch_losses and isinstance(targets[0], Tensor)
         together = tree.joined(targets) if adds_up and targets[0].ndim else None
@@ -104,7 +104,7 @@ class Regrouped:
         if together is not None and len(together) == sum(rows) and not self._plan.trimmed:
             by_slice = together.split(rows)
         pieces = list(map(self._prepare, pieces)) if self._prepare else pieces
-        return Group(split, numbers, pieces, join, list(targets), together, by_slice)
+        return BatchGroup(split, numbers, pieces, join, list(targets), together, by_slice)
 
 
 def joined_batches(batches: Sequence[Batch], samples: int | None) -> Iterator[tuple[Any, int]]:
@@ -158,7 +158,7 @@ def _divided(outputs: Any, count: int) -> list[Any]:
         return [outputs]
     leaves, build = tree.flatten(outputs)
     if any(not leaf.ndim or len(leaf) % count for leaf in leaves):
-        raise Refusal("its outputs do not have a row for each sample")
+        raise PathRefused("its outputs do not have a row for each sample")
     return list(map(build, zip(*(leaf.chunk(count) for leaf in leaves), strict=True)))
 
 

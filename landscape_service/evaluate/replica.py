@@ -26,10 +26,10 @@ from landscape_service.evaluate.numerics import autocast, numerics, tf32
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.inference import infer
 from landscape_service.objective.memory import free_memory, require_memory
-from landscape_service.objective.objective import Batch, Inferred, Objective, Placement
+from landscape_service.objective.objective import Batch, ModelConventions, Objective, Placement
 from landscape_service.objective.placement import held_by_scores, loose_tensors
 from landscape_service.objective.seeding import seed_all
-from landscape_service.objective.snapshot import Snapshot, Watch, move, working_copy
+from landscape_service.objective.snapshot import Snapshot, StateWatch, move, working_copy
 from landscape_service.torch_internals import version
 
 SMALL_TENSOR = 1 << 16
@@ -82,11 +82,11 @@ class Replica:
         if source.is_set_to(self.original(name)):
             self._offered[id(self.tensors[name])] = copy
 
-    def infer(self) -> Inferred:
+    def infer(self) -> ModelConventions:
         with tf32(False):  # Trials tell reductions apart by small differences.
             return infer(self.objective, self.device, list(self._loose), self._load_with)
 
-    def use(self, inferred: Inferred) -> None:
+    def use(self, inferred: ModelConventions) -> None:
         self._place(inferred.placement)
         self.objective = replace(self.objective, tried=inferred)
 
@@ -198,7 +198,9 @@ class Replica:
             layer.num_batches_tracked = torch.zeros((), dtype=torch.int64, device="cpu")
         watch = None
         if self.objective.state == "reset":
-            watch = Watch(self.objective.modules, [b for layer in layers for b in layer.buffers()])
+            watch = StateWatch(
+                self.objective.modules, [b for layer in layers for b in layer.buffers()]
+            )
         for number, batch in enumerate(batches):
             self.forward(private_copy(batch.inputs, channels_last), number)
             if watch:

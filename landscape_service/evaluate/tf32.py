@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from landscape_service.core.grid import Floats, Mask
-from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal, tally_of
+from landscape_service.evaluate.path import EvaluationPath, PathRefused, ReferencePath, tally_of
 from landscape_service.evaluate.plan import Plan
 
 SHARE_OF_LOSS = 1e-3
@@ -59,7 +59,9 @@ class TF32Check:
             found = np.vstack([here, *around])[: len(compared)]
             error, relative = self._compare(found, compared)
             if (error > SHARE_OF_CHANGE * change)[self._is_loss].any():
-                raise Refusal("its error is over a tenth of the change between neighbouring points")
+                raise PathRefused(
+                    "its error is over a tenth of the change between neighbouring points"
+                )
             largest = np.maximum(largest, np.minimum(relative, 1))
         return dict(zip(objective.columns, largest.tolist(), strict=True))
 
@@ -81,7 +83,7 @@ class TF32Check:
         """The largest absolute and relative errors. Raises a refusal if a loss's is over 0.1%."""
         error, relative = _errors(found, self._float32(points))
         if (worst := relative[self._is_loss].max()) > SHARE_OF_LOSS:
-            raise Refusal(f"it moves the loss by {worst:.2%}")
+            raise PathRefused(f"it moves the loss by {worst:.2%}")
         return error, relative
 
     def _neighbours(self, point: Floats) -> list[Floats]:

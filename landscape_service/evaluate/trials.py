@@ -20,7 +20,7 @@ from landscape_service.evaluate.model_profile import profile_of
 from landscape_service.evaluate.numerics import gpu_switches, rounding
 from landscape_service.evaluate.output_layer import OutputLayer, find_output_layer
 from landscape_service.evaluate.padding import padding_share
-from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
+from landscape_service.evaluate.path import EvaluationPath, PathRefused, ReferencePath
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica
 from landscape_service.evaluate.tf32 import Arithmetic, TF32Check
@@ -34,7 +34,7 @@ _TRIAL_SHARE = 0.006  # Of the run, for one rung.
 _ON_ALL_DATA = 4  # Among many more samples, the worst rounding is that much worse.
 
 
-class Trials:
+class PathTrials:
     def __init__(
         self,
         replica: Replica,
@@ -173,7 +173,7 @@ class Trials:
         path: EvaluationPath
         layer = self._output_layer if plan.labelled_only else None
         if plan.labelled_only and not layer:
-            raise Refusal("the model has no output layer that can be computed apart")
+            raise PathRefused("the model has no output layer that can be computed apart")
         if plan.traced:
             path = TracedPath(*given, plan, self._compiler, layer, share * self._budget)
         else:

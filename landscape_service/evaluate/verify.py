@@ -12,7 +12,7 @@ from torch import Tensor
 from landscape_service.core.grid import Floats, Mask
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import timed
-from landscape_service.evaluate.path import EvaluationPath, ReferencePath, Refusal
+from landscape_service.evaluate.path import EvaluationPath, PathRefused, ReferencePath
 from landscape_service.objective.objective import Objective
 
 OFF_CENTRE = np.array([0.587, 0.439])
@@ -60,7 +60,7 @@ class ReferenceOutputs:
         Returns the seconds of its quickest call.
         """
         if not self.is_finite:
-            raise Refusal("the outputs are not finite anywhere near, so nothing can be checked")
+            raise PathRefused("the outputs are not finite anywhere near, so nothing can be checked")
         quickest = math.inf
         for start in range(0, len(self._rows), points_per_call):
             points = slice(start, start + points_per_call)
@@ -81,14 +81,14 @@ def require_same(
     if len(ours) != len(theirs) or not all(
         agree(*pair, tolerance) for pair in zip(ours[2:], theirs[2:], strict=True)
     ):
-        raise Refusal("its outputs differ from the reference's")
+        raise PathRefused("its outputs differ from the reference's")
     total, count, right_total, right_count = torch.stack([*ours[:2], *theirs[:2]]).cpu().numpy()
     tolerance = min(tolerance, _LOOSEST_FOR_METRICS)
     is_tie = _tipped_by_rounding(total, right_total, right_count, tolerance)
     is_close = np.isclose(total, right_total, tolerance / 2, 0, equal_nan=True)
     counts_alike = np.isclose(count, right_count, tolerance, 0, True) | ~objective.is_mean
     if not ((is_close | is_tie) & counts_alike).all():
-        raise Refusal("its metrics differ from the reference's")
+        raise PathRefused("its metrics differ from the reference's")
 
 
 def reproduces(

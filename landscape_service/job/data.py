@@ -12,13 +12,13 @@ import torch
 
 from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
-from landscape_service.objective.batches import draw
+from landscape_service.objective.batches import read_batches
 from landscape_service.objective.digests import digest
 from landscape_service.store.metadata import SUBGROUP
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
 
-_DRAWS_KEPT = 4  # Of each split.
+_READINGS_KEPT = 4  # Of each split.
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ class Loader:
     widens: bool = True
     """Whether half precision becomes float32."""
 
-    def draw(self, split: str) -> list[Any]:
-        return draw(self.call, split, widens=self.widens)
+    def read_batches(self, split: str) -> list[Any]:
+        return read_batches(self.call, split, widens=self.widens)
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SplitBatches:
     batches: list[Any]
     fingerprint: str | None
     is_repeatable: bool = True
@@ -59,42 +59,44 @@ class Drawn:
 def fixed_data(
     loaders: Mapping[str, Loader],
     store: Store | None,
-    is_kept: bool = True,
-    earlier: dict[str, Drawn] | None = None,
+    has_output: bool = True,
+    earlier: dict[str, SplitBatches] | None = None,
 ) -> Data:
     """Data for a result that is not kept need not be recognised again.
 
     `earlier` holds the latest draws of other jobs in the same run.
     """
-    data, draws = Data(), {} if earlier is None else earlier
+    data, readings = Data(), {} if earlier is None else earlier
     for split, loader in loaders.items():
         key = digest([split, loader.recipe, loader.widens])
-        drawn = draws[key] = draws.pop(key) if key in draws else _drawn(loader, split, is_kept)
-        data.splits[split] = drawn.batches
-        if drawn.fingerprint:
-            data.fingerprints[f"data.{split}"] = drawn.fingerprint
-        if not drawn.is_repeatable:
+        reading = readings[key] = (
+            readings.pop(key) if key in readings else _read_split(loader, split, has_output)
+        )
+        data.splits[split] = reading.batches
+        if reading.fingerprint:
+            data.fingerprints[f"data.{split}"] = reading.fingerprint
+        if not reading.is_repeatable:
             data.unrepeatable.append(split)
             if store and store.metadata.array(f"{SUBGROUP}/{_name(split)}"):
                 log.info("Using that draw. After changing the data, use --overwrite.")
-                data.splits[split] = _stored(store, split, drawn.batches)
-    for key in list(draws)[: -_DRAWS_KEPT * len(loaders)]:
-        del draws[key]
+                data.splits[split] = _stored(store, split, reading.batches)
+    for key in list(readings)[: -_READINGS_KEPT * len(loaders)]:
+        del readings[key]
     return data
 
 
-def _drawn(loader: Loader, split: str, is_kept: bool) -> Drawn:
-    batches = loader.draw(split)
-    if not is_kept:
-        return Drawn(batches, None)
+def _read_split(loader: Loader, split: str, has_output: bool) -> SplitBatches:
+    batches = loader.read_batches(split)
+    if not has_output:
+        return SplitBatches(batches, None)
     fingerprint = digest(batches)
     with suppress(JobError):  # A spent iterator. If it was random too, a resume is refused.
-        if digest(loader.draw(split)) != fingerprint:
+        if digest(loader.read_batches(split)) != fingerprint:
             log.info(
                 "data.%s differs between seeded draws, so one draw is kept in the store.", split
             )
-            return Drawn(batches, digest(["random", loader.recipe]), is_repeatable=False)
-    return Drawn(batches, fingerprint)
+            return SplitBatches(batches, digest(["random", loader.recipe]), is_repeatable=False)
+    return SplitBatches(batches, fingerprint)
 
 
 def _name(split: str) -> str:

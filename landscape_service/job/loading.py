@@ -11,14 +11,16 @@ from typing import Any, Generic
 import torch
 from torch import Tensor, nn
 
+from landscape_service.checkpoints.state_dicts import load_checkpoint, load_state, read_state
 from landscape_service.console.progress import announced
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import batchnorm_layers, named_tensors, wide, widened
 from landscape_service.job.data import Loader
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile, Kind
 from landscape_service.job.identity import described
 from landscape_service.job.schema import Call, Job, LossTable, SweepJob
+from landscape_service.objective import module_globals
 from landscape_service.objective.lightning import loader_of
 from landscape_service.objective.objective import BatchKeys, Combine, Metric, Objective, Scoring
 from landscape_service.objective.samples import joined
@@ -26,10 +28,8 @@ from landscape_service.objective.scores import as_torch_loss
 from landscape_service.objective.seeding import seeded
 from landscape_service.objective.snapshot import Snapshot, memory_of, move, working_copy
 from landscape_service.objective.user_code import inside, modules_from, resolve
-from landscape_service.spaces.selection import select
-from landscape_service.spaces.state_dicts import load_checkpoint, load_state, read_state
+from landscape_service.objective.vary import select
 from landscape_service.torch_internals import uncompiled
-from landscape_service.workers import module_globals
 
 _TENSOR_ARGUMENTS = ("weight", "pos_weight")
 
@@ -112,7 +112,7 @@ class LoadedJob(Generic[Kind]):
                 f'Remove numerics.precision = "{numerics.precision}".'
             )
         if scoring.measure and scoring.measure.combine == "whole":
-            with blame('Joining the batches for combine = "whole"'):
+            with as_job_error('Joining the batches for combine = "whole"'):
                 splits = {name: [joined(split)] for name, split in splits.items()}
         keys = {name: BatchKeys(t.inputs, t.targets) for name, t in self.job.data.items()}
         return Objective(
@@ -180,7 +180,7 @@ def _called(job: Job, inputs: Inputs) -> UserObjects:
         target, args = _named(table, key), dict(table.args)
         if getattr(target, "__module__", "").startswith("torch.nn"):
             args |= {k: torch.tensor(args[k], dtype=dtype) for k in _TENSOR_ARGUMENTS if k in args}
-        with seeded(), blame(f"{key}.call: {table.call}"):
+        with seeded(), as_job_error(f"{key}.call: {table.call}"):
             if isinstance(target, type):
                 return metric_of(target(**args), table.combine)
             return metric_of(partial(target, **args) if args else target, table.combine)
@@ -214,7 +214,7 @@ def _named(table: Call, key: str) -> Any:
 def _model(job: Job, inputs: Inputs) -> nn.Module:
     table = job.model
     factory = _named(table, "model")
-    with seeded(), blame(f"model.call: {table.call}"):
+    with seeded(), as_job_error(f"model.call: {table.call}"):
         model = factory(**table.args)
     if not isinstance(model, nn.Module):
         raise JobError(

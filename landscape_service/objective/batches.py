@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from landscape_service.core.errors import JobError, blame, scratch_space
+from landscape_service.core.errors import JobError, as_job_error, scratch_space
 from landscape_service.core.tensors import wide
 from landscape_service.objective import tree
 from landscape_service.objective.memory import free_memory
@@ -65,14 +65,14 @@ def _as_tensor(widens: bool, array: Any) -> Any:
     return dense.requires_grad_(array.requires_grad)
 
 
-def draw(
+def read_batches(
     source: Callable[[], Any], split: str, memory: int | None = None, widens: bool = True
 ) -> list[Any]:
     """One seeded pass. Batches past `memory` bytes go to disk, and are mapped back from there."""
     room = free_memory(torch.device("cpu")) // 4 if memory is None else memory
     batches: list[Any] = []
     overflow: list[Any] = []
-    with seeded(), blame(f"Reading data.{split}"):
+    with seeded(), as_job_error(f"Reading data.{split}"):
         for batch in iterate(source(), split, widens):
             room -= tree.byte_count(batch)
             (batches if room >= 0 else overflow).append(batch)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.objective.objective import Objective, Score
-from landscape_service.objective.scores import Classes
+from landscape_service.objective.scores import ClassLoss
 from landscape_service.torch_internals import is_vmapped
 
 _VECTOR_WIDTH = 16
@@ -24,7 +24,7 @@ def is_plain_cross_entropy(criterion: Any) -> bool:
     )
 
 
-class QuickClasses(Classes):
+class QuickClassLoss(ClassLoss):
     def loss(self, criterion: Any, logits: Tensor, labels: Tensor) -> Tensor:
         if not is_plain_cross_entropy(criterion) or logits.ndim < 2:
             return super().loss(criterion, logits, labels)
@@ -52,13 +52,13 @@ def first_highest(logits: Tensor) -> Tensor:
 
 
 def with_quick_scores(objective: Objective) -> Objective:
-    """The same objective, with `QuickClasses` wherever it has `Classes`."""
+    """The same objective, with `QuickClassLoss` wherever it has `ClassLoss`."""
 
     def quick(score: Score) -> Score:
         classes = getattr(score.call, "__self__", score.call)
-        if not isinstance(classes, Classes):
+        if not isinstance(classes, ClassLoss):
             return score
-        twin = QuickClasses(**asdict(classes))
+        twin = QuickClassLoss(**asdict(classes))
         return replace(score, call=twin.accuracy if score.is_share else twin)
 
     scores = list(map(quick, objective.inferred.scores))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.reduction import describe
 from landscape_service.objective.samples import find_samples
-from landscape_service.objective.scores import Classes
+from landscape_service.objective.scores import ClassLoss
 
 
 def describe_split(objective: Objective, split: str) -> str:
@@ -22,7 +22,7 @@ def describe_metrics(objective: Objective, better: Mapping[str, str]) -> dict[st
     for score in objective.inferred.scores:
         for name, reduction in score.reductions.items():
             how = describe(reduction) if has_several else "of the one batch"
-            if isinstance(classes := getattr(score.call, "__self__", score.call), Classes):
+            if isinstance(classes := getattr(score.call, "__self__", score.call), ClassLoss):
                 how = classes.describe(is_mean=reduction != "sum")
             way = (
                 f"{better[name]} is better"

@@ -16,14 +16,14 @@ from landscape_service.objective.memory import is_out_of_memory
 from landscape_service.objective.model_call import AmbiguousBatch, Misplaced
 from landscape_service.objective.objective import (
     Batch,
-    Inferred,
+    ModelConventions,
     Objective,
     Placement,
 )
 from landscape_service.objective.placement import is_misplacement, placements
 from landscape_service.objective.seeding import seeded
-from landscape_service.objective.snapshot import Watch
-from landscape_service.objective.trial import Trial
+from landscape_service.objective.snapshot import StateWatch
+from landscape_service.objective.trial import ModelTrial
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]*")
 _FEW_TOKENS = 17
@@ -35,7 +35,7 @@ def infer(
     device: torch.device,
     holders: list[str],
     reset: Callable[[Placement], None],
-) -> Inferred:
+) -> ModelConventions:
     """Tries the model, with one placement of its tensors after another until one works.
 
     `holders` have tensors that are neither parameters nor buffers. `reset` puts the model on
@@ -88,11 +88,13 @@ def _with_any_placement(
     holders: list[str],
     reset: Callable[[Placement], None],
     shortened: Callable[[Any], Any],
-) -> Inferred:
+) -> ModelConventions:
     errors = []
     for placement in placements(next(iter(objective.splits.values()))[0], holders, device):
         reset(placement)
-        trial = partial(Trial, objective, device, placement, Watch(objective.modules), shortened)
+        trial = partial(
+            ModelTrial, objective, device, placement, StateWatch(objective.modules), shortened
+        )
         try:
             with seeded():
                 inferred = _inferred(trial, objective)
@@ -108,7 +110,7 @@ def _with_any_placement(
     raise next((error for error in errors if not is_misplacement(error)), errors[0])
 
 
-def _inferred(trial: Callable[[], Trial], objective: Objective) -> Inferred:
+def _inferred(trial: Callable[[], ModelTrial], objective: Objective) -> ModelConventions:
     scoring = objective.scoring
     if not scoring.measure:
         try:
@@ -156,7 +158,7 @@ class _Both:
         return f"{self.parts[0]}; and {self.parts[1]}"
 
 
-def _side_by_side(supervised: Inferred, measured: Inferred) -> Inferred:
+def _side_by_side(supervised: ModelConventions, measured: ModelConventions) -> ModelConventions:
     theirs = measured.scores[0].reductions.keys()
     ours = [score for score in supervised.scores if not (score.is_share and "accuracy" in theirs)]
     return replace(

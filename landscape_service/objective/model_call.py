@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from landscape_service.core.errors import JobError, blame, user_traceback
+from landscape_service.core.errors import JobError, as_job_error, user_traceback
 from landscape_service.objective import tree
 from landscape_service.objective.batch_format import BatchFormat, Reading, entries, entry, readings
 from landscape_service.objective.memory import is_out_of_memory, suppress_but_memory
 from landscape_service.objective.objective import BatchKeys, Objective
 from landscape_service.objective.placement import held_by_scores, is_misplacement
 from landscape_service.objective.reduction import disturbed
-from landscape_service.objective.scores import Classes, own_loss, repeats
+from landscape_service.objective.scores import ClassLoss, own_loss, repeats
 from landscape_service.objective.snapshot import working_copy
 
 _CACHES = {"past_key_values", "cache_params", "cache"}  # As transformers has named it.
@@ -81,7 +81,9 @@ class CallSearch:
         """`first` is the first of `batches`, on the model's device."""
         self._objective, self._model = objective, objective.model
         self._run, self._first, self._keys = run, first, keys
-        with blame("Dividing the batches into inputs and targets", "Give all batches one form."):
+        with as_job_error(
+            "Dividing the batches into inputs and targets", "Give all batches one form."
+        ):
             self._readings = readings(self._model, batches, keys)
         self._model_errors: list[Exception] = []
         self._loss_errors: list[Exception] = []
@@ -170,7 +172,7 @@ class CallSearch:
         if self._loss_errors:
             return self._loss_errors[0]
         if self._model_errors:
-            with blame(f"Calling the model on the first batch, {form},", _FORMS):
+            with as_job_error(f"Calling the model on the first batch, {form},", _FORMS):
                 raise self._model_errors[0]
         return JobError(f"The first batch, {form}, does not fit the model's forward(). {_FORMS}")
 
@@ -210,7 +212,7 @@ class CallSearch:
                 not labels.is_floating_point()
                 and entry(outputs, "logits").shape[:-1] == labels.shape
             ):
-                value = Classes("loss", classes_last=True, shifted=shifted)(None, outputs, labels)
+                value = ClassLoss("loss", classes_last=True, shifted=shifted)(None, outputs, labels)
                 is_plain = math.isclose(
                     float(value["loss"]), float(own_loss(outputs)), rel_tol=1e-5
                 )

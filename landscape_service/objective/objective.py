@@ -104,7 +104,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Inferred:
+class ModelConventions:
     """What a worker learns by trying the model. It holds none of the user's objects."""
 
     formats: Mapping[str, Callable[[Any], Batch]]
@@ -133,10 +133,10 @@ class Objective:
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     on_gpu: Sequence[Tensor] = ()
     """Tensors that were on a GPU before they were sent to a worker, wherever they are held."""
-    tried: Inferred | None = None
+    tried: ModelConventions | None = None
 
     @property
-    def inferred(self) -> Inferred:
+    def inferred(self) -> ModelConventions:
         assert self.tried, "no worker has tried the model yet"
         return self.tried
 

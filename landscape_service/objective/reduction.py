@@ -65,7 +65,7 @@ Evidence = list[_Case]
 
 
 @dataclass(frozen=True)
-class Experiment:
+class ReductionProbe:
     """Scores a batch, and then the two parts that it is cut into."""
 
     forward: Callable[[Any], Any]
@@ -114,13 +114,13 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 def infer_reductions(
     model: nn.Module,
     is_half: bool,
-    experiment: Experiment,
+    probe: ReductionProbe,
     names: Sequence[str],
     batches: Sequence[Batch],
     on_device: Callable[[int], Batch],
 ) -> dict[str, Reduction]:
     """For each name, "sum" or the count that its mean is over. `verify_reductions` must follow."""
-    counts = _counts(batches, experiment.samples)
+    counts = _counts(batches, probe.samples)
     tolerances = _HALF_TOLERANCES if is_half else (_TOLERANCE,)
 
     def from_samples(most: float) -> dict[str, Reduction]:
@@ -128,30 +128,30 @@ def infer_reductions(
         # A trained model's parts can all score alike, which any reduction would explain.
         for noise in (0.1, 1.0, 0.0):
             with disturbed(model, noise):
-                for batch in _informative_batches(on_device, counts, experiment):
+                for batch in _informative_batches(on_device, counts, probe):
                     with suppress(Exception):
-                        evidence += _evidence(experiment, batch, most)
+                        evidence += _evidence(probe, batch, most)
             if all(any(_varies(parts, name) for _, parts in evidence) for name in names):
                 break
         return {name: _only_reduction(name, evidence, counts, tolerances) for name in names}
 
-    if counts[experiment.samples].max() > 2 * _ENOUGH_SAMPLES:
+    if counts[probe.samples].max() > 2 * _ENOUGH_SAMPLES:
         with suppress(JobError):
             return from_samples(_ENOUGH_SAMPLES)
     return from_samples(math.inf)
 
 
-def _evidence(experiment: Experiment, batch: Batch, most: float) -> Iterator[_Case]:
-    if (rows := experiment.samples(batch.targets)) > most:
+def _evidence(probe: ReductionProbe, batch: Batch, most: float) -> Iterator[_Case]:
+    if (rows := probe.samples(batch.targets)) > most:
         batch, rows = some_of(batch, rows, 0, int(most)), int(most)
-    outputs = experiment.forward(batch.inputs)
+    outputs = probe.forward(batch.inputs)
     # In a large batch, the parts of even a root mean square are too alike to tell.
     for size in {rows, min(rows, 7)} - {1}:
-        yield experiment.on(batch, outputs, size, max(size // 3, 1))
+        yield probe.on(batch, outputs, size, max(size // 3, 1))
 
 
 def verify_reductions(
-    experiment: Experiment,
+    probe: ReductionProbe,
     reductions: Mapping[str, Reduction],
     batch: Batch,
     outputs: Any,
@@ -162,10 +162,10 @@ def verify_reductions(
     """On one batch, and together with the head of the one `before`."""
     evidence: Evidence = []
     with suppress(Exception):  # Not every batch can be cut, or joined to another.
-        if (rows := experiment.samples(batch.targets)) > 1:
-            evidence.append(experiment.on(batch, outputs, rows, rows // 2))
+        if (rows := probe.samples(batch.targets)) > 1:
+            evidence.append(probe.on(batch, outputs, rows, rows // 2))
         if before:
-            evidence.append(experiment.across(before, experiment.head(batch, outputs)))
+            evidence.append(probe.across(before, probe.head(batch, outputs)))
     for name, reduction in reductions.items():
         usable = (case for case in evidence if math.isfinite(case[0].values[name]))
         if not all(
@@ -219,10 +219,10 @@ def _counts(batches: Sequence[Batch], samples: Samples) -> dict[Count, Floats]:
 
 
 def _informative_batches(
-    on_device: Callable[[int], Batch], counts: Mapping[Count, Floats], experiment: Experiment
+    on_device: Callable[[int], Batch], counts: Mapping[Count, Floats], probe: ReductionProbe
 ) -> Iterator[Batch]:
     """Batches from all over the data, the one with the fewest labels for its size, then a mix."""
-    sizes = counts[experiment.samples]
+    sizes = counts[probe.samples]
     spread = (
         np.linspace(0, len(sizes) - 1, min(len(sizes), _MOST_BATCHES)).round().astype(int).tolist()
     )
@@ -234,7 +234,7 @@ def _informative_batches(
                 batch = _joined(list(map(on_device, range(len(sizes))[max(index - 2, 0) :][:5])))
         yield batch
     with suppress(Exception):
-        yield _joined([experiment.head(on_device(index))[0] for index in spread])
+        yield _joined([probe.head(on_device(index))[0] for index in spread])
 
 
 def _varies(parts: list[_Part], name: str) -> bool:

@@ -34,7 +34,7 @@ _AS_MODULE: dict[Any, type[nn.Module]] = {
 
 
 @dataclass(frozen=True)
-class Custom:
+class UserLoss:
     """The user's own function, or with none the model's own loss."""
 
     name: str
@@ -96,7 +96,7 @@ def logits_of(outputs: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Plain:
+class TorchLoss:
     name: str
     takes_several: bool = False
 
@@ -107,7 +107,7 @@ class Plain:
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassLoss:
     """Cross-entropy or NLL on class indices, and what follows from it."""
 
     name: str

@@ -180,7 +180,7 @@ def _convert_together(tensors: list[Tensor], conversion: Callable[[Tensor], Tens
         )
 
 
-class Watch:
+class StateWatch:
     """Notices, and undoes, the state that forward passes leave in some modules.
 
     Parameters are left to whoever moves them.

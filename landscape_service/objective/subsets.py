@@ -24,7 +24,7 @@ Unit = Literal["samples", "batches"]
 
 
 @dataclass(frozen=True)
-class Deal:
+class SubsetIndices:
     """Some units of a split, as new batches."""
 
     units: Integers
@@ -42,10 +42,10 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class Dealt(Sequence[Any]):
+class SubsetBatches(Sequence[Any]):
     """A deal's batches, each gathered when it is asked for."""
 
-    deal: Deal
+    deal: SubsetIndices
     source: Sequence[Any]
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Dealt(Sequence[Any]):
 
 @dataclass(frozen=True)
 class Subsets:
-    parts: Sequence[Mapping[str, Deal]]
+    parts: Sequence[Mapping[str, SubsetIndices]]
     """For each subset and split, what must be evaluated once the subset before has been."""
     is_additive: bool
     """Whether a part is only what its subset adds. Under recomputed BatchNorm it is all of it."""
@@ -110,13 +110,13 @@ def subsets_of(objective: Objective, unit: Unit) -> Subsets | None:
     return Subsets(parts, is_additive, costs)
 
 
-def first_samples_of(objective: Objective, start: int, stop: int) -> dict[str, Deal]:
+def first_samples_of(objective: Objective, start: int, stop: int) -> dict[str, SubsetIndices]:
     """From each split's first batch, as one batch. `start` and `stop` count thirds of a few."""
     deals = {}
     for name, batches in objective.splits.items():
         third = min((rows := tree.rows(batches[0])) // 3, 4)
         units = np.arange(start * third, stop * third)
-        deals[name] = Deal(units, np.array([0, len(units)]), np.array([0, rows]))
+        deals[name] = SubsetIndices(units, np.array([0, len(units)]), np.array([0, rows]))
     return deals
 
 
@@ -133,7 +133,7 @@ class _Split:
         forms = (tree.form(some(b, n, slice(1))) for b, n in zip(batches, rows, strict=True))
         self._kind = np.repeat([kinds.setdefault(form, len(kinds)) for form in forms], self._sizes)
 
-    def deal(self, index: int, count: int, is_additive: bool) -> Deal:
+    def deal(self, index: int, count: int, is_additive: bool) -> SubsetIndices:
         """A short split stays at its smallest subset until the others have caught up."""
         first = np.where(self._depth == self.subsets - 1, 0, count - 1 - self._depth)
         units = np.flatnonzero(first == index if is_additive else first <= index)
@@ -141,7 +141,9 @@ class _Split:
         # Only samples of one form can share a batch.
         edges = np.flatnonzero(np.diff(self._kind[units], prepend=-1, append=-1))
         cuts = [_even_cuts(*run, int(self._sizes.max())) for run in pairwise(edges.tolist())]
-        return Deal(units, np.concatenate([*cuts, [len(units)]]).astype(np.int64), self._starts)
+        return SubsetIndices(
+            units, np.concatenate([*cuts, [len(units)]]).astype(np.int64), self._starts
+        )
 
 
 def _even_cuts(start: int, stop: int, most: int) -> Integers:

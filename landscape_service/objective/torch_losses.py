@@ -10,7 +10,7 @@ from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Reduction, Score
 from landscape_service.objective.samples import Samples
-from landscape_service.objective.scores import CROSS_ENTROPY, Classes, Plain, logits_of
+from landscape_service.objective.scores import CROSS_ENTROPY, ClassLoss, TorchLoss, logits_of
 
 _CLASSIFYING = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
@@ -41,7 +41,7 @@ def torch_scores(
         return Score(name, call, {name: reduction}, {name: "lower"}, is_torch_loss=True)
 
     if isinstance(criterion, nn.CTCLoss) and isinstance(targets, tuple) and len(targets) == 3:
-        return [score(Plain(name, takes_several=True), Samples((2,)))]
+        return [score(TorchLoss(name, takes_several=True), Samples((2,)))]
     if not isinstance(targets, Tensor):
         raise JobError(
             f"'{name}' needs one tensor of targets, but they were taken to be "
@@ -49,7 +49,7 @@ def torch_scores(
             "A single batch goes in a list, and single samples in a DataLoader."
         )
     if isinstance(criterion, _CLASSIFYING) and not targets.is_floating_point():
-        classes = Classes(
+        classes = ClassLoss(
             name, criterion.ignore_index, _is_last(name, logits, targets, classes_last), shifted
         )
         accuracy = Score(
@@ -76,7 +76,7 @@ def torch_scores(
             f"shape {list(targets.shape)}, and compare the wrong pairs. Give them the same shape, "
             "or name another entry of the batch as `targets`."
         )
-    return [score(Plain(name), Samples() if criterion.reduction == "batchmean" else _Entries())]
+    return [score(TorchLoss(name), Samples() if criterion.reduction == "batchmean" else _Entries())]
 
 
 def _is_last(name: str, logits: Tensor, targets: Tensor, classes_last: bool | None) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.core.errors import JobError, as_job_error, listed
 from landscape_service.core.tensors import widened
 from landscape_service.objective import lightning, tree
 from landscape_service.objective.batch_format import BatchFormat, entries, entry, places_of
@@ -22,18 +22,18 @@ from landscape_service.objective.objective import (
     BatchKeys,
     Better,
     Combine,
-    Inferred,
+    ModelConventions,
     Objective,
     Placement,
     Reduction,
     Score,
     weight_of,
 )
-from landscape_service.objective.reduction import ADVICE, Experiment, infer_reductions
+from landscape_service.objective.reduction import ADVICE, ReductionProbe, infer_reductions
 from landscape_service.objective.samples import Samples, find_samples
-from landscape_service.objective.scores import Custom, as_torch_loss, own_loss, repeats, scalars
+from landscape_service.objective.scores import UserLoss, as_torch_loss, own_loss, repeats, scalars
 from landscape_service.objective.seeding import random_state, seed_all
-from landscape_service.objective.snapshot import Watch
+from landscape_service.objective.snapshot import StateWatch
 from landscape_service.objective.torch_losses import torch_scores
 
 _OWN_LOSS = (
@@ -52,13 +52,13 @@ class _WholeBatch:
         return f"{self.receiver}, on the whole batch"
 
 
-class Trial:
+class ModelTrial:
     def __init__(
         self,
         objective: Objective,
         device: torch.device,
         placement: Placement,
-        watch: Watch,
+        watch: StateWatch,
         shortened: Callable[[Any], Any],
     ) -> None:
         """It tries what `shortened` leaves of a split's first batch."""
@@ -91,8 +91,8 @@ class Trial:
     def _keys(self, split: str) -> BatchKeys:
         return self.objective.keys.get(split, BatchKeys())
 
-    def _result(self, scores: Sequence[Score]) -> Inferred:
-        return Inferred(
+    def _result(self, scores: Sequence[Score]) -> ModelConventions:
+        return ModelConventions(
             self.formats, self.forward, scores, self.is_random, self.placement, self.notes
         )
 
@@ -101,10 +101,10 @@ class Trial:
         marks = [tensor.requires_grad for tensor in tree.tensors(self.batches[0])]
         name = "measure" if "loss" in self.scoring.metrics else "loss"
         self.forward = partial(_measure, name, marks if any(marks) else [])
-        with blame(f"Evaluating {who} at the model's own weights", advice):
+        with as_job_error(f"Evaluating {who} at the model's own weights", advice):
             return self.run(self.first)
 
-    def measured(self) -> Inferred:
+    def measured(self) -> ModelConventions:
         measure = self.scoring.measure
         assert measure
         advice = "" if self.scoring.gradients else "If it needs autograd, set gradients = true."
@@ -112,7 +112,7 @@ class Trial:
         combine = "sum" if measure.combine == "whole" else measure.combine
         return self._result([self._score("measure", _as_they_are, found, combine)])
 
-    def stepped(self) -> Inferred:
+    def stepped(self) -> ModelConventions:
         """By a Lightning module's step, which says how each of its metrics combines."""
         model, self.on_rewind = self.objective.model, lightning.start
         who = str(lightning.step_of(model))
@@ -151,7 +151,7 @@ class Trial:
                 differing |= {n for n in found if n not in other or not repeats(found[n], other[n])}
         return differing
 
-    def _require_loss_as_logged(self, inferred: Inferred, step: lightning.Logged) -> None:
+    def _require_loss_as_logged(self, inferred: ModelConventions, step: lightning.Logged) -> None:
         """Raises if the loss that is logged after an epoch is not what the steps add up to."""
         model, objective = self.objective.model, replace(self.objective, tried=inferred)
         some = sorted({0, min(1, len(self.batches) - 1), len(self.batches) - 1})
@@ -173,7 +173,7 @@ class Trial:
             f"{lightning.step_of(model)} returns, or cannot be run without a Trainer. {_OWN_LOSS}"
         )
 
-    def supervised(self, with_loss: bool = True) -> Inferred:
+    def supervised(self, with_loss: bool = True) -> ModelConventions:
         given, is_plain, shifted = self.scoring.metrics, False, False
         names = list(dict.fromkeys(["loss", *given] if with_loss else given))
         search = CallSearch(
@@ -197,7 +197,7 @@ class Trial:
                     "[loss] with a `call`, or a [measure], or put `labels` in the batches of a "
                     "Hugging Face model."
                 )
-            return [Score(name, _fitting(Custom(name), function, outputs, targets), {})]
+            return [Score(name, _fitting(UserLoss(name), function, outputs, targets), {})]
 
         def first_value(outputs: Any, targets: Any) -> float:
             with self._blamed(names[0], targets):
@@ -221,13 +221,13 @@ class Trial:
                     score if score.reductions else self._score(name, score.call, found, combine)
                 )
                 scores += accuracy if name == "loss" and "accuracy" not in given else []
-        customs = [score.call for score in scores if isinstance(score.call, Custom)]
+        customs = [score.call for score in scores if isinstance(score.call, UserLoss)]
         if all(custom.on_logits for custom in customs) and entry(outputs, "logits") is not None:
             # Whatever else the model returns, such as a cache of keys, need not be kept.
             self.forward = ModelCall(logits_only=True)
             scores = [
                 replace(s, call=replace(s.call, on_logits=False))
-                if isinstance(s.call, Custom)
+                if isinstance(s.call, UserLoss)
                 else s
                 for s in scores
             ]
@@ -239,7 +239,7 @@ class Trial:
             f"{tree.sketch(targets)}. If they are not, name the batch's `inputs` and `targets`. "
             "A single batch goes in a list: [(inputs, targets)]."
         )
-        return blame(f"Evaluating '{name}' at the model's own weights", advice)
+        return as_job_error(f"Evaluating '{name}' at the model's own weights", advice)
 
     def _settle_formats(self, form: BatchFormat, loss: Callable[[Any, Any], float]) -> None:
         """A split with other keys, or another form, than the first is read for itself."""
@@ -259,7 +259,7 @@ class Trial:
                 form.inputs,
                 form.targets,
             )
-            with blame(
+            with as_job_error(
                 f"Dividing data.{split} into inputs and targets", "Give all batches one form."
             ):
                 for number, batch in enumerate(batches):
@@ -353,13 +353,13 @@ class Trial:
             (self.formats[name], batch) for name in splits for batch in self.objective.splits[name]
         ]
         samples = self._samples(score.key, splits)
-        experiment = Experiment(
+        probe = ReductionProbe(
             self.run, partial(score.call, self.objective.function(score.key)), samples
         )
         reductions = infer_reductions(
             self.objective.model,
             bool(self.objective.half_weights),
-            experiment,
+            probe,
             names,
             [divide(batch) for divide, batch in given],
             lambda index: given[index][0](self.placed(given[index][1])),
@@ -391,7 +391,7 @@ def _as_they_are(function: Any, outputs: Any, targets: Any) -> Any:
     return outputs
 
 
-def _fitting(custom: Custom, function: Any, outputs: Any, targets: Any) -> Custom:
+def _fitting(custom: UserLoss, function: Any, outputs: Any, targets: Any) -> UserLoss:
     """`custom` on the model's outputs or, if it cannot take those, on their logits."""
     try:
         custom(function, outputs, targets)

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from landscape_service.core.errors import JobError, blame, suggest
+from landscape_service.core.errors import JobError, as_job_error, suggest
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
@@ -142,7 +142,7 @@ def resolve(call: str, key: str) -> Any:
             f"{key}: {own.origin} has the name of a module that Python or a library has imported "
             "already, which would be used in its place. Rename it."
         )
-    with blame(f"{key}: importing {module_name}"):
+    with as_job_error(f"{key}: importing {module_name}"):
         try:
             found = importlib.import_module(module_name)
         except ModuleNotFoundError as error:

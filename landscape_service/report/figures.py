@@ -19,7 +19,7 @@ from landscape_service.core.errors import JobError
 from landscape_service.report import planes
 from landscape_service.report.files import replacing
 from landscape_service.report.lines import curves_of, draw_lines
-from landscape_service.report.look import Look
+from landscape_service.report.options import PlotOptions
 from landscape_service.report.style import Range
 
 _DRAW = {
@@ -46,14 +46,14 @@ def plot(datasets: Results, ax: Axes | None = None, **options: Any) -> Figure:
     """Draw planes side by side on one colour scale, or lines over each other.
 
     It takes a Dataset or a DataArray, a list of them, or a dict that names them. Lines get a mean
-    and a band over the dimension `seed`. The options are those of `Look`.
+    and a band over the dimension `seed`. The options are those of `PlotOptions`.
     """
-    look = Look(**options)
+    look = PlotOptions(**options)
     return figure_of(look.members(datasets), look, ax)
 
 
 def figure_of(
-    members: Sequence[Member], look: Look, ax: Axes | None = None, shown: Range | None = None
+    members: Sequence[Member], look: PlotOptions, ax: Axes | None = None, shown: Range | None = None
 ) -> Figure:
     if is_plane(members):
         return _planes(members, look, ax, shown)
@@ -76,13 +76,15 @@ def is_plane(members: Sequence[Member]) -> bool:
     return kinds.pop()
 
 
-def surfaces_of(members: Sequence[Member], look: Look) -> list[Surface]:
+def surfaces_of(members: Sequence[Member], look: PlotOptions) -> list[Surface]:
     metric = source_of(members[0].dataset, look.metric).metric
     most = max(_MOST_SIDE // round(len(members) ** 0.5), 257)
     return [look.surface(member, metric, most) for member in members]
 
 
-def _planes(members: Sequence[Member], look: Look, ax: Axes | None, shown: Range | None) -> Figure:
+def _planes(
+    members: Sequence[Member], look: PlotOptions, ax: Axes | None, shown: Range | None
+) -> Figure:
     if len(members) > _MOST_PANELS:
         raise JobError(
             f"That would be {len(members):,} panels, and the limit is {_MOST_PANELS}. Use `select` "

@@ -13,13 +13,13 @@ from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.figures import figure_of, is_plane, surfaces_of
 from landscape_service.report.files import replacing
 from landscape_service.report.lines import curves_of
-from landscape_service.report.look import Look
+from landscape_service.report.options import PlotOptions
 
 _MOST_FRAMES = 1000
 _FRAME_MILLISECONDS = 400
 
 
-def write_film(members: Sequence[Member], path: str | os.PathLike[str], look: Look) -> None:
+def write_film(members: Sequence[Member], path: str | os.PathLike[str], look: PlotOptions) -> None:
     along = _dimension(members, look.along)
     frames = grouped([replace(m, labels={along: m.labels[along]}) for m in members])
     if len(frames) > _MOST_FRAMES:

@@ -13,7 +13,7 @@ from landscape_service.analysis.members import Member
 from landscape_service.analysis.surface import Surface, common_name, losses_of, metrics_of, space_of
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
-from landscape_service.report.look import Look
+from landscape_service.report.options import PlotOptions
 from landscape_service.report.style import Range
 
 _MOST_POINTS = 4097
@@ -57,7 +57,7 @@ def colours(count: int) -> list[str]:
 
 
 def curves_of(
-    groups: Mapping[str, Sequence[Member]], look: Look, most: int = _MOST_POINTS
+    groups: Mapping[str, Sequence[Member]], look: PlotOptions, most: int = _MOST_POINTS
 ) -> list[LossCurve]:
     """A single model shows its accuracies too, on the right."""
     if len(groups) > _MOST_COLOURS:
@@ -108,7 +108,7 @@ def remark_on(curves: Sequence[LossCurve]) -> str:
 
 
 def draw_lines(
-    axes: Any, curves: Sequence[LossCurve], look: Look, shown: Range | None
+    axes: Any, curves: Sequence[LossCurve], look: PlotOptions, shown: Range | None
 ) -> tuple[dict[str, Any], str]:
     """Returns the legend's entries, and what a reader must know."""
     left = [seed for curve in curves if not curve.on_right for seed in curve.seeds]

@@ -31,14 +31,14 @@ from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
 from landscape_service.report.files import replacing
 from landscape_service.report.lines import curves_of, remark_on
-from landscape_service.report.look import Look
 from landscape_service.report.marks import marks_of
+from landscape_service.report.options import PlotOptions
 
 _MOST_VALUES = 700_000  # 7.5 MB as text, beside plotly's own 5.
 _MOST_SIDE = {1: 8193, 2: 301}
 
 
-def write_page(members: Sequence[Member], path: str | os.PathLike[str], look: Look) -> None:
+def write_page(members: Sequence[Member], path: str | os.PathLike[str], look: PlotOptions) -> None:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
@@ -73,7 +73,7 @@ def _encoded(values: Floats) -> str:
     return base64.b64encode(values.astype("<f8").tobytes()).decode()
 
 
-def _view(surfaces: Sequence[Surface], look: Look) -> dict[str, Any]:
+def _view(surfaces: Sequence[Surface], look: PlotOptions) -> dict[str, Any]:
     """One scale serves all that it can show."""
     linear, log = replace(look, scale="linear").range(surfaces), None
     with suppress(JobError):
@@ -86,7 +86,7 @@ def _view(surfaces: Sequence[Surface], look: Look) -> dict[str, Any]:
     }
 
 
-def _scene(surface: Surface, name: str, look: Look) -> dict[str, Any]:
+def _scene(surface: Surface, name: str, look: PlotOptions) -> dict[str, Any]:
     space = space_of(surface.source.dataset)
     return {
         "name": name,
@@ -102,7 +102,7 @@ def _scene(surface: Surface, name: str, look: Look) -> dict[str, Any]:
     }
 
 
-def _lines(members: Sequence[Member], look: Look, room: int) -> dict[str, Any]:
+def _lines(members: Sequence[Member], look: PlotOptions, room: int) -> dict[str, Any]:
     groups = look.groups(members, SEED)
     curves = curves_of(groups, look, max(2, min(_MOST_SIDE[1], room // 4)))
     lines = [
@@ -119,7 +119,7 @@ def _lines(members: Sequence[Member], look: Look, room: int) -> dict[str, Any]:
     return view | {"scenes": [scene], "sliders": []}
 
 
-def _planes(members: Sequence[Member], look: Look, room: int) -> dict[str, Any]:
+def _planes(members: Sequence[Member], look: PlotOptions, room: int) -> dict[str, Any]:
     most = max(2, min(_MOST_SIDE[2], math.isqrt(room)))
     surfaces = [look.surface(member, look.metric, most) for member in members]
     dimensions = dict.fromkeys(name for member in members for name in member.labels)

@@ -7,13 +7,13 @@ from landscape_service.analysis.members import Results
 from landscape_service.report.figures import figure_of, save
 from landscape_service.report.files import PICTURE_ENDINGS, require_ending
 from landscape_service.report.film import write_film
-from landscape_service.report.look import Look
+from landscape_service.report.options import PlotOptions
 from landscape_service.report.page import write_page
 
 
 def save_plot(datasets: Results, path: str | os.PathLike[str], **options: Any) -> None:
     """Write what `plot` draws as .png, .pdf or .svg, as an interactive .html page, or as a .gif."""
-    ending, look = require_ending(path, PICTURE_ENDINGS), Look(**options)
+    ending, look = require_ending(path, PICTURE_ENDINGS), PlotOptions(**options)
     members = look.members(datasets)
     if ending == ".html":
         write_page(members, path, look)

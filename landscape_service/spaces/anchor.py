@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.tensors import is_extra_state, statistics_names, widened
 from landscape_service.objective.digests import digest
-from landscape_service.spaces.selection import Direction
+from landscape_service.spaces.directions import Direction
 
 
 class Anchor:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from landscape_service.checkpoints.state_dicts import match_state
+from landscape_service.checkpoints.weight_files import read_weight_file, require_file
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import statistics_names, wide, widened
-from landscape_service.spaces.selection import Direction, cosine, stacked
-from landscape_service.spaces.state_dicts import match_state
-from landscape_service.spaces.weight_files import read_weight_file, require_file
+from landscape_service.spaces.directions import Direction, cosine, stacked
 
 
 def with_buffers(

@@ -10,8 +10,8 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import from_vector
 from landscape_service.curvature.derivatives import Derivatives
 from landscape_service.curvature.eigen import Eigenpairs, Lanczos
-from landscape_service.curvature.local import Layout
-from landscape_service.spaces.selection import Direction, stacked
+from landscape_service.curvature.local import HessianLayout
+from landscape_service.spaces.directions import Direction, stacked
 
 _PRODUCTS_PER_RESTART = 20
 _RESIDUALS = {torch.float32: 1e-3, torch.float64: 1e-9}
@@ -44,7 +44,7 @@ def eigenpairs(
     return Eigenpairs(pairs.values, pairs.residuals, pairs.converged, pairs.vectors.cpu())
 
 
-def hessian_space(pairs: Eigenpairs, origin: Direction, layout: Layout) -> Subspace:
+def hessian_space(pairs: Eigenpairs, origin: Direction, layout: HessianLayout) -> Subspace:
     values = pairs.values.tolist()
     labels = [f"Hessian eigenvector (eigenvalue {value:.4g})" for value in values]
     facts = {"eigenvalues": values, "residuals": pairs.residuals.tolist(), "split": layout.split}

@@ -17,7 +17,7 @@ from landscape_service.core.space import Space
 from landscape_service.core.stacks import ScaledNoise
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import as_vector, kind_of, wide, widened
-from landscape_service.spaces.selection import (
+from landscape_service.spaces.directions import (
     AnyDirection,
     Direction,
     cosine,

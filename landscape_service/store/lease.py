@@ -35,7 +35,7 @@ def _machine() -> str:
 
 
 @dataclass(frozen=True)
-class Holder:
+class LeaseHolder:
     number: int
     facts: dict[str, Any]
     heartbeat: float
@@ -76,13 +76,13 @@ def _numbers(location: Location, folder: str) -> list[int]:
     return [int(name) for name in location.names(folder) if name.isdigit()]
 
 
-def holder(location: Location, folder: str = FOLDER) -> Holder | None:
+def holder(location: Location, folder: str = FOLDER) -> LeaseHolder | None:
     if not (numbers := _numbers(location, folder)):
         return None
     key, facts = _key(folder, max(numbers)), {}
     with suppress(ValueError):  # The holder may have died between creating and filling it.
         facts = json.loads(location.read(key) or b"")
-    return Holder(max(numbers), facts, location.modified(key) or 0.0)
+    return LeaseHolder(max(numbers), facts, location.modified(key) or 0.0)
 
 
 class Lease:
@@ -108,7 +108,7 @@ class Lease:
         self._beating = threading.Thread(target=self._beat, name="lease", daemon=True)
         self._beating.start()
 
-    def _vacated(self) -> Holder | None:
+    def _vacated(self) -> LeaseHolder | None:
         """The last holder, once it is known to be gone."""
         first = holder(self._location, self._folder)
         if first is None or first.has_exited:
@@ -128,7 +128,7 @@ class Lease:
                 raise self._refusal(now)
         return first
 
-    def _refusal(self, other: Holder) -> RunError:
+    def _refusal(self, other: LeaseHolder) -> RunError:
         return RunError(
             f"{self._location} is being written by {other}, which holds its lease. Wait for that "
             "run to end, stop it, or choose another output."

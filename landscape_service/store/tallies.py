@@ -15,11 +15,11 @@ _ENTRIES_IN_A_FILE = 1 << 17
 
 
 @dataclass(frozen=True)
-class Rows:
+class TallyRows:
     table: Floats
 
     @classmethod
-    def of(cls, cells: Integers, subset: int, passes: float, entries: Floats) -> "Rows":
+    def of(cls, cells: Integers, subset: int, passes: float, entries: Floats) -> "TallyRows":
         leading = np.broadcast_arrays(cells, subset, passes)
         return cls(np.column_stack([*leading, entries]).astype(np.float64))
 
@@ -39,12 +39,12 @@ class Tallies:
         self._open = np.empty((0, _LEADING + 2 * metrics))
         self._number = max(self._numbers, default=-1) + 1
 
-    def read(self) -> Rows:
+    def read(self) -> TallyRows:
         files = (self._chunks.read((number,)) for number in self._numbers)
         tables = [file.reshape(-1, self._open.shape[1]) for file in files if file is not None]
-        return Rows(np.concatenate([self._open[:0], *tables]))
+        return TallyRows(np.concatenate([self._open[:0], *tables]))
 
-    def append(self, rows: list[Rows], guard: Guard) -> None:
+    def append(self, rows: list[TallyRows], guard: Guard) -> None:
         """The last file is replaced until it is full, so that a long run leaves few."""
         self._open = np.concatenate([self._open, *(each.table for each in rows)])
         self._chunks.write((self._number,), self._open, guard)

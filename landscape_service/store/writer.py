@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from landscape_service.core.grid import Floats, Integers
-from landscape_service.store.tallies import Rows, Tallies
+from landscape_service.store.tallies import Tallies, TallyRows
 from landscape_service.store.writable import WritableStore
 
 FLUSH_SECONDS = 1.0
@@ -20,7 +20,7 @@ class Writer:
         self._store = store
         self._changed = threading.Condition()
         self._waiting: list[tuple[Integers, Floats]] = []
-        self._partial: list[tuple[Tallies, Rows]] = []
+        self._partial: list[tuple[Tallies, TallyRows]] = []
         self._unwritten = 0
         self._closed = False
         self._error: BaseException | None = None
@@ -37,7 +37,7 @@ class Writer:
             self._changed.wait_for(lambda: self._unwritten < 2 * _FLUSH_POINTS or self._error)
         self.check()
 
-    def add_partial(self, tallies: Tallies, rows: Rows) -> None:
+    def add_partial(self, tallies: Tallies, rows: TallyRows) -> None:
         with self._changed:
             self._partial.append((tallies, rows))
         self.check()

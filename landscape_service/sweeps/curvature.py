@@ -7,22 +7,22 @@ from functools import partial
 import numpy as np
 import torch
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.grid import Floats, Integers
 from landscape_service.core.tally import Tally
 from landscape_service.core.tensors import vector_like
 from landscape_service.curvature.eigen import vectors_held
-from landscape_service.curvature.local import Layout, Whole
-from landscape_service.curvature.report import Report, Request, report
+from landscape_service.curvature.local import HessianLayout, HessianOperator
+from landscape_service.curvature.on_workers import checked_layout, on_replica, with_derivatives
+from landscape_service.curvature.report import CurvatureReport, CurvatureRequest, report
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_memory
 from landscape_service.store.writable import WritableStore
-from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.task import evaluate
 from landscape_service.workers.client import Client
-from landscape_service.workers.derivatives import checked_layout, on_replica, with_derivatives
 from landscape_service.workers.scheduler import Computation
 from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
@@ -34,7 +34,7 @@ _HOST = torch.device("cpu")
 log = logging.getLogger(__name__)
 
 
-class Curvature:
+class SweepCurvature:
     def __init__(self, loaded: LoadedJob[SweepJob]) -> None:
         job, origin = loaded.job, loaded.origin()
         table = job.curvature
@@ -46,7 +46,7 @@ class Curvature:
             )
         split = job.curved_split(table.split, "curvature")
         asked = table.smallest, table.trace, table.sharpness, table.density
-        self.request = Request(split, list(origin), count, *asked, table.seed)
+        self.request = CurvatureRequest(split, list(origin), count, *asked, table.seed)
 
     @property
     def weights(self) -> int:
@@ -75,15 +75,15 @@ class Curvature:
         """Whether `prepare` found autograd's second derivative absent or wrong."""
         return self._layout.by_differences
 
-    def of_the_model(self, evaluation: Evaluation, store: WritableStore) -> None:
+    def of_the_model(self, coordinator: SweepCoordinator, store: WritableStore) -> None:
         log.info("Measuring the curvature of data.%s's loss.", self.request.split)
         function = partial(_without_vectors, self.request)
-        found = with_derivatives(evaluation.client, self._layout, self._like, function)
+        found = with_derivatives(coordinator.client, self._layout, self._like, function)
         if density := found.density:
             name = f"{self.request.split}_density"
             arrays = {name: density.values, f"{name}_error": density.errors}
             store.put_spectrum(density.eigenvalues, arrays, density.bandwidth)
-        cell, tally = evaluation.checked
+        cell, tally = coordinator.checked
         store.put(0, [(np.array([cell]), values := np.hstack([tally.values, [found.values]]))])
         warn_of_unconverged(self.unconverged(values))
 
@@ -92,10 +92,10 @@ class Curvature:
         count, own = len(self.request.ranks), values[:, -len(self.request.columns) :]
         return int((np.isnan(own[:, :count]) & np.isfinite(own[:, count : 2 * count])).any(1).sum())
 
-    def computation(self, evaluation: Evaluation) -> Computation:
+    def computation(self, coordinator: SweepCoordinator) -> Computation:
         """Of a map, whose points each stay on one worker."""
-        bound = evaluation.client.bound(_evaluate, self.request, self._layout)
-        computation = evaluation.computation(bound)
+        bound = coordinator.client.bound(_evaluate, self.request, self._layout)
+        computation = coordinator.computation(bound)
         plain = computation.on_setup
         computation.on_setup = lambda ready: Speed(
             plain(ready).seconds_per_point * self.usual_passes
@@ -112,23 +112,29 @@ def warn_of_unconverged(points: int) -> None:
         )
 
 
-def _vector_bytes(request: Request, like: torch.Tensor) -> int:
+def _vector_bytes(request: CurvatureRequest, like: torch.Tensor) -> int:
     return vectors_held(len(request.ranks)) * bool(request.ranks) * like.nbytes
 
 
-def _report(loss: Whole, request: Request, hint: torch.Tensor | None = None) -> Report:
+def _report(
+    loss: HessianOperator, request: CurvatureRequest, hint: torch.Tensor | None = None
+) -> CurvatureReport:
     needed = _vector_bytes(request, loss.like)
     require_memory(needed, loss.like.device, "Finding eigenvalues", "Move fewer with model.vary.")
-    with blame("Differentiating the loss twice"), tf32(False):
+    with as_job_error("Differentiating the loss twice"), tf32(False):
         return report(loss, request, hint)
 
 
-def _without_vectors(request: Request, loss: Whole) -> Report:
+def _without_vectors(request: CurvatureRequest, loss: HessianOperator) -> CurvatureReport:
     return replace(_report(loss, request), vectors=None)
 
 
 def _evaluate(
-    worker: Worker, request: Request, layout: Layout, cells: Integers, span: range | None
+    worker: Worker,
+    request: CurvatureRequest,
+    layout: HessianLayout,
+    cells: Integers,
+    span: range | None,
 ) -> Tally:
     values, subspace, rows = (
         evaluate(worker, cells, span).values,

@@ -14,9 +14,9 @@ from landscape_service.objective.subsets import subsets_of
 from landscape_service.store import tallies
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
+from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.curvature import warn_of_unconverged
-from landscape_service.sweeps.evaluation import Evaluation
-from landscape_service.sweeps.measuring import Measuring
+from landscape_service.sweeps.measuring import PointMeasurer
 from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
 from landscape_service.sweeps.subsampling import Subsampling, usable_subsets
 from landscape_service.sweeps.sweep import Sweep
@@ -29,24 +29,24 @@ log = logging.getLogger(__name__)
 
 
 def fill(
-    sweep: Sweep, evaluation: Evaluation, store: WritableStore, announced: Mapping[str, Any]
+    sweep: Sweep, coordinator: SweepCoordinator, store: WritableStore, announced: Mapping[str, Any]
 ) -> Refined | None:
     """Measures what is missing. `announced` are the plans that other members have logged."""
-    grid, scheduler, refined = store.grid, evaluation.client.scheduler, None
+    grid, scheduler, refined = store.grid, coordinator.client.scheduler, None
     missing, reported = grid.size - store.evaluated, set[str]()
 
     def record_plans() -> None:
-        if evaluation.tf32_errors:  # Before any value that it has made is stored.
-            store.update(replace(store.state, tf32_errors=dict(evaluation.tf32_errors)))
-        for name in evaluation.verified.keys() - reported:
+        if coordinator.tf32_errors:  # Before any value that it has made is stored.
+            store.update(replace(store.state, tf32_errors=dict(coordinator.tf32_errors)))
+        for name in coordinator.verified.keys() - reported:
             reported.add(name)
-            choice = evaluation.verified[name]
+            choice = coordinator.verified[name]
             if announced.get(name, {}).get("path") != str(choice.plan):
                 log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
-            store.update(replace(store.state, plans=store.state.plans | evaluation.records()))
+            store.update(replace(store.state, plans=store.state.plans | coordinator.records()))
             seconds = missing * choice.seconds_per_point
             if sweep.tolerance is None and (
-                advice := tolerance_advice(grid, evaluation.client.objective, seconds)
+                advice := tolerance_advice(grid, coordinator.client.objective, seconds)
             ):
                 log.info("This is about %s of work for one worker. %s", duration(seconds), advice)
 
@@ -54,7 +54,7 @@ def fill(
     if not missing:
         return None
     if sweep.curvature and not grid.axes:
-        sweep.curvature.of_the_model(evaluation, store)
+        sweep.curvature.of_the_model(coordinator, store)
         return None
     # The writer closes before the workers do: after SIGTERM there is little time.
     with progress_display() as progress, Writer(store) as writer:
@@ -67,11 +67,13 @@ def fill(
         scheduler.on_tick = on_tick
         tolerance = (
             None
-            if not sweep.curvature and _is_cheaper_to_measure(grid, evaluation)
+            if not sweep.curvature and _is_cheaper_to_measure(grid, coordinator)
             else sweep.tolerance
         )
-        subsampling = _subsampling(evaluation, store, bool(tolerance and not sweep.curvature))
-        measuring = Measuring(store, evaluation, subsampling, sweep.curvature, writer, progress)
+        subsampling = _subsampling(coordinator, store, bool(tolerance and not sweep.curvature))
+        measuring = PointMeasurer(
+            store, coordinator, subsampling, sweep.curvature, writer, progress
+        )
         if tolerance:
             refined = measuring.to_tolerance(tolerance)
         else:
@@ -87,20 +89,20 @@ def fill(
 
 
 def _subsampling(
-    evaluation: Evaluation, store: WritableStore, is_refined: bool
+    coordinator: SweepCoordinator, store: WritableStore, is_refined: bool
 ) -> Subsampling | None:
     """A store that was refined on all the data goes on that way, and so reuses what it has."""
     is_worth_it = is_refined and store.evaluated < least_passes(store.grid) - audit_points(1)
     if not (is_worth_it or store.location.names(tallies.FOLDER)):
         return None
-    subsets = usable_subsets(evaluation)
-    return Subsampling(subsets, evaluation, store) if subsets else None
+    subsets = usable_subsets(coordinator)
+    return Subsampling(subsets, coordinator, store) if subsets else None
 
 
-def _is_cheaper_to_measure(grid: Grid, evaluation: Evaluation) -> bool:
+def _is_cheaper_to_measure(grid: Grid, coordinator: SweepCoordinator) -> bool:
     """Than to interpolate, which also takes some time for each point of a large grid."""
     seconds = _INTERPOLATION_SECONDS[len(grid.axes)]
-    return grid.size >= _LARGE_GRID and evaluation.first.choice.seconds_per_point < seconds
+    return grid.size >= _LARGE_GRID and coordinator.first.choice.seconds_per_point < seconds
 
 
 def tolerance_advice(grid: Grid, objective: Objective, seconds: float) -> str | None:

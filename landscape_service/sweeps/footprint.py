@@ -15,7 +15,7 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective import tree
 from landscape_service.objective.memory import private_memory, weight_bytes
 from landscape_service.objective.objective import Objective
-from landscape_service.sweeps.curvature import Curvature
+from landscape_service.sweeps.curvature import SweepCurvature
 from landscape_service.sweeps.sweep import direction_bytes
 from landscape_service.workers.sizing import process_bytes, published_bytes
 from landscape_service.workers.worker import Worker
@@ -49,7 +49,7 @@ def footprint(
     objective: Objective,
     driver: int,
     activations: int | None,
-    is_drawn: bool,
+    directions_on_workers: bool,
 ) -> Footprint:
     axes, directions = loaded.job.grid.axes, direction_bytes(loaded)
     stacks = directions * (len(axes) + 1) // max(len(axes), 1)
@@ -63,8 +63,8 @@ def footprint(
         published_bytes(objective)
         + _held_directions(loaded, stacks)
         + tree.byte_count(objective.splits),
-        values + stacks * (not is_drawn),
-        Curvature(loaded).vector_bytes if loaded.job.curvature else None,
+        values + stacks * (not directions_on_workers),
+        SweepCurvature(loaded).vector_bytes if loaded.job.curvature else None,
     )
 
 

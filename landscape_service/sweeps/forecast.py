@@ -11,14 +11,14 @@ from landscape_service.core.execution import usable_cores
 from landscape_service.core.grid import Grid, Integers
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
-from landscape_service.evaluate.plan import Choice
+from landscape_service.evaluate.plan import PlanChoice
 from landscape_service.job.data import fixed_data
-from landscape_service.job.drawing import DrawnSubspace
 from landscape_service.job.loading import LoadedJob, is_on_meta
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.description import describe_metrics, describe_split
+from landscape_service.spaces.on_workers import DrawnSubspace
 from landscape_service.store.store import Store
-from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.filling import tolerance_advice
 from landscape_service.sweeps.footprint import (
     Footprint,
@@ -28,7 +28,7 @@ from landscape_service.sweeps.footprint import (
     footprint,
 )
 from landscape_service.sweeps.subsampling import usable_subsets
-from landscape_service.sweeps.sweep import Sweep, is_drawn_by_workers
+from landscape_service.sweeps.sweep import Sweep, are_directions_on_workers
 from landscape_service.sweeps.task import time_points
 from landscape_service.workers.launch import Launcher
 from landscape_service.workers.sizing import local_workers
@@ -50,7 +50,7 @@ class Forecast:
     metrics: dict[str, str]
     """How each combines, and which way is better."""
     origin: dict[str, float]
-    choice: Choice
+    choice: PlanChoice
     seconds_per_point: float
     workers: int
     device: str
@@ -78,9 +78,11 @@ def forecast(
     """
     notes = []
     if is_on_meta(loaded.model):
-        bare = loaded.objective(fixed_data(loaded.given.loaders, None, is_kept=False).splits)
-        is_drawn = is_drawn_by_workers(loaded, None, is_kept=True)
-        return footprint(loaded, bare, driver_bytes(bare), activations_on_meta(bare), is_drawn)
+        bare = loaded.objective(fixed_data(loaded.given.loaders, None, has_output=False).splits)
+        directions_on_workers = are_directions_on_workers(loaded, None, has_output=True)
+        return footprint(
+            loaded, bare, driver_bytes(bare), activations_on_meta(bare), directions_on_workers
+        )
     sweep, evaluated, workers = Sweep.of(loaded, store), 0, None
     driver = driver_bytes(sweep.objective)
     if is_local:
@@ -94,28 +96,28 @@ def forecast(
         except JobError as error:
             notes.append(str(error))
     with sweep.client(launcher) as client:
-        task = sweep.task(subspace := sweep.recipe.build(client))
+        task = sweep.task(subspace := sweep.builder.build(client))
         left, objective = sweep.points_left(task.grid, evaluated), client.objective
-        evaluation = Evaluation(client, task, max(left, 1), {}, workers, is_dry=True)
+        coordinator = SweepCoordinator(client, task, max(left, 1), {}, workers, is_dry=True)
         sweep.better(objective)
-        evaluation.check()
+        coordinator.check()
         if (
-            subsets := usable_subsets(evaluation)
+            subsets := usable_subsets(coordinator)
             if sweep.tolerance and not sweep.curvature
             else None
         ):
             left = sweep.points_left(task.grid, evaluated, subsets.costs)
         setup = time.perf_counter() - started + _RAY_START_SECONDS * is_local
-        origin = evaluation.at(task.centre, "the origin").values[0]
-        hardware, choice = next(iter(evaluation.verified.items()))
-        cost = _cost(evaluation, choice)
+        origin = coordinator.at(task.centre, "the origin").values[0]
+        hardware, choice = next(iter(coordinator.verified.items()))
+        cost = _cost(coordinator, choice)
         if sweep.curvature:
             sweep.curvature.prepare(client)
             cost *= sweep.curvature.usual_passes
             notes.append("The time for curvature is a guess, from the usual number of products.")
         activations = client.call(activations_on)
         parallel = workers = workers or client.scheduler.workers
-    memory = footprint(loaded, objective, driver, activations, sweep.is_drawn)
+    memory = footprint(loaded, objective, driver, activations, sweep.directions_on_workers)
     if is_local and not gpus:
         parallel = min(workers, max(1, usable_cores() // math.ceil(cpus)))
     seconds = setup + left * (cost / parallel + len(origin) * _WRITE_SECONDS_PER_VALUE)
@@ -152,12 +154,12 @@ def _moving_weights(subspace: Subspace) -> int:
     )
 
 
-def _cost(evaluation: Evaluation, choice: Choice) -> float:
+def _cost(coordinator: SweepCoordinator, choice: PlanChoice) -> float:
     """Seconds per point, measured at points spread over the grid."""
-    grid, unit = evaluation.task.grid, choice.plan.points
+    grid, unit = coordinator.task.grid, choice.plan.points
     calls = max(1, int(min(_TIMING_SECONDS / choice.seconds_per_point, grid.size, 1 << 20) / unit))
     generator = np.random.default_rng(0)
     cells: Integers = grid.cells(*(generator.integers(n, size=calls * unit) for n in grid.shape))
-    computation = evaluation.computation(time_points)
+    computation = coordinator.computation(time_points)
     computation.call = lambda tile: (time_points, cells, tile.batches)
-    return float(evaluation.client.once(computation)) / len(cells)
+    return float(coordinator.client.once(computation)) / len(cells)

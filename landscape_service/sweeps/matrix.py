@@ -13,7 +13,7 @@ import torch
 
 from landscape_service.console.progress import outer_progress
 from landscape_service.core.errors import AnotherJob, JobError, LandscapeError, RunError
-from landscape_service.job.data import Drawn
+from landscape_service.job.data import SplitBatches
 from landscape_service.job.fetching import inputs_of
 from landscape_service.job.file import JobFile
 from landscape_service.job.loading import LoadedJob, UserObjects, load
@@ -25,7 +25,7 @@ from landscape_service.store.matrix import Labels, described, member_location, m
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
-from landscape_service.sweeps.roster import Roster
+from landscape_service.sweeps.manifest import MatrixManifest
 from landscape_service.sweeps.run import run_sweep
 from landscape_service.sweeps.sweep import Sweep
 from landscape_service.workers.launch import Launcher
@@ -44,13 +44,18 @@ class MatrixRun:
     """Members are loaded in the main thread, one at a time, since that runs the user's code."""
 
     def __init__(
-        self, matrix: Matrix, launcher: Launcher, overwrite: bool, live: Live | None, is_kept: bool
+        self,
+        matrix: Matrix,
+        launcher: Launcher,
+        overwrite: bool,
+        live: Live | None,
+        has_output: bool,
     ) -> None:
         self._matrix, self._launcher, self._overwrite = matrix, launcher, overwrite
-        self._live, self._is_kept = live, is_kept
+        self._live, self._has_output = live, has_output
         self._root = Location(matrix.file.output())
-        self._roster = Roster(matrix.record(bool(live)), self._root, overwrite)
-        self._draws: dict[str, Drawn] = {}
+        self._manifest = MatrixManifest(matrix.record(bool(live)), self._root, overwrite)
+        self._readings: dict[str, SplitBatches] = {}
         self._plans: dict[str, Any] = {}
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
@@ -61,7 +66,7 @@ class MatrixRun:
 
     def run(self) -> None:
         # Those that have begun come first, since they may turn out to be another job's.
-        begun = self._roster.begun
+        begun = self._manifest.begun
         members = sorted(self._matrix.members(), key=lambda m: member_name(m[0]) not in begun)
         with outer_progress("members") as progress, ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
             progress.begin(0, self._matrix.size)
@@ -73,31 +78,33 @@ class MatrixRun:
                     threads, [m for m in members if member_name(m[0]) in self._to_replace]
                 )
             finally:
-                self._launcher.crew.stop.set()
-                self._roster.write()
-        self._roster.write(with_members=True)
+                self._launcher.shared_actors.stop.set()
+                self._manifest.write()
+        self._manifest.write(with_members=True)
         self._require_success()
 
     def _run_all(
         self, threads: ThreadPoolExecutor, members: Sequence[tuple[Labels, JobFile[SweepJob]]]
     ) -> None:
-        crew = self._launcher.crew
+        shared_actors = self._launcher.shared_actors
         for index, (labels, file) in enumerate(members):
             # The first runs alone, so that the others can start from its plan.
             while len(self._running) >= (self._lanes() if index > 1 else 1):
                 self._collect()
-            crew.waiting = len(members) - index - 1
-            crew.running = min(self._lanes() if index else 1, len(self._running) + 1 + crew.waiting)
+            shared_actors.waiting = len(members) - index - 1
+            shared_actors.running = min(
+                self._lanes() if index else 1, len(self._running) + 1 + shared_actors.waiting
+            )
             log.info("Member %d of %d: %s.", index + 1, len(members), described(labels))
             self._start(threads, labels, file)
         while self._running:
-            crew.running = len(self._running)
+            shared_actors.running = len(self._running)
             self._collect()
 
     def _lanes(self) -> int:
         if self._launcher.inline or self._shares_a_model:
             return 1
-        return min(self._launcher.crew.places, self._fitting, _MOST_AT_ONCE)
+        return min(self._launcher.shared_actors.places, self._fitting, _MOST_AT_ONCE)
 
     def _start(self, threads: ThreadPoolExecutor, labels: Labels, file: JobFile[SweepJob]) -> None:
         if not self._live:  # Ray may have replaced a submitted job's folder, as a node joined.
@@ -108,7 +115,7 @@ class MatrixRun:
                 inputs = held.enter_context(inputs_of(file))
                 loaded = held.enter_context(load(file, inputs, self._live and self._live(labels)))
                 store = None if self._overwrite else Store.find(location)
-                sweep = Sweep.of(loaded, store, self._is_kept, self._draws)
+                sweep = Sweep.of(loaded, store, self._has_output, self._readings)
                 if store:
                     sweep.identity.require_same(store.header.fingerprints, location)
                 self._take_note(loaded, sweep)
@@ -118,7 +125,7 @@ class MatrixRun:
                 own = held.pop_all()
 
             def finish() -> None:
-                admit = partial(self._roster.admit, labels)
+                admit = partial(self._manifest.admit, labels)
                 with own:
                     run_sweep(sweep, location, client, self._overwrite, self._plans, admit)
 
@@ -154,7 +161,7 @@ class MatrixRun:
         if (
             isinstance(error, AnotherJob)
             and not self._overwrite
-            and self._roster.may_replace(labels)
+            and self._manifest.may_replace(labels)
         ):
             log.info("An earlier --overwrite was to replace %s. That follows.", described(labels))
             self._to_replace.add(member_name(labels))
@@ -162,11 +169,11 @@ class MatrixRun:
         self._progress.advance(1)
         self._progress.show()
         if error:
-            self._roster.note_failure(labels)
+            self._manifest.note_failure(labels)
             log.warning("The member %s failed. The others go on.", described(labels))
             self._failures.append((labels, type(error)(str(error))))  # Its frames hold the model.
         if isinstance(error, AnotherJob):
-            self._roster.exclude(labels)
+            self._manifest.exclude(labels)
 
     def _require_success(self) -> None:
         if not self._failures:

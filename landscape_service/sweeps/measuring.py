@@ -10,8 +10,8 @@ from landscape_service.core.grid import Floats, Integers
 from landscape_service.core.tally import Tally
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
-from landscape_service.sweeps.curvature import Curvature
-from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.coordinator import SweepCoordinator
+from landscape_service.sweeps.curvature import SweepCurvature
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
 from landscape_service.sweeps.refine.sampler import Measurements
@@ -21,21 +21,24 @@ from landscape_service.workers.scheduler import Computation
 log = logging.getLogger(__name__)
 
 
-class Measuring:
+class PointMeasurer:
     def __init__(
         self,
         store: WritableStore,
-        evaluation: Evaluation,
+        coordinator: SweepCoordinator,
         subsampling: Subsampling | None,
-        curvature: Curvature | None,
+        curvature: SweepCurvature | None,
         writer: Writer,
         progress: Progress,
     ) -> None:
         self._store, self._writer, self._progress = store, writer, progress
-        self._scheduler, self._objective = evaluation.client.scheduler, evaluation.client.objective
+        self._scheduler, self._objective = (
+            coordinator.client.scheduler,
+            coordinator.client.objective,
+        )
         self._subsampling, self._curvature = subsampling, curvature
         self.computation = (
-            curvature.computation(evaluation) if curvature else evaluation.computation()
+            curvature.computation(coordinator) if curvature else coordinator.computation()
         )
         self._last = len(subsampling.parts) - 1 if subsampling else 0
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]

@@ -11,52 +11,56 @@ from landscape_service.evaluate.verify import reproduces
 from landscape_service.job.data import Loader
 from landscape_service.job.identity import another_job
 from landscape_service.store.writable import WritableStore
-from landscape_service.sweeps.evaluation import Evaluation, check_cells, unfitness
-from landscape_service.sweeps.task import evaluate_draw
+from landscape_service.sweeps.coordinator import (
+    SweepCoordinator,
+    unfitness_for_verifying,
+    verification_cells,
+)
+from landscape_service.sweeps.task import evaluate_on_batches
 
 _NUDGES = (-0.01, 0.01, 0.02)  # Times the rounding that is allowed.
 _CHAOS = 30
-_MOST_DRAWS = 10
+_MOST_READINGS = 10
 _RANGES = 1.5  # Beyond ten draws' extremes, that is about six standard deviations in all.
 
 
 def require_same_values(
-    evaluation: Evaluation, store: WritableStore, unrepeatable: dict[str, Loader]
+    coordinator: SweepCoordinator, store: WritableStore, unrepeatable: dict[str, Loader]
 ) -> None:
     """Measures stored points again: one near the middle, in every metric, and one far out."""
     # Curvature rests on these, and its own settings are part of the job's identity.
-    cell, stored = _stored_point(store, len(evaluation.client.objective.columns))
+    cell, stored = _stored_point(store, len(coordinator.client.objective.columns))
     found, first, objective = (
-        evaluation.check(cell)[1],
-        evaluation.first,
-        evaluation.client.objective,
+        coordinator.check(cell)[1],
+        coordinator.first,
+        coordinator.client.objective,
     )
-    if not objective.inferred.random or _has_the_same_generator(evaluation, store):
+    if not objective.inferred.random or _has_the_same_generator(coordinator, store):
         is_same = reproduces(
-            found, stored, evaluation.rounding, first.hardware in store.state.plans
+            found, stored, coordinator.rounding, first.hardware in store.state.plans
         )
-        _require(is_same, found, stored, evaluation, store, cell)
-        _require_same_far_out(evaluation, store, cell)
+        _require(is_same, found, stored, coordinator, store, cell)
+        _require_same_far_out(coordinator, store, cell)
     for split, loader in unrepeatable.items():
-        if not _is_a_likely_draw(evaluation, cell, found, split, loader):
+        if not _is_a_likely_reading(coordinator, cell, found, split, loader):
             raise another_job(
                 store.location,
                 f"these differ: data.{split}, by more than its draws differ from each other",
             )
 
 
-def _has_the_same_generator(evaluation: Evaluation, store: WritableStore) -> bool:
+def _has_the_same_generator(coordinator: SweepCoordinator, store: WritableStore) -> bool:
     """Raises if it has not and points are missing, since they would be of another surface."""
     was_on_gpu = (store.header.known_point or {}).get("device") == "cuda"
     gpus = [hardware for hardware in store.state.plans if not hardware.startswith("CPU")]
-    began_on = (gpus or [evaluation.first.generator])[0] if was_on_gpu else "CPU"
-    if began_on == evaluation.first.generator:
+    began_on = (gpus or [coordinator.first.generator])[0] if was_on_gpu else "CPU"
+    if began_on == coordinator.first.generator:
         return True
-    if not evaluation.points:
+    if not coordinator.points:
         return False
     raise JobError(
         f"The model draws random numbers. {store.location} was begun on {began_on}, and "
-        f"{evaluation.first.generator} draws other numbers from the same seed. Resume on "
+        f"{coordinator.first.generator} draws other numbers from the same seed. Resume on "
         f"{began_on}, or run the job afresh, with another output or with --overwrite."
     )
 
@@ -65,27 +69,29 @@ def _require(
     is_same: Mask,
     found: Tally,
     stored: Sequence[float],
-    evaluation: Evaluation,
+    coordinator: SweepCoordinator,
     store: WritableStore,
     cell: int,
 ) -> None:
     point, where = store.grid.coordinates(np.array([cell]))[0], store.grid.describe(cell)
     for nudge in _NUDGES:  # Where a network is chaotic, rounding alone explains a difference.
         if not is_same.all():
-            nudged = evaluation.at(point * (1 + nudge * evaluation.first.tolerance), where)
+            nudged = coordinator.at(point * (1 + nudge * coordinator.first.tolerance), where)
             is_same |= (
                 abs(found.values - stored)[0] <= _CHAOS * abs(nudged.values - found.values)[0]
             )
-    rows = zip(evaluation.client.objective.columns, found.values[0], stored, is_same, strict=True)
+    rows = zip(coordinator.client.objective.columns, found.values[0], stored, is_same, strict=True)
     if changes := ", ".join(
         f"{n} = {now:.8g} where it gave {then:.8g}" for n, now, then, same in rows if not same
     ):
         raise another_job(store.location, f"at {where} the code or a library now gives {changes}")
 
 
-def _require_same_far_out(evaluation: Evaluation, store: WritableStore, checked: int) -> None:
+def _require_same_far_out(
+    coordinator: SweepCoordinator, store: WritableStore, checked: int
+) -> None:
     """A changed clamp or activation may show only where the loss is high."""
-    objective, rounding = evaluation.client.objective, evaluation.rounding
+    objective, rounding = coordinator.client.objective, coordinator.rounding
     is_loss = np.isin(objective.columns, objective.loss_columns)
     filled = np.flatnonzero(store.counts)[[0, -1]].tolist()
     ends = [_stored_points(store, chunk, len(is_loss)) for chunk in filled]
@@ -95,27 +101,29 @@ def _require_same_far_out(evaluation: Evaluation, store: WritableStore, checked:
         return
     index = usable[losses[usable].argmax()]
     cell, stored = int(cells[index]), values[index].tolist()
-    found = evaluation.at(store.grid.coordinates(cells[[index]])[0], store.grid.describe(cell))
+    found = coordinator.at(store.grid.coordinates(cells[[index]])[0], store.grid.describe(cell))
     is_same = reproduces(found, stored, rounding, is_alike=False) | ~is_loss
-    _require(is_same, found, stored, evaluation, store, cell)
+    _require(is_same, found, stored, coordinator, store, cell)
 
 
-def _is_a_likely_draw(
-    evaluation: Evaluation, cell: int, stored: Tally, split: str, loader: Loader
+def _is_a_likely_reading(
+    coordinator: SweepCoordinator, cell: int, stored: Tally, split: str, loader: Loader
 ) -> bool:
     """Whether the stored draw's metrics and counts lie within the spread of fresh draws'."""
-    objective = evaluation.client.objective
+    objective = coordinator.client.objective
     own = [objective.columns.index(f"{split}_{metric}") for metric in objective.metrics]
 
     def figures(tally: Tally) -> Floats:
         return np.concatenate([tally.values[0, own], tally.counts[0, own]])
 
     expected, seen = figures(stored), []
-    for _ in range(_MOST_DRAWS):
-        call = evaluation.client.bound(evaluate_draw, cell, split, loader.draw(split))
-        seen.append(figures(evaluation.once(call)))
+    for _ in range(_MOST_READINGS):
+        call = coordinator.client.bound(
+            evaluate_on_batches, cell, split, loader.read_batches(split)
+        )
+        seen.append(figures(coordinator.once(call)))
         low, high = np.min(seen, axis=0), np.max(seen, axis=0)
-        slack = _RANGES * (high - low) + 2 * evaluation.first.tolerance * np.abs(expected)
+        slack = _RANGES * (high - low) + 2 * coordinator.first.tolerance * np.abs(expected)
         if not ((expected < low - slack) | (expected > high + slack)).any():
             return True
     return False
@@ -129,9 +137,9 @@ def _stored_points(store: WritableStore, chunk: int, columns: int) -> tuple[Inte
 
 
 def _stored_point(store: WritableStore, columns: int) -> tuple[int, list[float]]:
-    """The stored point that serves best as a check point, with its values."""
+    """The stored point that serves best as a verification point, with its values."""
     grid, best = store.grid, None
-    wanted = next(check_cells(grid, store.header.space.centre))
+    wanted = next(verification_cells(grid, store.header.space.centre))
     chunks = sorted(
         np.flatnonzero(store.counts).tolist(), key=lambda c: abs(c - wanted // grid.chunk_size)
     )
@@ -140,7 +148,9 @@ def _stored_point(store: WritableStore, columns: int) -> tuple[int, list[float]]
         if not len(cells):
             continue
         faults = (~np.isfinite(values)).sum(1)  # Any two wrong values can both be NaN.
-        ranks = 10 * faults + (cells != wanted) * unfitness(grid, store.header.space.centre, cells)
+        ranks = 10 * faults + (cells != wanted) * unfitness_for_verifying(
+            grid, store.header.space.centre, cells
+        )
         best = int(cells[index := ranks.argmin()]), values[index].tolist()
         if faults[index] < columns:
             break

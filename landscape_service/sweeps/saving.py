@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, blame, listed
+from landscape_service.checkpoints.weight_files import read_weight_file
+from landscape_service.core.errors import JobError, as_job_error, listed
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors
 from landscape_service.evaluate.reference import measure
-from landscape_service.job.drawing import unpacked
-from landscape_service.spaces.weight_files import read_weight_file
+from landscape_service.spaces.on_workers import unpacked
 from landscape_service.workers.client import Client
 from landscape_service.workers.worker import Worker
 
@@ -97,12 +97,12 @@ def _changed_tensors(worker: Worker, packed: Subspace, point: list[float]) -> di
     (row,) = subspace.rows(np.array([point], dtype=float))
     changed = {n: subspace.weight(n, row).to(replica.tensors[n].dtype) for n in subspace.stacks}
     if source := replica.objective.batchnorm_split:
-        with blame("Recomputing BatchNorm's statistics"):
+        with as_job_error("Recomputing BatchNorm's statistics"):
             replica.load(changed.items())
             changed |= {n: t.cpu() for n, t in replica.recompute_statistics(replica.splits[source])}
     return changed
 
 
 def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
-    with blame("Evaluating the saved weights"):
+    with as_job_error("Evaluating the saved weights"):
         return measure(worker.replica, worker.replica.known(state), recomputes=False)

@@ -14,9 +14,9 @@ from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.verify import reproduces
 from landscape_service.objective import tree
 from landscape_service.objective.subsets import Subsets, Unit, first_samples_of, subsets_of
-from landscape_service.store.tallies import Rows, Tallies
+from landscape_service.store.tallies import Tallies, TallyRows
 from landscape_service.store.writable import WritableStore
-from landscape_service.sweeps.evaluation import Evaluation
+from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.refine.refinement import least_passes
 from landscape_service.sweeps.task import evaluate_part, try_part
 
@@ -43,33 +43,33 @@ class ByCell:
         return found
 
 
-def usable_subsets(evaluation: Evaluation) -> Subsets | None:
+def usable_subsets(coordinator: SweepCoordinator) -> Subsets | None:
     """Of samples, or else of whole batches: the first that pay, and prove sound."""
-    grid, objective = evaluation.task.grid, evaluation.client.objective
+    grid, objective = coordinator.task.grid, coordinator.client.objective
     for unit in get_args(Unit):
         subsets = subsets_of(objective, unit)
         pays = subsets and least_passes(grid, subsets.costs) < least_passes(grid)
-        if subsets and pays and (sound := _verified(subsets, unit, evaluation)):
+        if subsets and pays and (sound := _verified(subsets, unit, coordinator)):
             return sound
     return None
 
 
-def _at_check_point(subsets: Subsets, evaluation: Evaluation) -> list[Tally] | None:
+def _at_verification_point(subsets: Subsets, coordinator: SweepCoordinator) -> list[Tally] | None:
     """Each part's tally. None if the model cannot take one."""
-    cells, tallies = [np.array([evaluation.checked[0]])], []
-    for computation in evaluation.on_parts(subsets, try_part):
-        found = list(evaluation.client.scheduler.run(computation, cells, 1))
+    cells, tallies = [np.array([coordinator.checked[0]])], []
+    for computation in coordinator.on_parts(subsets, try_part):
+        found = list(coordinator.client.scheduler.run(computation, cells, 1))
         if not found or not np.isfinite(found[0][1].counts).all():
             return None
         tallies.append(found[0][1])
     return tallies
 
 
-def _verified(subsets: Subsets, unit: Unit, evaluation: Evaluation) -> Subsets | None:
+def _verified(subsets: Subsets, unit: Unit, coordinator: SweepCoordinator) -> Subsets | None:
     """The parts must add up to the reference's values, since their sum is stored as measured."""
-    objective, expected = evaluation.client.objective, evaluation.checked[1]
+    objective, expected = coordinator.client.objective, coordinator.checked[1]
     if not np.isfinite(expected.values).any() or not (
-        parts := _at_check_point(subsets, evaluation)
+        parts := _at_verification_point(subsets, coordinator)
     ):
         return None
     if not subsets.is_additive:  # All the data is then evaluated afresh.
@@ -78,7 +78,7 @@ def _verified(subsets: Subsets, unit: Unit, evaluation: Evaluation) -> Subsets |
     def readings(parts: Sequence[Tally], shares: Floats, whole: Tally) -> Mask:
         """[2, columns]: whether they add up as they are, and once weighted by their samples."""
         weighted = [replace(t, totals=t.totals * s) for t, s in zip(parts, shares, strict=True)]
-        values, rounding = whole.values[0].tolist(), evaluation.rounding
+        values, rounding = whole.values[0].tolist(), coordinator.rounding
         sums = (reduce(add, each) for each in (parts, weighted))
         return np.array([reproduces(total, values, rounding, True) for total in sums])
 
@@ -87,7 +87,7 @@ def _verified(subsets: Subsets, unit: Unit, evaluation: Evaluation) -> Subsets |
         unit == "samples"
     ):  # Over much data, even a loss that couples samples comes out nearly right.
         deals = [first_samples_of(objective, *thirds) for thirds in ((0, 1), (1, 3), (0, 3))]
-        if not (few := _at_check_point(Subsets(deals, False, [1.0] * 3), evaluation)):
+        if not (few := _at_verification_point(Subsets(deals, False, [1.0] * 3), coordinator)):
             return None
         fits &= readings(few[:2], np.array([1 / 3, 2 / 3]), few[2])
     fits[1] &= ~objective.is_mean & (batch_count(objective.splits) == len(objective.splits))
@@ -96,10 +96,12 @@ def _verified(subsets: Subsets, unit: Unit, evaluation: Evaluation) -> Subsets |
 
 
 class Subsampling:
-    def __init__(self, subsets: Subsets, evaluation: Evaluation, store: WritableStore) -> None:
-        objective = evaluation.client.objective
+    def __init__(
+        self, subsets: Subsets, coordinator: SweepCoordinator, store: WritableStore
+    ) -> None:
+        objective = coordinator.client.objective
         self.subsets, self._is_mean = subsets, objective.is_mean
-        self.computations = evaluation.on_parts(subsets, evaluate_part)
+        self.computations = coordinator.on_parts(subsets, evaluate_part)
         self.tallies = Tallies(store.location, subsets.key, len(objective.columns))
         stored = self.tallies.read()
         self.parts = [ByCell(*stored.on(index)) for index in range(len(subsets))]
@@ -112,10 +114,10 @@ class Subsampling:
     def needed_for(self, subset: int) -> Sequence[int]:
         return range(subset + 1) if self.subsets.is_additive else [subset]
 
-    def rows(self, cells: Integers, part: int, tally: Tally) -> Rows:
+    def rows(self, cells: Integers, part: int, tally: Tally) -> TallyRows:
         """The last part completes a point, which the store then counts as a pass by itself."""
         entries = np.hstack(np.broadcast_arrays(tally.totals * self._weights[part], tally.counts))
-        return Rows.of(
+        return TallyRows.of(
             cells, part, self.subsets.costs[part] - (part == len(self.parts) - 1), entries
         )
 

@@ -14,21 +14,21 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors, wide
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.tf32 import Arithmetic
-from landscape_service.job.data import Data, Drawn, fixed_data
-from landscape_service.job.drawing import are_directions_large, packed
+from landscape_service.job.data import Data, SplitBatches, fixed_data
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
-from landscape_service.job.recipe import Recipe
 from landscape_service.job.schema import SweepJob
-from landscape_service.job.spaces import grid_over, space_recipe
 from landscape_service.objective.memory import require_holdable, weight_bytes
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.subsets import subsets_of
+from landscape_service.spaces.builder import SubspaceBuilder
+from landscape_service.spaces.kinds import grid_over, space_recipe
+from landscape_service.spaces.on_workers import are_directions_large, packed
 from landscape_service.store import directions
 from landscape_service.store.store import Store
-from landscape_service.sweeps.curvature import Curvature
+from landscape_service.sweeps.curvature import SweepCurvature
 from landscape_service.sweeps.refine.refinement import least_passes
-from landscape_service.sweeps.task import Task
+from landscape_service.sweeps.task import SweepTask
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
 
@@ -45,20 +45,20 @@ class Sweep:
     loaded: LoadedJob[SweepJob]
     objective: Objective
     data: Data
-    recipe: Recipe
+    builder: SubspaceBuilder
     identity: Identity
     tensors: dict[str, torch.Tensor]
     """The model's, as they are before an inline worker takes it over."""
-    is_drawn: bool
-    curvature: Curvature | None
+    directions_on_workers: bool
+    curvature: SweepCurvature | None
 
     @classmethod
     def of(
         cls,
         loaded: LoadedJob[SweepJob],
         store: Store | None,
-        is_kept: bool = True,
-        draws: dict[str, Drawn] | None = None,
+        has_output: bool = True,
+        readings: dict[str, SplitBatches] | None = None,
     ) -> "Sweep":
         """`store` is the one to resume, which may hold data that cannot be drawn again."""
         job = loaded.job
@@ -70,24 +70,24 @@ class Sweep:
                 'set numerics.precision = "native".'
             )
         require_holdable(named_tensors(loaded.model).values())
-        is_drawn = is_drawn_by_workers(loaded, store, is_kept)
+        directions_on_workers = are_directions_on_workers(loaded, store, has_output)
         with announced("Reading the checkpoints and the data"):
-            recipe = space_recipe(loaded, store, is_drawn)
-            data = fixed_data(loaded.given.loaders, store, is_kept, draws)
+            builder = space_recipe(loaded, store, directions_on_workers)
+            data = fixed_data(loaded.given.loaders, store, has_output, readings)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
             objective = replace(objective, wants_own_loss=False)
         with announced("Taking fingerprints of the weights and the data"):
-            identity = sweep_identity(loaded, objective, data, recipe.fingerprint)
+            identity = sweep_identity(loaded, objective, data, builder.fingerprint)
         return cls(
             loaded,
             objective,
             data,
-            recipe,
+            builder,
             identity,
             {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
-            is_drawn,
-            Curvature(loaded) if job.curvature else None,
+            directions_on_workers,
+            SweepCurvature(loaded) if job.curvature else None,
         )
 
     @property
@@ -103,9 +103,9 @@ class Sweep:
     def columns(self, objective: Objective) -> list[str]:
         return objective.columns + (self.curvature.request.columns if self.curvature else [])
 
-    def task(self, subspace: Subspace) -> Task:
+    def task(self, subspace: Subspace) -> SweepTask:
         grid = grid_over(self.loaded.job.grid, subspace.space)
-        return Task(packed(subspace, self.tensors), grid, self._arithmetic(grid))
+        return SweepTask(packed(subspace, self.tensors), grid, self._arithmetic(grid))
 
     def _arithmetic(self, grid: Grid) -> Arithmetic:
         if self.loaded.job.numerics.precision or self.curvature:
@@ -152,9 +152,11 @@ def direction_bytes(loaded: LoadedJob[SweepJob]) -> int:
     return weight_bytes(loaded.origin().values()) * len(loaded.job.grid.axes)
 
 
-def is_drawn_by_workers(loaded: LoadedJob[SweepJob], store: Store | None, is_kept: bool) -> bool:
+def are_directions_on_workers(
+    loaded: LoadedJob[SweepJob], store: Store | None, has_output: bool
+) -> bool:
     """Live objects leave no job from which a reader could make the directions again."""
     if store:
         return directions.DIGEST in store.header.space.facts
     is_random = loaded.job.space.kind == "random" and bool(loaded.job.grid.axes)
-    return is_random and are_directions_large(loaded) and not (loaded.is_live and is_kept)
+    return is_random and are_directions_large(loaded) and not (loaded.is_live and has_output)

@@ -16,13 +16,13 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.device import hardware, is_device_fault
 from landscape_service.evaluate.evaluator import Evaluator, PointError
-from landscape_service.evaluate.plan import Choice, Plan
+from landscape_service.evaluate.plan import Plan, PlanChoice
 from landscape_service.evaluate.regroup import group_starts
 from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.evaluate.verify import probe_points, reproduces
-from landscape_service.job.drawing import unpacked
 from landscape_service.objective.scores import JITTER
-from landscape_service.objective.subsets import Dealt, Subsets
+from landscape_service.objective.subsets import SubsetBatches, Subsets
+from landscape_service.spaces.on_workers import unpacked
 from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
 
@@ -34,7 +34,7 @@ _NODES_OF_A_SMALL_PART = 4096
 
 
 @dataclass(frozen=True)
-class Task:
+class SweepTask:
     subspace: Subspace
     grid: Grid
     arithmetic: Arithmetic
@@ -50,10 +50,10 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class WorkerSetup:
     hardware: str
     device: str
-    choice: Choice
+    choice: PlanChoice
     speed: Speed
     tolerance: float
     """How far two right evaluations may differ."""
@@ -68,18 +68,18 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Checked:
+class Verification:
     tally: Tally
-    choices: dict[Plan, Choice]
+    choices: dict[Plan, PlanChoice]
     """Those that were still in use afterwards."""
 
-    def __add__(self, other: "Checked") -> "Checked":
-        return Checked(self.tally + other.tally, self.choices | other.choices)
+    def __add__(self, other: "Verification") -> "Verification":
+        return Verification(self.tally + other.tally, self.choices | other.choices)
 
 
 @dataclass
 class _Held:
-    task: Task
+    task: SweepTask
     evaluator: Evaluator
     first_batches: dict[str, float] | None = None
     at_origin: dict[str, float] | None = None
@@ -88,12 +88,12 @@ class _Held:
 
 def prepare(
     worker: Worker,
-    task: Task,
-    standard: Prepared | None,
-    known: Mapping[str, Choice],
+    task: SweepTask,
+    standard: WorkerSetup | None,
+    known: Mapping[str, PlanChoice],
     points: int,
     on_all_data: bool,
-) -> Prepared | WrongWorker:
+) -> WorkerSetup | WrongWorker:
     """Take the plan that is `known` for this hardware, or else choose one for `points` points.
 
     `standard` is what the first worker found.
@@ -121,10 +121,10 @@ def prepare(
     fixed = min(evaluator.seconds_on_weights, _MOST_SHARE_ON_WEIGHTS * cost)
     speed = Speed(cost, ours.plan.points, fixed, group_starts(worker.replica.splits, ours.plan))
     measured = held.first_batches, held.at_origin
-    return Prepared(name, device, ours, speed, evaluator.tolerance, *measured)
+    return WorkerSetup(name, device, ours, speed, evaluator.tolerance, *measured)
 
 
-def _compare(worker: Worker, held: _Held, standard: Prepared | None) -> WrongWorker | None:
+def _compare(worker: Worker, held: _Held, standard: WorkerSetup | None) -> WrongWorker | None:
     objective, task = worker.replica.objective, held.task
     who, expected = (
         f"A worker on {hardware(worker.replica.device)}",
@@ -204,11 +204,11 @@ def _located(grid: Grid, cells: Integers) -> Iterator[None]:
         raise RunError(f"Evaluation failed at {point}:\n{user_traceback(cause)}") from cause
 
 
-def check(worker: Worker, cells: Integers, span: range | None) -> Checked:
+def check(worker: Worker, cells: Integers, span: range | None) -> Verification:
     grid, evaluator = worker.held.task.grid, worker.held.evaluator
     with _located(grid, cells):
         tally = evaluator.check(grid.coordinates(cells)[0], span)
-    return Checked(tally, {evaluator.choice.plan: evaluator.choice})
+    return Verification(tally, {evaluator.choice.plan: evaluator.choice})
 
 
 def evaluate(worker: Worker, cells: Integers, span: range | None) -> Tally:
@@ -221,7 +221,9 @@ def evaluate_part(
     held: _Held = worker.held
     if (key := (subsets.key, index)) not in held.parts:
         splits, choice = worker.replica.objective.splits, held.evaluator.choice
-        part = {name: Dealt(deal, splits[name]) for name, deal in subsets.parts[index].items()}
+        part = {
+            name: SubsetBatches(deal, splits[name]) for name, deal in subsets.parts[index].items()
+        }
         evaluator = held.evaluator.on_part(part)
         if subsets.costs[index] < _SMALL_PART:
             evaluator.tune(min(held.task.grid.size, _NODES_OF_A_SMALL_PART))
@@ -270,7 +272,7 @@ def time_points(worker: Worker, cells: Integers, span: range | None) -> float:
     return time.perf_counter() - started
 
 
-def evaluate_draw(worker: Worker, cell: int, split: str, batches: Sequence[Any]) -> Tally:
+def evaluate_on_batches(worker: Worker, cell: int, split: str, batches: Sequence[Any]) -> Tally:
     held: _Held = worker.held
     with _located(held.task.grid, cells := np.array([cell])):
         return held.evaluator.on_other_data(held.task.grid.coordinates(cells)[0], split, batches)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from landscape_service.checkpoints.curve_file import FILE, Curve
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.tensors import batchnorm_layers, named_tensors, statistics_names
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.spaces.anchor import is_discrete
-from landscape_service.spaces.curve_file import FILE, Curve
 from landscape_service.training.loop import BatchLoss
 from landscape_service.training.schedules import curve_rate
 

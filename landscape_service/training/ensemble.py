@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from landscape_service.core.errors import JobError, blame
+from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.reference import reference
-from landscape_service.job.checkpoint_spaces import curve_recipe, short_names
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import EnsembleJob
-from landscape_service.objective.scores import Classes
+from landscape_service.objective.scores import ClassLoss
+from landscape_service.spaces.through_checkpoints import curve_recipe, short_names
 from landscape_service.training.speedups import takes_channels_last
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
@@ -31,7 +31,7 @@ def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dic
     names, weights_of = _members(loaded)
     wanted = [name for name in loaders if name in (job.split, job.numerics.batchnorm_split)]
     wanted.sort(key=job.split.__ne__)
-    objective = loaded.objective({name: loaders[name].draw(name) for name in wanted})
+    objective = loaded.objective({name: loaders[name].read_batches(name) for name in wanted})
     # Checkpoints have statistics of their own.
     recompute = bool(job.ensemble.curve or job.numerics.batchnorm)
     mean: dict[str, Tensor] = {}
@@ -76,10 +76,10 @@ def _members(
     """Their names, and what makes a way to get each one's weights, once there are workers."""
     table = loaded.job.ensemble
     if table.curve:  # The very points that a sweep along it has.
-        recipe, places = curve_recipe(loaded, table.curve, None), np.linspace(0, 1, table.points)
+        builder, places = curve_recipe(loaded, table.curve, None), np.linspace(0, 1, table.points)
 
         def along_the_curve(client: Client) -> Callable[[int], State]:
-            subspace = recipe.build(client)
+            subspace = builder.build(client)
             rows = subspace.rows(places[:, None])
             return lambda index: {n: subspace.weight(n, rows[index]) for n in subspace.stacks}
 
@@ -110,12 +110,12 @@ def _log_probabilities(
 ) -> tuple[Tensor, Tensor]:
     """One row for each label that counts, and those labels."""
     replica, parts = worker.replica, []
-    if not isinstance(classes := replica.objective.loss_score.call, Classes):
+    if not isinstance(classes := replica.objective.loss_score.call, ClassLoss):
         raise JobError("An ensemble needs class indices, with cross-entropy or NLL as its [loss].")
     source = replica.splits.get(replica.objective.batchnorm_split or "") if recompute else None
     batches = {split: replica.splits[split]}
     channels_last = takes_channels_last(replica, batches[split][0])
-    with blame(f"Evaluating {name}"):
+    with as_job_error(f"Evaluating {name}"):
         for _, outputs, targets, _ in reference(
             replica, lambda: replica.known(state), batches, None, source, channels_last
         ):

@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from landscape_service.core.errors import JobError, LandscapeError, RunError, blame, user_traceback
+from landscape_service.core.errors import (
+    JobError,
+    LandscapeError,
+    RunError,
+    as_job_error,
+    user_traceback,
+)
 from landscape_service.core.tensors import batchnorm_layers
 from landscape_service.evaluate.numerics import gpu_switches
 from landscape_service.evaluate.reference import measure
@@ -21,7 +27,7 @@ from landscape_service.objective.batches import iterate, on_device
 from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.seeding import seed_all
-from landscape_service.objective.snapshot import Watch
+from landscape_service.objective.snapshot import StateWatch
 from landscape_service.training.speedups import is_tf32_close, takes_channels_last
 from landscape_service.workers.worker import Worker
 
@@ -153,7 +159,7 @@ def _reports(
     optimizer = torch.optim.SGD(tensors, 0.0, training.momentum, weight_decay=method.weight_decay)
 
     learnt = [b for layer in batchnorm_layers(model).values() for b in layer.buffers()]
-    state = Watch(objective.modules, learnt) if objective.state == "reset" else None
+    state = StateWatch(objective.modules, learnt) if objective.state == "reset" else None
 
     def kept() -> dict[str, Tensor]:
         return {f"buffer {name}": b for name, b in model.named_buffers()} | dict(method.tensors)
@@ -220,7 +226,7 @@ def _reports(
         yield Update(update.steps, progress=progress(epoch + 1), message=message)
     yield Update(files=_on_host(method.final_files()), is_last=not training.is_evaluated)
     name, outcome = _on_host(method.outcome())
-    with blame(f"Evaluating {name}"):
+    with as_job_error(f"Evaluating {name}"):
         values = ", ".join(
             f"{k} = {v:.6g}" for k, v in measure(replica, replica.known(outcome)).items()
         )

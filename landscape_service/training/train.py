@@ -8,8 +8,7 @@ from typing import Any
 
 from landscape_service.alignment.matching import permuted
 from landscape_service.console.progress import progress_display
-from landscape_service.core.errors import RunError, blame
-from landscape_service.job.checkpoint_spaces import require_reachable
+from landscape_service.core.errors import RunError, as_job_error
 from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
 from landscape_service.job.loading import LoadedJob
@@ -17,6 +16,7 @@ from landscape_service.job.training_schema import CurveTable, TrainJob
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.seeding import seeded
+from landscape_service.spaces.through_checkpoints import require_reachable
 from landscape_service.store.location import Location
 from landscape_service.training import loop
 from landscape_service.training.curve import CurveTraining, require_distinct_ends
@@ -41,14 +41,16 @@ def run_training(
     moving = _trained_names(loaded)
     if ends:
         require_distinct_ends(loaded.model, ends, moving)
-    with seeded(), blame("Reading data.train"):
+    with seeded(), as_job_error("Reading data.train"):
         loop.require_repeatable(loaders["train"].call(), job.train.epochs)
     data = fixed_data({"train": loaders["train"]}, None)
     batches = data.splits.pop("train")
     epochs = loop.Epochs(job.train.epochs, len(batches), job.train.seed)
     has_few_shapes = len({tree.form(tree.tensors(batch)) for batch in batches}) <= _FEW_SHAPES
     if job.is_evaluated:
-        others = {name: each.draw(name) for name, each in loaders.items() if name != "train"}
+        others = {
+            name: each.read_batches(name) for name, each in loaders.items() if name != "train"
+        }
         objective = loaded.objective({"train": batches, **others})
     else:
         objective = loaded.objective({"train": batches[:1]}, "stored")
@@ -99,7 +101,7 @@ def _follow(
             if saved:
                 log.info("Resuming: %d of %d epochs are done.", first, epochs.count)
             progress.begin(first * epochs.steps, epochs.count * epochs.steps)
-            with seeded(), blame("Reading data.train"):
+            with seeded(), as_job_error("Reading data.train"):
                 loader = epochs.loader(make_loader, first) if first < epochs.count else ()
             return (partial(_with_arguments, start, loader, saved),)
 

@@ -18,7 +18,7 @@ from landscape_service.workers.worker import Worker, usable_gpu
 
 
 @dataclass(frozen=True)
-class Settings:
+class ActorSettings:
     threads: int
     wants_gpu: bool
     memory_share: float
@@ -54,7 +54,7 @@ class Actor:
         """Its node and its process, once it has been given a place."""
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def load(self, sent: SentObjective, settings: Settings) -> None:
+    def load(self, sent: SentObjective, settings: ActorSettings) -> None:
         if hasattr(self, "_worker"):  # It has served another member of a matrix.
             self._worker.close()
             del self._worker

@@ -20,7 +20,7 @@ class Tile:
 
     cells: Integers
     batches: range | None = None
-    losses: int = 0
+    worker_deaths: int = 0
     """How many workers were lost while they evaluated this single point."""
 
 
@@ -49,8 +49,10 @@ class Backlog:
         batches = tile.batches or range(self._batches)
         cut = next_edge(batches.start + math.ceil(points * self._batches), group_starts)
         if len(tile.cells) == 1 and cut < batches.stop:
-            self._returned.appendleft(Tile(tile.cells, range(cut, batches.stop), tile.losses))
-            tile = Tile(tile.cells, range(batches.start, cut), tile.losses)
+            self._returned.appendleft(
+                Tile(tile.cells, range(cut, batches.stop), tile.worker_deaths)
+            )
+            tile = Tile(tile.cells, range(batches.start, cut), tile.worker_deaths)
         self.points -= self.size(tile)
         return tile
 
@@ -69,7 +71,7 @@ class Backlog:
     def give_back_in_parts(self, tile: Tile) -> None:
         """If one of its points kills workers, that point is soon alone in a tile."""
         for cells in np.array_split(tile.cells, min(len(tile.cells), _SUSPECTS_PER_SPLIT)):
-            self.give_back(Tile(cells, tile.batches, tile.losses + (len(tile.cells) == 1)))
+            self.give_back(Tile(cells, tile.batches, tile.worker_deaths + (len(tile.cells) == 1)))
 
     def abandon(self, cell: int) -> None:
         for tile in [tile for tile in self._returned if tile.cells[0] == cell]:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from landscape_service.alignment.alignment import Alignment, align
 from landscape_service.console.progress import announced
-from landscape_service.core.errors import blame
+from landscape_service.core.errors import as_job_error
 from landscape_service.core.space import describe_alignment
 from landscape_service.evaluate.reference import measure
-from landscape_service.objective.objective import Inferred, Objective
+from landscape_service.objective.objective import ModelConventions, Objective
 from landscape_service.workers.backlog import Tile
 from landscape_service.workers.pool import Pool
 from landscape_service.workers.scheduler import Call, Computation, Scheduler
@@ -61,7 +61,7 @@ class Client:
     def objective(self) -> Objective:
         """With all that trying the model shows."""
         with announced("Starting the workers and trying the model"):
-            inferred: Inferred = self.once(Computation(lambda _: (_infer,)))
+            inferred: ModelConventions = self.once(Computation(lambda _: (_infer,)))
         for note in inferred.notes:
             log.info("%s", note)
         return replace(self._given, tried=inferred)
@@ -71,7 +71,7 @@ class Client:
         """And no autoscaler to ask for more."""
         return self.scheduler.workers == 1 and not self._may_grow
 
-    def try_the_model(self) -> Inferred:
+    def try_the_model(self) -> ModelConventions:
         return self.objective.inferred
 
     def bound(self, function: Callable[..., Result], *args: Any) -> Callable[..., Result]:
@@ -135,17 +135,21 @@ def _recomputed_statistics(worker: Worker) -> list[str]:
     return worker.replica.recomputed_statistics
 
 
-def _infer(worker: Worker) -> Inferred:
+def _infer(worker: Worker) -> ModelConventions:
     return worker.replica.infer()
 
 
 def _knowing(
-    inferred: Inferred, function: Callable[..., Any], bound: Call, worker: Worker, *args: Any
+    inferred: ModelConventions,
+    function: Callable[..., Any],
+    bound: Call,
+    worker: Worker,
+    *args: Any,
 ) -> Any:
     worker.replica.use(inferred)
     return function(worker, *bound, *args)
 
 
 def _measure(worker: Worker, state: Mapping[str, Tensor]) -> dict[str, float]:
-    with blame("Evaluating a checkpoint"):
+    with as_job_error("Evaluating a checkpoint"):
         return measure(worker.replica, worker.replica.known(state))

@@ -33,7 +33,7 @@ def entry_point(arguments: Sequence[str], python: str) -> str:
     )
 
 
-class Jobs:
+class JobsClient:
     def __init__(self, address: str) -> None:
         try:
             from ray.job_submission import JobSubmissionClient

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import Execution
-from landscape_service.workers.crew import Crew
 from landscape_service.workers.embedded import EmbeddedCluster
+from landscape_service.workers.shared_actors import SharedActors
 
 if TYPE_CHECKING:
     from landscape_service.objective.objective import Objective
     from landscape_service.workers.client import Client
     from landscape_service.workers.pool import Pool
-    from landscape_service.workers.resources import Shape
+    from landscape_service.workers.resources import WorkerShape
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Launcher:
     embedded: EmbeddedCluster | None
     folder: Path | None
     held: ExitStack
-    crew: Crew = field(default_factory=Crew)
+    shared_actors: SharedActors = field(default_factory=SharedActors)
 
     def client(self, objective: "Objective", most_workers: int) -> "Client":
         from landscape_service.workers.client import Client
@@ -44,13 +44,13 @@ class Launcher:
             return self._ray_pool(objective)
 
         is_fixed = self.inline or self.embedded or self.execution.workers == 1
-        may_grow = not is_fixed and self.crew.running == 1
+        may_grow = not is_fixed and self.shared_actors.running == 1
         return Client(objective, start, self.execution.retries, most_workers, may_grow)
 
     def _ray_pool(self, objective: "Objective") -> "Pool":
         from landscape_service.objective.user_code import CodeBundle
         from landscape_service.workers import resources, sizing
-        from landscape_service.workers.actor import Settings
+        from landscape_service.workers.actor import ActorSettings
         from landscape_service.workers.connection import connected
         from landscape_service.workers.ray_pool import RayPool
         from landscape_service.workers.transfer import SentObjective
@@ -60,23 +60,27 @@ class Launcher:
         code = CodeBundle.of(self.folder)
         if self.embedded:
             # The first job's workers already take memory when the next is sized.
-            self.crew.local = self.crew.local or sizing.local_workers(self.execution, objective)
-            workers, cpus, gpus = self.crew.local
+            self.shared_actors.local = self.shared_actors.local or sizing.local_workers(
+                self.execution, objective
+            )
+            workers, cpus, gpus = self.shared_actors.local
             if not _is_connected():
                 environment = {**self.embedded.environment, "RAY_ADDRESS": None}
                 self.held.enter_context(connected(self.embedded.address(), environment))
-            shape, share, home = resources.Shape(cpus, gpus), 1 / workers, str(Path.home())
+            shape, share, home = resources.WorkerShape(cpus, gpus), 1 / workers, str(Path.home())
         else:
             if not _is_connected():
                 self.held.enter_context(connected(self.address or "auto", {}))
             shape = self._shape_on_cluster(sizing.process_bytes(objective))
             share = 1 / max(1, *map(shape.fitting, resources.present_nodes()))
-        settings = Settings(math.ceil(shape.cpus), shape.gpus > 0, shape.gpus or share, home)
-        sent = SentObjective.of(objective, code, self.crew)
-        return RayPool(sent, shape, settings, workers, self.execution.node_timeout, self.crew)
+        settings = ActorSettings(math.ceil(shape.cpus), shape.gpus > 0, shape.gpus or share, home)
+        sent = SentObjective.of(objective, code, self.shared_actors)
+        return RayPool(
+            sent, shape, settings, workers, self.execution.node_timeout, self.shared_actors
+        )
 
-    def _shape_on_cluster(self, memory: int) -> "Shape":
-        from landscape_service.workers.resources import Shape, largest
+    def _shape_on_cluster(self, memory: int) -> "WorkerShape":
+        from landscape_service.workers.resources import WorkerShape, largest
 
         gpus = self.execution.gpus_per_worker
         if gpus is None:  # A cluster with nothing to compute on can only mean nodes to come.
@@ -86,7 +90,7 @@ class Launcher:
                     "The cluster has no GPU in sight. Set execution.gpus_per_worker: 1 to wait for "
                     "GPU nodes, or 0 to run on its CPUs."
                 )
-        return Shape(self.execution.cpus_per_worker or 1, gpus, memory)
+        return WorkerShape(self.execution.cpus_per_worker or 1, gpus, memory)
 
 
 def _is_connected() -> bool:
@@ -109,4 +113,4 @@ def launcher(
         try:
             yield workers
         finally:
-            workers.crew.spare.clear()  # Ray ends an actor that nothing refers to.
+            workers.shared_actors.spare.clear()  # Ray ends an actor that nothing refers to.

@@ -18,10 +18,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from landscape_service.console.units import duration
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.workers import resources
-from landscape_service.workers.actor import Actor, Failure, Settings
-from landscape_service.workers.crew import Crew
+from landscape_service.workers.actor import Actor, ActorSettings, Failure
 from landscape_service.workers.liveness import is_running
 from landscape_service.workers.pool import Done, Event, Lost, Ready
+from landscape_service.workers.shared_actors import SharedActors
 from landscape_service.workers.transfer import SentObjective, pack, put
 
 PATIENCE_SECONDS = 30.0
@@ -60,15 +60,15 @@ class RayPool:
     def __init__(
         self,
         objective: SentObjective,
-        shape: resources.Shape,
-        settings: Settings,
+        shape: resources.WorkerShape,
+        settings: ActorSettings,
         workers: int | None,
         node_timeout: float,
-        crew: Crew,
+        shared_actors: SharedActors,
     ) -> None:
         """With no number of `workers`, there are as many as there is room and work for."""
         self._objective, self._shape, self._settings = objective, shape, settings
-        self._asked, self._node_timeout, self._crew = workers, node_timeout, crew
+        self._asked, self._node_timeout, self._shared_actors = workers, node_timeout, shared_actors
         self._members: dict[int, _Member] = {}
         self._numbers = itertools.count()
         self._sent: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -96,9 +96,13 @@ class RayPool:
         if keep_place:
             self._members[worker].stage = "barred"
             return
-        member, crew = self._members.pop(worker), self._crew
-        if member.stage == "run" and not member.calls and (crew.waiting or crew.running > 1):
-            crew.spare.append((member.handle, member.place))
+        member, shared_actors = self._members.pop(worker), self._shared_actors
+        if (
+            member.stage == "run"
+            and not member.calls
+            and (shared_actors.waiting or shared_actors.running > 1)
+        ):
+            shared_actors.spare.append((member.handle, member.place))
         else:
             ray.kill(member.handle)
 
@@ -107,7 +111,7 @@ class RayPool:
             self.dismiss(worker)
 
     def poll(self, timeout: float) -> list[Event]:
-        if self._crew.stop.is_set():
+        if self._shared_actors.stop.is_set():
             raise KeyboardInterrupt
         lost = self._survey() if time.monotonic() - self._surveyed > _SURVEY_SECONDS else []
         self._staff()
@@ -121,28 +125,32 @@ class RayPool:
 
     def _survey(self) -> list[Lost | None]:
         self._surveyed, self._room = time.monotonic(), resources.room(self._shape)
-        self._crew.places = max(1, min(self._asked or self._room, self._room))
+        self._shared_actors.places = max(1, min(self._asked or self._room, self._room))
         self._wait_for_nodes()
         frozen = [number for number, member in self._members.items() if _is_frozen(member)]
         return [self._lose(number, "it stopped answering") for number in frozen]
 
     def _staff(self) -> None:
         # A node is worth asking for if it would work for twice as long as it takes to start.
-        crew = self._crew
-        work = self._work * (crew.running + crew.waiting)
+        shared_actors = self._shared_actors
+        work = self._work * (shared_actors.running + shared_actors.waiting)
         worth_having = min(int(work / (2 * self._node_start)), self._room + _MOST_WAITING)
-        wanted = min((self._asked or max(self._room, worth_having)) // crew.running, self._useful)
+        wanted = min(
+            (self._asked or max(self._room, worth_having)) // shared_actors.running, self._useful
+        )
         barred = sum(member.stage == "barred" for member in self._members.values())
         wanted = max(wanted, barred + 1)
         waiting = [number for number, member in self._members.items() if member.stage == "greet"]
-        for number in waiting[::-1][: max(0, len(self._members) - wanted) + len(crew.spare)]:
+        for number in waiting[::-1][
+            : max(0, len(self._members) - wanted) + len(shared_actors.spare)
+        ]:
             self.dismiss(number)
         for _ in range(wanted - len(self._members)):
             self._members[next(self._numbers)] = self._recruit()
 
     def _recruit(self) -> _Member:
         try:
-            handle, place = self._crew.spare.pop()
+            handle, place = self._shared_actors.spare.pop()
         except IndexError:
             options = _RemoteActor.options(num_cpus=self._shape.cpus, num_gpus=self._shape.gpus)
             member = _Member(options.remote(), len(self._members) >= self._room)
@@ -156,7 +164,7 @@ class RayPool:
         """Ray does not tell whether an autoscaler will ever add one."""
         now, stages = time.monotonic(), Counter(m.stage for m in self._members.values())
         has_room = bool(stages["run"]) or self._room > stages["barred"]
-        left = self._node_timeout - self._crew.seconds_without_room(has_room)
+        left = self._node_timeout - self._shared_actors.seconds_without_room(has_room)
         if left <= 0:
             raise (RunError if self._has_worked else JobError)(
                 f"Each worker needs {self._shape}, and no such node came within "

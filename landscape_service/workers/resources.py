@@ -8,7 +8,7 @@ import ray
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkerShape:
     """What one worker is given."""
 
     cpus: float
@@ -35,5 +35,5 @@ def largest(resource: str) -> float:
     return max(node.get(resource, 0) for node in present_nodes())
 
 
-def room(shape: Shape) -> int:
+def room(shape: WorkerShape) -> int:
     return sum(map(shape.fitting, present_nodes()))

@@ -225,7 +225,7 @@ class Scheduler:
                 continue
             if place:  # It had not been started.
                 self._backlog.give_back(tile)
-            elif len(tile.cells) == 1 and tile.losses >= self._retries:
+            elif len(tile.cells) == 1 and tile.worker_deaths >= self._retries:
                 self._now.fatal[cell] = lost.cause
                 self._backlog.abandon(cell)
             else:

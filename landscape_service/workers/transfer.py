@@ -19,13 +19,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrize import is_parametrized
 from torch.storage import TypedStorage
 
-from landscape_service.core.errors import RunError, blame
-from landscape_service.objective import tree
+from landscape_service.core.errors import RunError, as_job_error
+from landscape_service.objective import module_globals, tree
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import CodeBundle
 from landscape_service.torch_internals import typed, untyped
-from landscape_service.workers import module_globals
-from landscape_service.workers.crew import Crew
+from landscape_service.workers.shared_actors import SharedActors
 
 _GROUP_BYTES = 1 << 26
 _VERSIONS_KEPT = 4  # Of each split, in a matrix that varies the data.
@@ -80,7 +79,7 @@ def pack(value: Any, on_gpu: list[torch.Tensor] | None = None) -> Parcel:
     """`on_gpu` is filled with the tensors that are. They all arrive on the host."""
     packer = _Packer(file := io.BytesIO())
     advice = "Remove what cannot be pickled, such as an open file or a lock, or run inline."
-    with blame("Packing the model, loss and data for the workers", advice):
+    with as_job_error("Packing the model, loss and data for the workers", advice):
         packer.dump(value)
     if on_gpu is not None:
         on_gpu += packer.on_gpu
@@ -131,10 +130,12 @@ class SentObjective:
     code: CodeBundle
 
     @classmethod
-    def of(cls, objective: Objective, code: CodeBundle, crew: Crew) -> "SentObjective":
-        splits = {name: _sent(batches, crew) for name, batches in objective.splits.items()}
-        for key in list(crew.sent)[: -_VERSIONS_KEPT * len(splits)]:
-            del crew.sent[key]
+    def of(
+        cls, objective: Objective, code: CodeBundle, shared_actors: SharedActors
+    ) -> "SentObjective":
+        splits = {name: _sent(batches, shared_actors) for name, batches in objective.splits.items()}
+        for key in list(shared_actors.sent)[: -_VERSIONS_KEPT * len(splits)]:
+            del shared_actors.sent[key]
         bare, on_gpu = replace(objective, splits={}), list[torch.Tensor]()
         shared = module_globals.to_send(code.sources, objective.model)
         parcel = pack((bare, shared), on_gpu)
@@ -146,7 +147,9 @@ class SentObjective:
 
     def open(self) -> Objective:
         self.code.install()
-        with blame("Unpacking the model and loss on a worker", "Every node needs their libraries."):
+        with as_job_error(
+            "Unpacking the model and loss on a worker", "Every node needs their libraries."
+        ):
             objective, shared = unpack(ray.get(self.bare))
         self.code.after_import.append(
             lambda module: module_globals.restore(module, shared.get(module.__name__, {}))
@@ -157,12 +160,12 @@ class SentObjective:
         return cast(Objective, replace(objective, splits=splits))
 
 
-def _sent(batches: Sequence[Any], crew: Crew) -> list[tuple[Any, int]]:
-    _, groups = crew.sent.pop(id(batches), None) or (
+def _sent(batches: Sequence[Any], shared_actors: SharedActors) -> list[tuple[Any, int]]:
+    _, groups = shared_actors.sent.pop(id(batches), None) or (
         None,
         [(put(pack(group)), len(group)) for group in _groups(batches)],
     )
-    crew.sent[id(batches)] = batches, groups
+    shared_actors.sent[id(batches)] = batches, groups
     return list(groups)
 
 

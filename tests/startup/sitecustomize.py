@@ -15,7 +15,7 @@ class WhenAnActorStarts:
     @staticmethod
     def find_spec(name, path, target=None):
         if name == "landscape_service.workers.actor" and "default_worker.py" in str(sys.orig_argv):
-            sys.path.append(str(Path(__file__).parents[1]))
+            sys.path.append(str(Path(__file__).parents[1] / "helpers"))
             from simulated_gpu import simulated_gpu
 
             ENTERED.append(simulated_gpu())

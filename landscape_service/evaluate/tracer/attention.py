@@ -20,7 +20,7 @@ _HIDING = -1e8  # A score that is filled with less gets no weight.
 _ABSORBING = -1e30  # Adding it to a score is the same as filling it in.
 
 
-class _Mask(NamedTuple):
+class _AttentionMask(NamedTuple):
     """Added with a factor, or where it is true replaced by a fill."""
 
     values: Any
@@ -29,7 +29,9 @@ class _Mask(NamedTuple):
 
 
 def fuse_attention(graph: fx.Graph) -> None:
-    sums: dict[tuple[_Mask, ...], fx.Node] = {}  # Layers share masks, and these are cached.
+    sums: dict[
+        tuple[_AttentionMask, ...], fx.Node
+    ] = {}  # Layers share masks, and these are cached.
     for node in list(graph.nodes):
         given: Any = node.args
         if not (_is_product_by_head(node) and _is_softmax(given[0])):
@@ -59,9 +61,9 @@ def _is_softmax(node: Any) -> bool:
     return node.target is aten.softmax.int and node.args[1] in (-1, 3) and bool(sole_user(node))
 
 
-def _before_the_softmax(weights: Any) -> tuple[Any, float, tuple[_Mask, ...]]:
+def _before_the_softmax(weights: Any) -> tuple[Any, float, tuple[_AttentionMask, ...]]:
     """Goes back while the scores are only scaled and masked. Scaling reaches earlier masks."""
-    scores, scale, masks = weights.args[0], 1.0, list[_Mask]()
+    scores, scale, masks = weights.args[0], 1.0, list[_AttentionMask]()
     while sole_user(scores) and scores.meta.get("shape") == weights.meta["shape"]:
         given: list[Any] = [*scores.args, None, None, None]
         earlier, other, fill = given[:3]
@@ -69,9 +71,9 @@ def _before_the_softmax(weights: Any) -> tuple[Any, float, tuple[_Mask, ...]]:
         if is_factor and scores.target in (aten.mul.Tensor, aten.div.Tensor):
             scale *= other if scores.target is aten.mul.Tensor else 1 / other
         elif scores.target is aten.add.Tensor and _is_float32(other) and not scores.kwargs:
-            masks.insert(0, _Mask(other, factor=scale))
+            masks.insert(0, _AttentionMask(other, factor=scale))
         elif scores.target is aten.masked_fill.Scalar and fill * scale <= _HIDING:
-            masks.insert(0, _Mask(other, fill=_ABSORBING if math.isfinite(fill) else fill))
+            masks.insert(0, _AttentionMask(other, fill=_ABSORBING if math.isfinite(fill) else fill))
         else:
             break
         scores = earlier

@@ -13,7 +13,7 @@ from landscape_service.core.stacks import dense_bytes, dtype_of
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.output_layer import OutputLayer
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.tracer import shapes
@@ -98,7 +98,7 @@ class Compiler:
                 return known, data
         self._traces_made += 1
         if self._traces_made > _MOST_TRACES:
-            raise Refusal("too many batches need a trace of their own")
+            raise PathRefused("too many batches need a trace of their own")
         own, replica = private_copy(inputs), self._replica
         self.weights.reset()
         for module in replica.model.modules():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.tracer.graphs import (
     Dependencies,
     aten,
@@ -74,10 +74,10 @@ def _ungathered(messages: Any, depends: Dependencies) -> tuple[Any, fx.Node | No
 def _sorted_edges(senders: Tensor, receivers: Tensor, weights: Tensor | None, shape: Any) -> _Edges:
     if receivers.ndim == 2:
         if receivers.shape != (len(senders), shape[1]) or (shape[1] > 1 and receivers.stride(1)):
-            raise Refusal("a scatter does not move whole rows")
+            raise PathRefused("a scatter does not move whole rows")
         receivers = receivers[:, 0]
     if len(senders) and senders.min() < 0:
-        raise Refusal("an index counts from the end")
+        raise PathRefused("an index counts from the end")
     order, counts = receivers.argsort(stable=True), receivers.bincount(minlength=shape[0])
     return senders[order], counts.cumsum(0) - counts, None if weights is None else weights[order, 0]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.tracer.graphs import (
     arguments,
     aten,
@@ -48,7 +48,7 @@ def measure_statistics(
     if read.intersection(names) - set(measured) or any(
         node.meta.get("weight") in names for node in graph.nodes
     ):
-        raise Refusal("BatchNorm's statistics are read outside torch's own layer")
+        raise PathRefused("BatchNorm's statistics are read outside torch's own layer")
     return lambda values: list(zip(measured, values, strict=True))
 
 

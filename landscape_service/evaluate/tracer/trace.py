@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from landscape_service.evaluate.path import Refusal
+from landscape_service.evaluate.path import PathRefused
 from landscape_service.evaluate.tracer import shapes
 from landscape_service.evaluate.tracer.multihead import multi_head_attention
 from landscape_service.evaluate.tracer.tape import Tape, operands, storage
@@ -88,7 +88,7 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.graph, self.tape = fx.Graph(), Tape(inputs)
         self.data: dict[str, Tensor] = {}
-        self.refusal: Refusal | None = None
+        self.refusal: PathRefused | None = None
         # Values are known by their memory, so that aliases cannot slip through.
         self._moving: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
         self._constant: dict[StorageWeakRef, dict[Any, fx.Node]] = {}
@@ -97,8 +97,8 @@ class _Recorder(DispatchMode):
             node = self._placeholder(tensor, weight=name)
             self._moving.setdefault(storage(tensor), {})[_view(tensor)] = node
 
-    def refuse(self, reason: str) -> Refusal:
-        self.refusal = Refusal(reason)
+    def refuse(self, reason: str) -> PathRefused:
+        self.refusal = PathRefused(reason)
         return self.refusal
 
     def moves(self, tensor: Tensor) -> bool:

@@ -11,10 +11,10 @@ from torch import Tensor
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import ByteBudget, Splits
 from landscape_service.evaluate.output_layer import OutputLayer
-from landscape_service.evaluate.path import Refusal, summarise
+from landscape_service.evaluate.path import PathRefused, summarise
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.reference import Prediction
-from landscape_service.evaluate.regroup import Group, Regrouped, joined_batches, pooled
+from landscape_service.evaluate.regroup import BatchGroup, Regrouped, joined_batches, pooled
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.evaluate.tracer.compiler import Compiler, Slice
 from landscape_service.evaluate.tracer.graphs import ROW
@@ -40,7 +40,7 @@ class _Slicer:
         self.used.update(piece.program.weights.values())
         own = [value for value in piece.cached if not piece.program.shares(value)]
         if not self._budget.take(tree.byte_count(own)):
-            raise Refusal("the values to cache do not fit in memory")
+            raise PathRefused("the values to cache do not fit in memory")
         return piece
 
 
@@ -59,9 +59,11 @@ class TracedPath:
         objective = output_layer.objective if output_layer else with_quick_scores(replica.objective)
         self._objective, self._output_layer = objective, output_layer
         if objective.inferred.random or objective.state == "carry":
-            raise Refusal("the model draws random numbers, or carries state from batch to batch")
+            raise PathRefused(
+                "the model draws random numbers, or carries state from batch to batch"
+            )
         if objective.batchnorm_split and plan.points > 1:
-            raise Refusal("BatchNorm statistics are recomputed for one point at a time")
+            raise PathRefused("BatchNorm statistics are recomputed for one point at a time")
         self._subspace, self._splits, self._device = subspace, splits, replica.device
         self._plan, self._compiler, self._weights = plan, compiler, compiler.weights
         self._slice = _Slicer(compiler, plan, output_layer, budget)
@@ -110,7 +112,7 @@ class TracedPath:
         return [(name, torch.cat(values).mean(0)) for name, values in measured.items()]
 
     def _predict(
-        self, groups: list[tuple[Group, range]], weights: Mapping[str, Tensor]
+        self, groups: list[tuple[BatchGroup, range]], weights: Mapping[str, Tensor]
     ) -> Iterator[Prediction]:
         run = partial(_run, weights, {})
         predictions: Iterator[Prediction] = (

@@ -1,0 +1,17 @@
+from .analysis.findings import analyze as analyze
+from .api.directions import open_directions as open_directions
+from .api.notebook import sweep as sweep
+from .api.running import run as run
+from .api.saving import save as save
+from .api.surfaces import compute_loss_surface_1d as compute_loss_surface_1d
+from .api.surfaces import compute_loss_surface_2d as compute_loss_surface_2d
+from .api.surfaces import create_random_direction as create_random_direction
+from .api.training import ensemble as ensemble
+from .api.training import train as train
+from .core.errors import JobError as JobError
+from .core.errors import RunError as RunError
+from .report.exports import export as export
+from .report.figures import plot as plot
+from .report.pictures import save_plot as save_plot
+from .store.permutations import open_permutations as open_permutations
+from .store.reading import open_landscape as open_landscape

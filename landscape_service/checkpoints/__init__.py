@@ -1,0 +1,1 @@
+"""Reads checkpoints, and checks that their tensors and settings fit the model."""

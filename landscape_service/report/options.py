@@ -1,0 +1,102 @@
+"""What a user can choose about a picture."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import matplotlib
+
+from landscape_service.analysis.members import Member, Results, grouped, members_of
+from landscape_service.analysis.points import as_lines
+from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
+from landscape_service.core.errors import JobError, suggest
+from landscape_service.report.style import Range, Scale, choose_range
+
+Kind = Literal["contour", "heatmap", "surface"]
+
+_MOST_LEVELS = 500
+_MOST_INCHES = 50
+
+
+@dataclass(frozen=True)
+class PlotOptions:
+    """The options of `plot` and `save_plot`.
+
+    - `metric`: by default the loss. `relative` subtracts its value at the centre.
+    - `select`: a label for each of some dimensions. `mean`: dimensions to average. `along`: the
+      dimension that a film runs through, or the x axis of results that have no grid.
+    - `kind`, `levels`, `cmap`, `columns`: for planes.
+    - `scale`, `vmin`, `vmax`: of the values.
+    - `title`, `xlabel`, `ylabel`, `labels`: texts. There is one label for each panel or colour.
+    - `size`: the figure's width and height in inches.
+    - `guides`: values at which to draw a level line.
+    - `marks`: checkpoints, paths and minima. `show_measured` dots the measured points, and
+      `measured_only` leaves the others blank instead of using an estimate or a coarser level.
+    """
+
+    kind: Kind = "contour"
+    metric: str | None = None
+    relative: bool = False
+    select: Mapping[str, Any] = field(default_factory=dict)
+    mean: Sequence[str] | str = ()
+    along: str | None = None
+    scale: Scale = "auto"
+    vmin: float | None = None
+    vmax: float | None = None
+    levels: int = 20
+    cmap: str = "viridis"
+    columns: int | None = None
+    title: str | None = None
+    xlabel: str | None = None
+    ylabel: str | None = None
+    labels: Sequence[str] = ()
+    size: tuple[float, float] | None = None
+    guides: Sequence[float] = ()
+    marks: bool = True
+    show_measured: bool = False
+    measured_only: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise JobError(f"There is no kind '{self.kind}'. {suggest(self.kind, get_args(Kind))}")
+        if self.cmap not in matplotlib.colormaps:
+            raise JobError(
+                f"There is no colour map '{self.cmap}'. {suggest(self.cmap, matplotlib.colormaps)}"
+            )
+        is_sized = all(1 <= side <= _MOST_INCHES for side in self.size or ())
+        if not (
+            2 <= self.levels <= _MOST_LEVELS
+            and is_sized
+            and (self.columns is None or self.columns > 0)
+        ):
+            raise JobError(
+                f"levels runs from 2 to {_MOST_LEVELS}, size from 1 to {_MOST_INCHES} inches, and "
+                "columns from 1."
+            )
+
+    def members(self, results: Results) -> list[Member]:
+        members = members_of(results, self.select, self.mean)
+        has_grid = any("x" in member.dataset.dims for member in members)
+        return members if has_grid else as_lines(members, self.metric, self.along)
+
+    def groups(self, members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
+        groups = grouped(members, over)
+        if self.labels and len(set(self.labels)) != len(groups):
+            raise JobError(f"Give {len(groups)} different labels, for: {'; '.join(groups)}.")
+        return dict(zip(self.labels or groups, groups.values(), strict=True))
+
+    def surface(self, member: Member, metric: str | None, most: int) -> Surface:
+        surface = surface_of(source_of(member.dataset, metric, self.measured_only), most)
+        return above_centre(surface) if self.relative else surface
+
+    def range(self, surfaces: Sequence[Surface]) -> Range:
+        is_score = surfaces[0].source.better == "higher" or "accuracy" in surfaces[0].metric
+        if surfaces[0].metric.endswith("_density") and self.scale == "auto":
+            # It spans many decades, and its few largest eigenvalues are what matters.
+            peak = max(surface.finite.max(initial=0) for surface in surfaces)
+            return Range(self.vmin or peak * 1e-8, self.vmax or peak, True, (False, False))
+        scale = "linear" if is_score and self.scale == "auto" else self.scale
+        return choose_range([surface.finite for surface in surfaces], scale, self.vmin, self.vmax)
+
+    def quantity(self, name: str) -> str:
+        return f"{name} above the centre's" if self.relative else name

@@ -14,8 +14,7 @@ from landscape_service.store.metadata import Header, State
 from landscape_service.store.writable import WritableStore, leased
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.order import missing_cells
-from landscape_service.workers.backlog import Tile
-from landscape_service.workers.pool import Done, Event, Ready
+from landscape_service.workers.pool import Done, Event, Ready, Request, request
 from landscape_service.workers.scheduler import Computation, Scheduler
 from landscape_service.workers.tiling import Speed
 
@@ -37,7 +36,8 @@ class SimulatedPool:
         self._finishing: list[tuple[float, int, int, float]] = []
         self._news: list[Event] = list(map(Ready, range(WORKERS)))
 
-    def submit(self, worker: int, _: None, tile: Tile) -> None:
+    def submit(self, worker: int, work: Request[object]) -> None:
+        (tile,) = work.arguments
         time.sleep(CALL_SECONDS)
         share, points = len(tile.batches or range(BATCHES)) / BATCHES, len(tile.cells)
         seconds = points * (self._speed.fixed_seconds + share * self._speed.seconds_on_data)
@@ -68,7 +68,7 @@ def efficiency(side: int, speed: Speed) -> float:
     with tempfile.TemporaryDirectory() as folder, leased(location := Location(folder)) as guard:
         store = WritableStore.create(location, guard, header, {}, State())
         speeds, start = dict.fromkeys(range(WORKERS), speed), time.monotonic()
-        computation = Computation(lambda tile: (None, tile), batches=BATCHES, speeds=speeds)
+        computation = Computation(lambda tile: request(None, tile), batches=BATCHES, speeds=speeds)
         scheduler = Scheduler(SimulatedPool(speed), 0, WORKERS)
         with Writer(store) as writer:
             for cells, tally in scheduler.run(computation, missing_cells(store), grid.size):

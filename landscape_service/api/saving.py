@@ -26,13 +26,13 @@ from landscape_service.job.loading import LoadedJob, UserObjects
 from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.report.files import replacing, require_ending
-from landscape_service.spaces.on_workers import packed
+from landscape_service.spaces.transport import packed
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import find_matrix, member_name
 from landscape_service.store.reading import open_landscape
 from landscape_service.store.store import Store
-from landscape_service.sweeps.run import stored_subspace
 from landscape_service.sweeps.saving import ENDINGS, Saver, is_written_by_save
+from landscape_service.sweeps.stored_directions import stored_subspace
 from landscape_service.sweeps.sweep import Sweep
 
 _WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")
@@ -96,6 +96,7 @@ def save(
 def _job_of(
     whole: xr.Dataset, dataset: xr.Dataset, scratch: Path, job_dir: Place | None
 ) -> tuple[JobFile[SweepJob], UserObjects | None, bool, Matrix | None]:
+    """Finds a result's job: its file, any live objects, whether it has a store, and any matrix."""
     if space_of(dataset).kind in ("slice", "unknown") or "fingerprints" not in dataset.attrs:
         raise JobError("Give the whole result of one sweep, and not a part or a combination.")
     name = dataset["member"].item() if "member" in dataset.coords else ""
@@ -120,7 +121,7 @@ def _job_of(
 
 @contextmanager
 def _changes_explained() -> Iterator[None]:
-    """The usual advice for a changed job is about running it."""
+    """Rewords the refusal of a changed job, whose usual advice is about running it."""
     try:
         yield
     except AnotherJob as error:
@@ -129,6 +130,7 @@ def _changes_explained() -> Iterator[None]:
 
 
 def _require_replaceable(target: Path) -> None:
+    """Raises if the target is a file that `save` did not write."""
     if target.is_file() and target.stat().st_size and not is_written_by_save(target):
         raise JobError(
             f"{target} exists, and `save` did not write it. Choose another file, or replace it "
@@ -137,6 +139,7 @@ def _require_replaceable(target: Path) -> None:
 
 
 def _is_replaced(target: Path, path: Path) -> bool:
+    """Whether writing `target` would replace the input at `path`, or the weights in it."""
     is_weights = target.exists() and bool(_WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
     return path == target or (is_weights and path == target.parent)
 
@@ -144,8 +147,9 @@ def _is_replaced(target: Path, path: Path) -> bool:
 def _require_other_weights(
     loaded: LoadedJob[SweepJob], saver: Saver, target: Path, is_origin: bool
 ) -> None:
+    """Raises if the target holds the job's own weights, and another point would replace them."""
     if target.exists() and not is_origin:  # The model's call may have loaded it by itself.
-        held: Mapping[str, Any] = {}
+        held: Mapping[str, object] = {}
         with suppress(JobError):
             held = loaded.read_state(target)
         pairs = [(t, saver.state[name]) for name, t in held.items() if isinstance(t, torch.Tensor)]
@@ -156,6 +160,7 @@ def _require_other_weights(
 def _require_as_stored(
     dataset: xr.Dataset, point: list[float], values: Mapping[str, float], precision: str
 ) -> None:
+    """Raises if the saved weights do not give the losses that are stored for their point."""
     near = dataset.sel(dict(zip("xy", point, strict=False)), method="nearest")
     if near["evaluated"] and np.allclose(
         [near[name] for name in "xy"[: len(point)]], point, 1e-9, 1e-12

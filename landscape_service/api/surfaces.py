@@ -34,7 +34,7 @@ from landscape_service.objective.scores import ClassLoss, TorchLoss, UserLoss, a
 from landscape_service.objective.seeding import random_state
 from landscape_service.objective.vary import select
 from landscape_service.spaces.file import as_direction, given_space, with_buffers
-from landscape_service.spaces.random import Normalize, random_direction
+from landscape_service.spaces.noise import Normalize, random_direction
 
 Loss = Callable[[Any, Any], Any]
 Direction = Sequence[Tensor] | Mapping[str, Tensor]

@@ -4,14 +4,16 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import pairwise
 from operator import add
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from landscape_service.core.errors import JobError, as_job_error
+from landscape_service.core.grid import Floats
 from landscape_service.core.space import BY_DIFFERENCES
 from landscape_service.curvature.derivatives import gaussian
 from landscape_service.curvature.differences import derivatives_of
@@ -20,7 +22,9 @@ from landscape_service.curvature.local import HessianLayout, HessianOperator, Lo
 from landscape_service.evaluate.numerics import tf32
 from landscape_service.evaluate.replica import Replica, Weights
 from landscape_service.workers.client import Client
+from landscape_service.workers.pool import request
 from landscape_service.workers.scheduler import Computation
+from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
 
 _USUAL_PRODUCTS = 40
@@ -33,6 +37,7 @@ Result = TypeVar("Result")
 def on_replica(
     replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
 ) -> HessianOperator:
+    """The Hessian of a whole split on this one replica, at `weights`."""
     local = derivatives_of(replica, layout, weights)
     return HessianOperator(
         partial(local.sums, range(len(layout.pieces))), local.like, replica.objective.is_loss_a_mean
@@ -40,7 +45,8 @@ def on_replica(
 
 
 def checked_layout(client: Client, names: Sequence[str], split: str) -> HessianLayout:
-    """Raises if the loss has no Hessian, or one that is zero."""
+    """Lets a worker find how to take the Hessian. Raises if there is none, or it is zero."""
+    client.try_the_model()
     layout = client.call(_checked_layout, names, split, client.scheduler.workers)
     if layout.by_differences:
         log.info("%s", BY_DIFFERENCES)
@@ -50,6 +56,7 @@ def checked_layout(client: Client, names: Sequence[str], split: str) -> HessianL
 def _checked_layout(
     worker: Worker, names: Sequence[str], split: str, workers: int
 ) -> HessianLayout:
+    """Finds the layout on this worker, and raises if a product with the Hessian is zero."""
     layout = layout_of(worker.replica, names, split, workers)
     first = layout.pieces[0]
     few = replace(layout, pieces=[replace(first, rows=first.rows and first.rows[:2])])
@@ -74,22 +81,30 @@ def with_derivatives(
     A lone worker runs all of it, so that vectors stay on its device. Otherwise it runs here.
     """
     if client.has_one_worker or len(layout.pieces) == 1:
-        result: Result = client.call(_all_of, layout, function)
-        return result
-    bound = client.bound(_share_of, layout)
-    computation = Computation(lambda _: (), largest_tile=1, points_to_follow=_USUAL_PRODUCTS)
+        return client.call(_all_of, layout, function)
+    share_of = client.bound(_share_of, layout)
+    speeds: dict[int, Speed] = {}
 
     def sums(vector: Tensor | None, offset: Tensor | None) -> Sums:
         # While the workers stay the same, each gets the share whose graphs it has kept.
         count = min(client.scheduler.ready, len(layout.pieces))
         cuts = np.linspace(0, len(layout.pieces), count + 1).astype(int).tolist()
-        arrays = [None if each is None else each.numpy() for each in (vector, offset)]
-        computation.call = lambda tile: (bound, range(*cuts[tile.cells[0] :][:2]), *arrays)
-        found = client.scheduler.run(computation, [np.arange(count)], count)
-        shares = {int(cells[0]): Sums(a, b, torch.tensor(total)) for cells, (a, b, total) in found}
+        shares = [range(start, stop) for start, stop in pairwise(cuts)]
+        vector_array, offset_array = (None if t is None else t.numpy() for t in (vector, offset))
+        computation = Computation(
+            lambda tile: request(share_of, shares[tile.cells[0]], vector_array, offset_array),
+            largest_tile=1,
+            points_to_follow=_USUAL_PRODUCTS,
+            speeds=speeds,
+        )
+        results = client.scheduler.run(computation, [np.arange(count)], count)
+        by_share = {
+            int(cells[0]): Sums(loss, items, torch.tensor(total))
+            for cells, (loss, items, total) in results
+        }
         if computation.fatal:
             raise computation.give_up()
-        return reduce(add, (shares[index] for index in range(count)))
+        return reduce(add, (by_share[index] for index in range(count)))
 
     return function(HessianOperator(sums, like, client.objective.is_loss_a_mean))
 
@@ -97,15 +112,27 @@ def with_derivatives(
 def _all_of(
     worker: Worker, layout: HessianLayout, function: Callable[[HessianOperator], Result]
 ) -> Result:
+    """Runs `function` on this worker's Hessian of the whole split."""
     with as_job_error("Differentiating the loss twice"), tf32(False):
         return function(on_replica(worker.replica, layout))
 
 
-def _share_of(worker: Worker, layout: HessianLayout, indices: range, *arrays: Any) -> Any:
-    if not (isinstance(worker.held, LocalDerivatives) and worker.held.layout == layout):
-        worker.held = None  # Its memory is about to be needed.
-        worker.held = derivatives_of(worker.replica, layout)
+def _share_of(
+    worker: Worker,
+    layout: HessianLayout,
+    indices: range,
+    vector_array: Floats | None,
+    offset_array: Floats | None,
+) -> tuple[float, float, Floats]:
+    """Returns the sums over some pieces of the data, as arrays, which Ray sends without a copy."""
+    derivatives = worker.find_state(LocalDerivatives)
+    if derivatives is None or derivatives.layout != layout:
+        derivatives = None
+        worker.set_state(None)  # Its memory is about to be needed.
+        derivatives = derivatives_of(worker.replica, layout)
+        worker.set_state(derivatives)
+    arrays = vector_array, offset_array
     vector, offset = (None if array is None else torch.tensor(array) for array in arrays)
     with as_job_error("Differentiating the loss twice"):
-        sums = worker.held.sums(indices, vector, offset)
+        sums = derivatives.sums(indices, vector, offset)
     return sums.loss, sums.count, sums.vector.cpu().numpy()

@@ -4,36 +4,37 @@ Outputs of earlier releases hold these digests, so what goes into one may never 
 """
 
 import ast
-import hashlib
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from landscape_service.core.aliases import Json, Tree
 from landscape_service.core.errors import AnotherJob
 from landscape_service.core.tensors import batchnorm_layers, named_tensors
 from landscape_service.job.data import Data
-from landscape_service.job.schema import SweepJob, Table
+from landscape_service.job.fields import Table
+from landscape_service.job.file import Kind
+from landscape_service.job.loading import LoadedJob, described
+from landscape_service.job.schema import SweepJob
 from landscape_service.job.training_schema import TrainJob
 from landscape_service.objective.digests import digest
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.user_code import sources_from
-
-if TYPE_CHECKING:
-    from landscape_service.job.loading import LoadedJob
 
 RUN_AFRESH = "Undo the change, or run the job afresh, with another output or with --overwrite."
 
 
 @dataclass(frozen=True)
 class Identity:
+    """The digest of each part of a job."""
+
     parts: dict[str, str]
     folder: Path | None
     """Where the job's code is. Live objects have none."""
 
     def require_same(self, stored: Mapping[str, str], output: object) -> None:
+        """Raises if an output's `stored` digests are those of another job, and names the parts."""
         if differing := [part for part in {**stored, **self.parts} if self._differs(part, stored)]:
             raise another_job(output, f"these differ: {', '.join(differing)}")
 
@@ -48,16 +49,18 @@ class Identity:
         return stored.get(part) != self.parts.get(part)
 
 
-def settings_of(table: Table, *excluded: str) -> dict[str, Any]:
-    """`align` counts only where it is set, since earlier releases had no such key."""
+def settings_of(table: Table, *excluded: str) -> dict[str, Json]:
+    """A table's keys for a digest. `align` counts only if set, since it once did not exist."""
     return {k: v for k, v in table.model_dump(exclude=set(excluded)).items() if k != "align" or v}
 
 
 def another_job(output: object, difference: str) -> AnotherJob:
+    """The error for an output that belongs to another job, with how it differs."""
     return AnotherJob(f"{output} belongs to a different job; {difference}. {RUN_AFRESH}")
 
 
-def weights_digest(loaded: "LoadedJob[SweepJob]") -> str:
+def weights_digest(loaded: LoadedJob[SweepJob]) -> str:
+    """A digest of the model's tensors."""
     weights = {
         n: t.to(loaded.dtypes.get(n, t.dtype)) for n, t in named_tensors(loaded.model).items()
     }
@@ -65,8 +68,9 @@ def weights_digest(loaded: "LoadedJob[SweepJob]") -> str:
 
 
 def sweep_identity(
-    loaded: "LoadedJob[SweepJob]", objective: Objective, data: Data, space: str
+    loaded: LoadedJob[SweepJob], objective: Objective, data: Data, space: str
 ) -> Identity:
+    """The identity of a sweep. `space` is the fingerprint of its directions."""
     job = loaded.job
     batchnorm = (
         [job.batchnorm, objective.batchnorm_split] if batchnorm_layers(loaded.model) else None
@@ -84,8 +88,9 @@ def sweep_identity(
 
 
 def training_identity(
-    loaded: "LoadedJob[TrainJob]", data: Data, ends: Any, moving: list[str]
+    loaded: LoadedJob[TrainJob], data: Data, ends: Tree, moving: list[str]
 ) -> Identity:
+    """The identity of a training job."""
     parts = {
         "data.train": data.fingerprints["data.train"],
         "weights": digest([named_tensors(loaded.model), ends]),
@@ -94,7 +99,8 @@ def training_identity(
     return _with_code(loaded, parts)
 
 
-def _with_code(loaded: "LoadedJob[Any]", parts: dict[str, str]) -> Identity:
+def _with_code(loaded: LoadedJob[Kind], parts: dict[str, str]) -> Identity:
+    """Completes an identity with the job's calls and source files, if it has any."""
     if loaded.is_live:
         return Identity(parts, None)
     job, folder = loaded.job, loaded.file.folder
@@ -109,24 +115,8 @@ def _with_code(loaded: "LoadedJob[Any]", parts: dict[str, str]) -> Identity:
 
 
 def _code(file: Path) -> str:
-    """Of its syntax tree, which comments and layout do not change."""
+    """A digest of a source file's syntax tree, which comments and layout do not change."""
     try:
         return digest(ast.unparse(ast.parse(file.read_bytes())))
     except (OSError, SyntaxError):
         return ""
-
-
-def described(value: Any) -> Any:
-    """Settings with each file's contents in place of its location."""
-    if isinstance(value, Table):
-        return described(value.model_dump())
-    if isinstance(value, dict):
-        return {key: described(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(described, value))
-    if isinstance(value, str) and os.path.isfile(value):
-        with open(value, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    if isinstance(value, str) and os.path.isabs(value) and os.path.isdir(value):
-        return os.path.basename(value.rstrip("/"))
-    return value if isinstance(value, int | float | None) else str(value)

@@ -1,25 +1,28 @@
 """The one loader: from a job file, or from live objects, to plain objects. It runs no model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic
+from typing import Generic
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.checkpoints.state_dicts import load_checkpoint, load_state, read_state
 from landscape_service.console.progress import announced
+from landscape_service.core.aliases import Json, StateValue, Tree, UserBatch, UserFunction
 from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import batchnorm_layers, named_tensors, wide, widened
 from landscape_service.job.data import Loader
 from landscape_service.job.fetching import Inputs
+from landscape_service.job.fields import Call, Table
 from landscape_service.job.file import JobFile, Kind
-from landscape_service.job.identity import described
-from landscape_service.job.schema import Call, Job, LossTable, SweepJob
+from landscape_service.job.schema import Job, LossTable, SweepJob
 from landscape_service.objective import module_globals
 from landscape_service.objective.lightning import loader_of
 from landscape_service.objective.objective import BatchKeys, Combine, Metric, Objective, Scoring
@@ -41,11 +44,13 @@ class UserObjects:
     model: nn.Module
     loaders: Mapping[str, Loader]
     scoring: Scoring
-    directions: Sequence[Any] | None = None
+    directions: Sequence[Tree] | None = None
 
 
 @dataclass(frozen=True)
 class LoadedJob(Generic[Kind]):
+    """A job with its model, loaders and scores as objects. Get one from `load`."""
+
     file: JobFile[Kind]
     inputs: Inputs
     given: UserObjects
@@ -66,14 +71,14 @@ class LoadedJob(Generic[Kind]):
         """The parameters that move."""
         return select(self.model, self.job.model.vary)
 
-    def read_state(self, path: Path, also_required: Sequence[str] = ()) -> dict[str, Any]:
-        """With `vary`, a file may hold those parameters alone, as an adapter's does."""
+    def read_state(self, path: Path, also_required: Sequence[str] = ()) -> dict[str, StateValue]:
+        """Reads a checkpoint by the model's names. With `vary`, it may hold only what moves."""
         table = self.job.model
         required = None if table.vary is None else {*self.origin(), *also_required}
         return read_state(path, self.model, table.checkpoint_key, required, table.vary or ())
 
-    def load_state(self, state: Mapping[str, Any]) -> None:
-        """The caller's own model gets its weights back at the end."""
+    def load_state(self, state: Mapping[str, StateValue]) -> None:
+        """Loads a state dict into the model. A live model gets its own weights back at the end."""
         if self.is_live:
             self.dtypes.update(
                 {n: t.dtype for n, t in named_tensors(self.model).items()} | self.dtypes
@@ -83,8 +88,9 @@ class LoadedJob(Generic[Kind]):
         load_state(self.model, state, self.job.widens)
 
     def objective(
-        self, splits: Mapping[str, Sequence[Any]], batchnorm: str | None = None
+        self, splits: Mapping[str, Sequence[UserBatch]], batchnorm: str | None = None
     ) -> Objective:
+        """Combines the model, the scores and these batches. `batchnorm` overrides the policy."""
         model, scoring, numerics = self.model, self.given.scoring, self.job.numerics
         source = None
         if (batchnorm or self.job.batchnorm) == "recompute" and batchnorm_layers(model):
@@ -122,7 +128,7 @@ class LoadedJob(Generic[Kind]):
 
 @contextmanager
 def workspace(folder: Path | None) -> Iterator[None]:
-    """Around all loading. Live objects have no folder."""
+    """Enters the job's folder, if it has one, and guards torch's settings from its code."""
     dtype = torch.get_default_dtype()
     try:
         # Autograd cannot use a tensor that was made in a caller's inference mode.
@@ -136,6 +142,7 @@ def workspace(folder: Path | None) -> Iterator[None]:
 def load(
     file: JobFile[Kind], inputs: Inputs, live: UserObjects | None = None, needs_values: bool = True
 ) -> Iterator[LoadedJob[Kind]]:
+    """Calls the job's functions, or takes `live` objects instead, and loads the checkpoint."""
     with ExitStack() as resources:
         with announced("Loading the model"):
             given = live or _called(file.job, inputs)
@@ -165,12 +172,13 @@ def is_on_meta(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
-def metric_of(function: Callable[..., Any], combine: Combine | None) -> Metric:
-    """Torch's functional losses become its modules, whose reduction is known."""
+def metric_of(function: UserFunction, combine: Combine | None) -> Metric:
+    """Wraps a function as a metric. Torch's functional losses become its modules."""
     return Metric(function if combine else as_torch_loss(function) or function, combine)
 
 
 def _called(job: Job, inputs: Inputs) -> UserObjects:
+    """Calls the functions that a job names."""
     model = _model(job, inputs)
     dtype = wide(
         next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
@@ -200,18 +208,21 @@ def _called(job: Job, inputs: Inputs) -> UserObjects:
     )
 
 
-def _batches(call: Callable[..., Any], args: Mapping[str, Any], split: str) -> Any:
+def _batches(call: UserFunction, args: Mapping[str, Json], split: str) -> Tree:
+    """Calls a split's function, and returns its loader."""
     return loader_of(call(**args), split)
 
 
-def _named(table: Call, key: str) -> Any:
+def _named(table: Call, key: str) -> UserFunction:
+    """Imports what a table's `call` names."""
     with seeded():
-        found = resolve(table.call, f"{key}.call")
+        found: UserFunction = resolve(table.call, f"{key}.call")
     module_globals.remember(modules_from(Path.cwd()))
     return found
 
 
 def _model(job: Job, inputs: Inputs) -> nn.Module:
+    """Builds the job's model on the host, with its checkpoint loaded."""
     table = job.model
     factory = _named(table, "model")
     with seeded(), as_job_error(f"model.call: {table.call}"):
@@ -243,3 +254,19 @@ def _bring_to_host(model: nn.Module) -> None:
         views = [t for t in Snapshot([model]).tensors if memory_of(t) in memories]
         move(views, torch.device("cpu"), widens=False)
         torch.cuda.empty_cache()
+
+
+def described(value: Json) -> Json:
+    """Returns settings with each file's contents in place of its location."""
+    if isinstance(value, Table):
+        return described(value.model_dump())
+    if isinstance(value, dict):
+        return {key: described(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(described, value))
+    if isinstance(value, str) and os.path.isfile(value):
+        with open(value, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    if isinstance(value, str) and os.path.isabs(value) and os.path.isdir(value):
+        return os.path.basename(value.rstrip("/"))
+    return value if isinstance(value, int | float | None) else str(value)

@@ -1,36 +1,16 @@
 """The job file's keys. `docs/job.md` is generated from these descriptions."""
 
 import math
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.execution import Execution
 from landscape_service.core.grid import Axis, Grid, require_size
-from landscape_service.job.secrets import require_no_secrets
-from landscape_service.store.urls import require_no_secret
-
-
-def _valid_call(call: str) -> str:
-    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", call) or ".py:" in call:
-        raise ValueError(
-            f"'{call}' is not module:name, such as \"nets:ResNet\" for ResNet in nets.py"
-        )
-    return call
-
-
-def _valid_path(path: str) -> str:
-    if not path.strip() or not path.isprintable() or "\\" in path:
-        raise ValueError(f"{path!r} is empty or holds a backslash. Write paths with /")
-    return require_no_secret(path.strip())
-
-
-def _valid_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]*", name):
-        raise ValueError(f"'{name}' cannot name an array. Use letters, digits and _ . @ -")
-    return name
+from landscape_service.job.fields import Address, Call, Entries, Name, Seed, Strings, Table
+from landscape_service.job.space_tables import RandomSpace, SpaceTable
 
 
 def _one_at_most(gpus: float) -> float:
@@ -39,37 +19,6 @@ def _one_at_most(gpus: float) -> float:
             "a worker uses one GPU, so the others would stand idle. Give 1, or a fraction"
         )
     return gpus
-
-
-def _valid_entries(keys: list[Any]) -> list[Any]:
-    if not keys or any(type(key) not in (int, str) for key in keys):
-        raise ValueError('give a position such as 0, a key such as "image", or a list of them')
-    return keys
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
-
-
-Address = Annotated[str, AfterValidator(_valid_path)]
-Addresses = Annotated[list[Address], BeforeValidator(_as_list)]
-Strings = Annotated[list[str], BeforeValidator(_as_list)]
-Entries = Annotated[list[Any], BeforeValidator(_as_list), AfterValidator(_valid_entries)]
-Name = Annotated[str, AfterValidator(_valid_name)]
-Seed = Annotated[int, Field(ge=0)]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
-class Call(Table):
-    call: Annotated[str, AfterValidator(_valid_call)]
-    """`module:name`. The job's folder is on the import path."""
-    args: Annotated[dict[str, Any], AfterValidator(require_no_secrets)] = {}
-    """Keyword arguments for the call."""
 
 
 class ModelTable(Call):
@@ -105,8 +54,8 @@ class LossTable(Call):
     """
 
 
-def _or_own_loss(table: Any) -> Any:
-    """`combine` alone is about the model's own loss."""
+def _or_own_loss(table: Json) -> Json:
+    """Gives a `[loss]` that has only `combine` the call for the model's own loss."""
     is_own = isinstance(table, dict) and table.keys() == {"combine"}
     return table | {"call": "landscape_service.objective.scores:own_loss"} if is_own else table
 
@@ -116,98 +65,6 @@ class MeasureTable(LossTable):
 
     gradients: bool = False
     """Allow autograd inside the call."""
-
-
-class RandomSpace(Table):
-    """Steps along Gaussian directions. This is the default space."""
-
-    kind: Literal["random"] = "random"
-    seed: Seed = 0
-    """The same seed gives the same directions on any machine."""
-    normalize: Literal["filter", "layer", "unit", "none"] = "filter"
-    """Scale each filter or each tensor to the norm of its weights, or each tensor to norm 1. With
-    `none`, a step of 1 is noise of standard deviation 1 on every weight.
-    """
-    biases: bool = False
-    """Under `filter` and `layer`, also move tensors of 0 or 1 dimensions."""
-
-
-class FileSpace(Table):
-    """Steps along directions that you made."""
-
-    kind: Literal["file"]
-    paths: Addresses
-    """For each axis, a dict of tensors by parameter name. Or one `.h5` of Li et al.'s tool."""
-
-
-class ParameterSpace(Table):
-    """The values of single weights."""
-
-    kind: Literal["parameters"]
-    names: Strings
-    """One for each axis, such as `["centers[0]", "linear.weight[0,1]"]`."""
-
-
-class CheckpointSpace(Table):
-    """The line through two checkpoints (x = 0 to 1), or the plane through three."""
-
-    kind: Literal["checkpoints"]
-    paths: Annotated[Addresses, Field(min_length=2, max_length=3)]
-    """Two or three checkpoints."""
-    align: bool = False
-    """Permute the units of each later checkpoint to match the first."""
-
-
-class MergeSpace(Table):
-    """The model plus x times the change of one fine-tune, plus y times that of another."""
-
-    kind: Literal["merge"]
-    paths: Annotated[Addresses, Field(min_length=1, max_length=2)]
-    """Fine-tunes or peft adapters. With one on a plane, y is random, of its norm in each tensor."""
-    seed: Seed = 0
-    """For that random direction."""
-
-
-class PcaSpace(Table):
-    """The principal axes of a trajectory, around its last checkpoint."""
-
-    kind: Literal["pca"]
-    paths: Addresses
-    """Checkpoints in order, or a glob, whose matches are put in natural order."""
-
-
-class HessianSpace(Table):
-    """Unit eigenvectors of the loss's Hessian, the largest eigenvalue's on x."""
-
-    kind: Literal["hessian"]
-    which: Literal["largest", "extremes"] = "largest"
-    """y has the second largest eigenvalue, or the most negative."""
-    split: str | None = None
-    """Whose loss. By default `train`, or else the first split."""
-    seed: Seed = 0
-    """For the starting vectors."""
-    restarts: Annotated[int, Field(ge=1)] = 50
-    """The search gives up after 20 x `restarts` Hessian-vector products."""
-
-
-class CurveSpace(Table):
-    """With x alone, along a curve. With x and y, the plane through its ends and its one bend."""
-
-    kind: Literal["curve"]
-    path: Address
-    """What `train` wrote."""
-
-
-SpaceTable = (
-    RandomSpace
-    | FileSpace
-    | ParameterSpace
-    | CheckpointSpace
-    | MergeSpace
-    | PcaSpace
-    | HessianSpace
-    | CurveSpace
-)
 
 
 class AxisTable(Table):
@@ -266,6 +123,7 @@ class CurvatureTable(Table):
 
     @property
     def largest(self) -> int:
+        """How many of the largest eigenvalues are wanted."""
         is_empty = not (self.smallest or self.trace or self.sharpness or self.density)
         return int(is_empty) if self.eigenvalues is None else self.eigenvalues
 
@@ -322,7 +180,7 @@ class Job(Table):
 
     @property
     def calls(self) -> dict[str, Call]:
-        """By their keys."""
+        """Every table that names a call, by its key."""
         tables: dict[str, Call | None] = {
             "model": self.model,
             "loss": self.loss,
@@ -338,11 +196,12 @@ class Job(Table):
 
     @property
     def precision(self) -> Literal["float32", "tf32", "bfloat16", "float16", "native"]:
-        """That of the reference."""
+        """The precision of the reference."""
         return self.numerics.precision or "float32"
 
     @property
     def widens(self) -> bool:
+        """Whether half precision is evaluated in float32."""
         return self.numerics.precision != "native"
 
     @model_validator(mode="after")
@@ -352,7 +211,7 @@ class Job(Table):
         return self
 
 
-def _random_by_default(table: Any) -> Any:
+def _random_by_default(table: Json) -> Json:
     return {"kind": "random"} | table if isinstance(table, dict) else table
 
 
@@ -378,21 +237,14 @@ class SweepJob(Job):
             self.curved_split(self.curvature.split, "curvature")
             if axes and self.curvature.density:
                 raise ValueError("curvature.density is for one point. Remove it, or the grid")
-        if isinstance(space, ParameterSpace) and len(space.names) != axes:
-            raise ValueError(f"space.names needs one name for each of the grid's {axes} axes")
-        if isinstance(space, ParameterSpace) and self.model.vary is not None:
-            raise ValueError("space.names already says what moves. Remove model.vary")
-        if isinstance(space, CheckpointSpace) and len(space.paths) != axes + 1:
-            raise ValueError("two checkpoints need a grid with x alone, and three need x and y")
-        if isinstance(space, MergeSpace) and space.seed and len(space.paths) == axes:
-            raise ValueError("each axis has its fine-tune, so nothing is random. Remove space.seed")
+        space.require_fit(axes, self.model.vary)
         if not self.has_landmarks:
             for name, axis in zip("xy", self.grid.axes, strict=False):
                 if axis.min is None or axis.max is None:
                     raise ValueError(
                         f"grid.{name} needs min and max in a space of kind '{space.kind}'"
                     )
-            if self.numerics.batchnorm == "interpolate" and space.kind != "file":
+            if self.numerics.batchnorm == "interpolate" and not space.may_move_statistics:
                 raise ValueError(
                     'numerics.batchnorm = "interpolate" needs a space made of checkpoints, or '
                     "directions of your own"
@@ -405,6 +257,7 @@ class SweepJob(Job):
         return [*super().input_files, *filter(None, [space.get("path")]), *space.get("paths", [])]
 
     def curved_split(self, given: str | None, table: str) -> str:
+        """The split whose Hessian is taken: the `given` one, else `train`, else the first."""
         split = given or ("train" if "train" in self.data else next(iter(self.data)))
         if split not in self.data:
             raise JobError(
@@ -414,13 +267,12 @@ class SweepJob(Job):
 
     @property
     def has_landmarks(self) -> bool:
-        return self.space.kind in ("checkpoints", "merge", "pca", "curve")
+        return self.space.has_landmarks
 
     @property
     def has_distances(self) -> bool:
         """Whether the landmarks' coordinates depend on the weights."""
-        kind = self.space.kind
-        return kind == "pca" or (kind in ("checkpoints", "curve") and self.grid.y is not None)
+        return self.space.has_distances(len(self.grid.axes))
 
     @property
     def batchnorm(self) -> str:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from landscape_service.core.errors import suggest
-from landscape_service.job.schema import Address, Addresses, Job, LossTable, Seed, Table
+from landscape_service.job.fields import Address, Addresses, Seed, Table
+from landscape_service.job.schema import Job, LossTable
 
 Rate = Annotated[float, Field(gt=0)]
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Mapping
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import StateValue
 from landscape_service.core.tensors import is_extra_state, statistics_names, widened
 from landscape_service.objective.digests import digest
 from landscape_service.spaces.directions import Direction
 
 
 class Anchor:
-    """A model's tensors. Take them before an inline worker gives it other memory."""
+    """The tensors of the model that a space is laid around.
+
+    Take them before an inline worker gives the model other memory.
+    """
 
     def __init__(self, model: nn.Module, moving: Direction) -> None:
         self.parameters, self.statistics = moving, statistics_names(model)
@@ -28,12 +31,14 @@ class Anchor:
         """The buffers that belong to parameters which stay."""
 
     def buffers(self, interpolated: Collection[str]) -> dict[str, Tensor]:
-        """Those that move."""
+        """The buffers that move, given which BatchNorm statistics are `interpolated`."""
         staying = {*self.still, *self.statistics}.difference(interpolated)
         return {n: widened(b).cpu() for n, b in self._buffers.items() if n not in staying}
 
 
-def differing_entries(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+def differing_entries(
+    first: Mapping[str, StateValue], second: Mapping[str, StateValue]
+) -> dict[str, StateValue]:
     """The first's masks, counters and extra state that differ. No line can pass through them."""
     return {
         name: value
@@ -42,12 +47,14 @@ def differing_entries(first: Mapping[str, Any], second: Mapping[str, Any]) -> di
     }
 
 
-def _mixes(value: Any) -> bool:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-    return is_dense and (value.is_floating_point() or value.is_complex())
+def _mixes(value: object) -> bool:
+    """Whether this is a tensor that can take values between those of two checkpoints."""
+    if not (isinstance(value, Tensor) and value.layout == torch.strided):
+        return False
+    return value.is_floating_point() or value.is_complex()
 
 
-def is_discrete(name: str, value: Any) -> bool:
+def is_discrete(name: str, value: object) -> bool:
     """Whether this entry of a state dict has no values between those of two checkpoints."""
     return is_extra_state(name) or not (_mixes(value) or name.endswith("num_batches_tracked"))
 

@@ -1,26 +1,57 @@
-"""How to make a job's subspace."""
+"""What every kind of space is given, and what it returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
 from landscape_service.core.subspace import Subspace
+from landscape_service.job.identity import settings_of
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.schema import SweepJob
+from landscape_service.objective.memory import require_memory, weight_bytes
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
 from landscape_service.workers.client import Client
 
-WRONG_HESSIAN = "an earlier release made it from second derivatives that are wrong for this loss"
+
+@dataclass(frozen=True)
+class SpaceContext:
+    """The job that a space is made for."""
+
+    loaded: LoadedJob[SweepJob]
+    store: Store | None = None
+    """The one to resume, whose directions the space must have."""
+    directions_on_workers: bool = False
+
+    @property
+    def axes(self) -> int:
+        return len(self.loaded.job.grid.axes)
+
+    def settings(self) -> list[object]:
+        """What goes into every space's fingerprint: its keys, and the names of what moves.
+
+        Paths are left out, since a builder adds the contents of its files.
+        """
+        keys = settings_of(self.loaded.job.space, "paths", "path", "restarts")
+        return [keys, list(self.loaded.origin())]
+
+    def require_memory_for(self, vectors: int) -> None:
+        """Raises unless the driver has room for so many vectors of the moving weights."""
+        needed = vectors * weight_bytes(self.loaded.origin().values())
+        advice = "Move fewer with model.vary."
+        require_memory(needed, torch.device("cpu"), "Making the directions", advice)
 
 
 @dataclass(frozen=True)
 class SubspaceBuilder:
-    """Cheap to make; `build` may be costly.
-
-    Call it before anything else uses the workers, since an inline worker moves the model.
-    """
+    """Names a subspace, which is cheap, and builds it on request, which may be costly."""
 
     fingerprint: str
+    """A digest of all that the directions depend on. A resume compares it with the store's."""
     build: Callable[[Client], Subspace]
+    """Call it before anything else uses the workers, since an inline worker moves the model."""
     attachments: dict[str, Attachment] = field(default_factory=dict)
     """What `build` leaves for the store."""
     fault_in: Callable[[Client, Store], str | None] = lambda client, store: None
-    """What is wrong with the directions in a store of an earlier release, if anything is."""
+    """Says what is wrong with the directions in a store of an earlier release, if anything is."""

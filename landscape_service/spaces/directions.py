@@ -16,7 +16,7 @@ AnyDirection = Mapping[str, Tensor | ScaledNoise]
 
 
 def stacked(origin: Direction, directions: Sequence[AnyDirection], cause: str) -> dict[str, Stack]:
-    """The stack of each tensor that some direction moves. `cause` explains one that is all zero."""
+    """Makes a stack for each tensor that moves. Raises with `cause` if a direction is all zero."""
     for axis, direction in zip("xy", directions, strict=False):
         if broken := [name for name, part in direction.items() if not _is_finite(part)]:
             raise JobError(
@@ -46,6 +46,8 @@ def _is_finite(part: Tensor | ScaledNoise) -> bool:
 
 
 def cosine(first: AnyDirection, second: AnyDirection) -> float:
+    """The cosine of the angle between two directions."""
+
     def dot(a: AnyDirection, b: AnyDirection) -> float:
         return sum(
             float(torch.vdot(dense(a[n], rows).flatten(), dense(b[n], rows).flatten()).real)

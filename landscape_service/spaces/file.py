@@ -1,25 +1,59 @@
-"""Directions that the user made."""
+"""The `file` space: directions that the user made."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.checkpoints.state_dicts import match_state
 from landscape_service.checkpoints.weight_files import read_weight_file, require_file
+from landscape_service.core.aliases import Tree
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import statistics_names, wide, widened
+from landscape_service.job.space_tables import FileSpace
+from landscape_service.objective.digests import digest
+from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
 from landscape_service.spaces.directions import Direction, cosine, stacked
+
+
+def builder(table: FileSpace, context: SpaceContext) -> SubspaceBuilder:
+    """The builder of directions that are read from files."""
+    loaded = context.loaded
+    paths = loaded.inputs.paths(table.paths)
+    directions = read_directions(paths, loaded.model, loaded.origin(), context.axes)
+    return _builder_of(context, directions, context.settings())
+
+
+def builder_of_live_directions(context: SpaceContext, given: Sequence[Tree]) -> SubspaceBuilder:
+    """The builder of the directions that were handed to `sweep()`."""
+    context.require_memory_for(context.axes)
+    if len(given) != context.axes:
+        raise JobError("Give one direction for each axis. For a line, pass y=None.")
+    model, origin = context.loaded.model, context.loaded.origin()
+    directions = [as_direction(each, model, origin, "The direction") for each in given]
+    return _builder_of(context, directions, None)
+
+
+def _builder_of(
+    context: SpaceContext, directions: Sequence[Direction], settings: object
+) -> SubspaceBuilder:
+    loaded = context.loaded
+    policy = loaded.job.numerics.batchnorm
+    origin, steps, logarithmic = with_buffers(loaded.model, loaded.origin(), directions, policy)
+    fingerprint = digest(steps if settings is None else [settings, steps])
+    return SubspaceBuilder(fingerprint, lambda _: given_space(origin, steps, logarithmic))
 
 
 def with_buffers(
     model: nn.Module, origin: Direction, directions: Sequence[Direction], batchnorm: str | None
 ) -> tuple[Direction, list[Direction], frozenset[str]]:
-    """The origin and directions with the buffers that those move, and which hold logarithms."""
+    """Adds the buffers that the directions move to the origin.
+
+    Returns the origin, the directions, and the names of the tensors that now hold logarithms.
+    """
     statistics, buffers = statistics_names(model), dict(model.named_buffers())
     moved = list(dict.fromkeys(name for each in directions for name in each if name not in origin))
     if integers := [name for name in moved if not buffers[name].is_floating_point()]:
@@ -47,6 +81,7 @@ def with_buffers(
 def given_space(
     origin: Direction, directions: Sequence[Direction], logarithmic: frozenset[str] = frozenset()
 ) -> Subspace:
+    """Makes the space that steps along these directions as they are."""
     stacks = stacked(origin, directions, "Check the direction, and model.vary if it is set.")
     facts = {"cosine": cosine(*directions)} if len(directions) == 2 else {}
     labels = [f"direction {number + 1}" for number in range(len(directions))]
@@ -60,6 +95,7 @@ def given_space(
 def read_directions(
     paths: Sequence[Path], model: nn.Module, origin: Direction, axes: int
 ) -> list[Direction]:
+    """Reads a direction for each axis, from a file each or from one of Li et al.'s."""
     if len(paths) == 1 and paths[0].suffix in (".h5", ".hdf5"):
         given = [(paths[0], tensors) for tensors in _read_li_format(paths[0], axes)]
     elif len(paths) == axes:
@@ -72,8 +108,8 @@ def read_directions(
     return [as_direction(contents, model, origin, str(path)) for path, contents in given]
 
 
-def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str) -> Direction:
-    """From tensors by name, or by position among the parameters or in the state dict.
+def as_direction(contents: Tree, model: nn.Module, origin: Direction, source: str) -> Direction:
+    """Makes a direction from tensors by name, or by position in the parameters or state dict.
 
     It has the buffers that are not zero in it too: see `with_buffers`.
     """
@@ -98,6 +134,7 @@ def as_direction(contents: Any, model: nn.Module, origin: Direction, source: str
 
 
 def _read_li_format(path: Path, axes: int) -> list[list[Tensor]]:
+    """Reads each axis's tensors from an HDF5 file of Li et al.'s tool."""
     try:
         import h5py
     except ImportError as error:

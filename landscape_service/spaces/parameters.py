@@ -1,4 +1,4 @@
-"""Axes that are the values of single weights."""
+"""The `parameters` space: axes that are the values of single weights."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,29 @@ from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import widened
+from landscape_service.job.space_tables import ParameterSpace
+from landscape_service.objective.digests import digest
+from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
 
 _ENTRY = re.compile(r"\s*([^\[\]\s]+)\s*((?:\[\s*-?\d+\s*(?:,\s*-?\d+\s*)*\]\s*)*)")
 
 
+def builder(table: ParameterSpace, context: SpaceContext) -> SubspaceBuilder:
+    """The builder of an axis for each named weight."""
+    model = context.loaded.model
+    return SubspaceBuilder(
+        digest(context.settings()), lambda _: parameter_space(model, table.names)
+    )
+
+
+def builder_of_no_axes(context: SpaceContext) -> SubspaceBuilder:
+    """The builder for a job with no grid, which looks only at the model's own weights."""
+    origin = context.loaded.origin()
+    return SubspaceBuilder(digest(list(origin)), lambda _: point_space(origin))
+
+
 def parameter_space(model: nn.Module, names: Sequence[str]) -> Subspace:
+    """Makes the space whose coordinates are the values of the weights that `names` give."""
     stacks: dict[str, Tensor] = {}
     centre = []
     for axis, text in enumerate(names, start=1):
@@ -30,12 +48,13 @@ def parameter_space(model: nn.Module, names: Sequence[str]) -> Subspace:
 
 
 def point_space(origin: Mapping[str, Tensor]) -> Subspace:
-    """No axis at all: the model's own weights."""
+    """Makes the space with no axis at all, whose one point is the model's own weights."""
     name = min(origin, key=lambda name: origin[name].numel())
     return Subspace({name: widened(origin[name])[None].clone()}, Space("point", [], []))
 
 
 def _locate(model: nn.Module, text: str) -> tuple[str, Tensor, tuple[int, ...]]:
+    """Reads a name such as `weight[0, 1]`, into a parameter's name, its values and an index."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if not (parsed := _ENTRY.fullmatch(text)):
         raise JobError(f"space.names: '{text}' is not a name and an index, such as weight[0, 1].")

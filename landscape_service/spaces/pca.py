@@ -1,5 +1,6 @@
-"""The plane through a trajectory's last checkpoint that lies closest to the others."""
+"""The `pca` space: the plane through a trajectory's end that lies closest to the rest of it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,13 +8,45 @@ import numpy as np
 from landscape_service.core.errors import JobError
 from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
+from landscape_service.job.space_tables import PcaSpace
+from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
 from landscape_service.spaces.span import Span
+from landscape_service.spaces.through_checkpoints import (
+    fingerprint_of,
+    load_anchor,
+    read_each,
+    reader_of,
+    short_names,
+    spanned,
+    wrong_count,
+)
+from landscape_service.workers.client import Client
+
+log = logging.getLogger(__name__)
+
+
+def builder(table: PcaSpace, context: SpaceContext) -> SubspaceBuilder:
+    """The builder of the principal axes around the last checkpoint."""
+    loaded, settings = context.loaded, context.settings()
+    paths = loaded.inputs.paths(table.paths)
+    if len(paths) <= context.axes:
+        raise wrong_count(paths, context.axes)
+    read = reader_of(loaded)
+    anchor = load_anchor(loaded, read(paths[-1]))
+
+    def build(client: Client) -> Subspace:
+        with spanned(loaded, anchor, client, read_each(paths, read)) as span:
+            log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
+            values = client.measure(lambda index: read(paths[index]), len(paths))
+            return pca_space(span, short_names(paths), list(values), context.axes)
+
+    return SubspaceBuilder(fingerprint_of(settings, paths, read), build)
 
 
 def pca_space(
     span: Span, names: Sequence[str], true_values: Sequence[Mapping[str, float]], axes: int
 ) -> Subspace:
-    """`span` holds every checkpoint's offset from the last, and `true_values` their metrics."""
+    """Finds the principal axes of the checkpoints' offsets. `true_values` are their metrics."""
     gram = span.gram()
     variances, vectors = np.linalg.eigh(gram)
     variances, vectors = variances[::-1][:axes], vectors[:, ::-1][:, :axes]

@@ -1,22 +1,30 @@
-"""Gaussian directions, scaled to the weights as in Li et al. (2018)."""
+"""The `random` space: Gaussian directions, scaled to the weights as in Li et al. (2018).
 
-import re
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, Literal, get_args
+Small directions are made by the driver and stored. Large ones are made on each node from the seed.
+"""
 
-import numpy as np
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import usable_cores
+from landscape_service.core.scratch import LARGE_BYTES
 from landscape_service.core.space import Space
-from landscape_service.core.stacks import ScaledNoise
 from landscape_service.core.subspace import Subspace
-from landscape_service.core.tensors import as_vector, kind_of, wide, widened
+from landscape_service.job.identity import another_job
+from landscape_service.job.loading import LoadedJob
+from landscape_service.job.schema import SweepJob
+from landscape_service.job.space_tables import RandomSpace
+from landscape_service.objective.digests import digest
+from landscape_service.objective.memory import weight_bytes
+from landscape_service.spaces import noise
+from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
 from landscape_service.spaces.directions import (
     AnyDirection,
     Direction,
@@ -24,23 +32,31 @@ from landscape_service.spaces.directions import (
     moves_nothing,
     stacked,
 )
-from landscape_service.torch_internals import ConvTranspose
-
-Normalize = Literal["filter", "layer", "unit", "none"]
+from landscape_service.store.directions import DIGEST
+from landscape_service.store.store import Store
+from landscape_service.workers.node_memory import shared_tensors
+from landscape_service.workers.worker import Worker
 
 NOISE_BITS = "noise_bits"
 """The fact that a space has if its noise is rounded."""
 
-_BLOCK_ENTRIES = 1 << 18  # They fit a CPU's cache.
-_LARGEST_PIECE = 1 << 22
-_MOST_COSINE = 0.5
+_MOST_COSINE = 0.5  # Between the two directions. Only a model of very few weights exceeds it.
 _MOST_DRAWS = 200
-_NOISE_STEP = 1 / 24  # Standard deviations. Eight bits then reach 5.3 of them.
 
-Fill = Callable[[str, Tensor], int]
-"""Writes a direction's part for the tensor of that name, and returns its noise's checksum."""
-Allocate = Callable[[Sequence[int], Direction, Fill], dict[str, Tensor]]
-"""From a direction's seed and tensors like its parts, to those parts, filled."""
+
+def builder(table: RandomSpace, context: SpaceContext) -> SubspaceBuilder:
+    """The builder of a random line or plane, on the driver or on the workers."""
+    fingerprint = digest(context.settings())
+    if context.directions_on_workers:
+        directions = seeded_directions(context)
+        return SubspaceBuilder(fingerprint, lambda client: client.call(_make_on_node, directions))
+    context.require_memory_for(context.axes)
+    model, origin = context.loaded.model, context.loaded.origin()
+    options = context.axes, table.seed, table.normalize, table.biases
+    is_compact = _has_compact_noise(context)
+    return SubspaceBuilder(
+        fingerprint, lambda _: random_space(model, origin, *options, is_compact=is_compact)
+    )
 
 
 def random_space(
@@ -48,24 +64,24 @@ def random_space(
     origin: Direction,
     axes: int,
     seed: int = 0,
-    normalize: Normalize = "filter",
+    normalize: noise.Normalize = "filter",
     biases: bool = False,
-    allocate: Allocate | None = None,
+    allocate: noise.Allocate = noise.in_own_memory,
     is_compact: bool = False,
 ) -> Subspace:
-    """A space that `is_compact` holds its noise in 8 bits."""
+    """Makes one or two random directions. A space that `is_compact` holds its noise in 8 bits."""
 
-    def drawn(number: int) -> AnyDirection:
-        make = _compact_direction if is_compact else random_direction
-        return make(model, origin, normalize, biases, [seed, number], allocate or _in_own_memory)
+    def direction(number: int) -> AnyDirection:
+        make = noise.compact_direction if is_compact else noise.random_direction
+        return make(model, origin, normalize, biases, [seed, number], allocate)
 
-    directions = [drawn(0)]
-    facts: dict[str, Any] = {NOISE_BITS: 8} if is_compact else {}
+    directions = [direction(0)]
+    facts: dict[str, Json] = {NOISE_BITS: 8} if is_compact else {}
     if still := [name for name, part in directions[0].items() if moves_nothing(part)]:
         facts["zero_weights"] = still
     if axes == 2:
-        for draw in range(1, _MOST_DRAWS):
-            second = drawn(draw)
+        for number in range(1, _MOST_DRAWS):
+            second = direction(number)
             facts["cosine"] = cosine(directions[0], second)
             if not abs(facts["cosine"]) > _MOST_COSINE:
                 break
@@ -85,154 +101,83 @@ def random_space(
     return Subspace(stacked(origin, directions, cause), space)
 
 
-def _in_own_memory(seed: Sequence[int], like: Direction, fill: Fill) -> dict[str, Tensor]:
-    parts = {name: torch.empty_like(each, device="cpu") for name, each in like.items()}
-    for name, part in parts.items():
-        fill(name, part)
-    return parts
+def are_directions_large(loaded: LoadedJob[SweepJob]) -> bool:
+    """Whether the origin and the directions would be large in float32."""
+    return weight_bytes(loaded.origin().values()) * (len(loaded.job.grid.axes) + 1) > LARGE_BYTES
 
 
-def random_direction(
-    model: nn.Module,
-    origin: Direction,
-    normalize: Normalize,
-    biases: bool,
-    seed: Sequence[int],
-    allocate: Allocate = _in_own_memory,
-) -> dict[str, Tensor]:
-    """A direction in float32 at least."""
-    layers = dict(model.named_modules())
-
-    def fill(name: str, part: Tensor) -> int:
-        checksum = _write_noise(part, seed, name)
-        if normalize != "none":
-            units = _units(_owner(layers, name), origin[name], normalize)
-            wanted = 1 if normalize == "unit" else _norms(origin[name].reshape(units))
-            parts = part.view(units)
-            parts *= (wanted / _norms(parts).clamp_min(1e-30)).to(part.dtype)
-        return checksum
-
-    moving = _moving(layers, origin, normalize, biases)
-    return allocate(seed, {n: _like(w, wide(w.dtype)) for n, w in moving.items()}, fill)
+def _has_compact_noise(context: SpaceContext) -> bool:
+    """Whether the noise is rounded to 8 bits. A store goes on as it began."""
+    if context.store:
+        return NOISE_BITS in context.store.header.space.facts
+    is_real = not any(tensor.is_complex() for tensor in context.loaded.origin().values())
+    return is_real and are_directions_large(context.loaded)
 
 
-def _compact_direction(
-    model: nn.Module,
-    origin: Direction,
-    normalize: Normalize,
-    biases: bool,
-    seed: Sequence[int],
-    allocate: Allocate,
-) -> dict[str, ScaledNoise]:
-    """The same noise rounded to 8 bits, with the scales that normalise the rounded noise."""
-    layers = dict(model.named_modules())
+@dataclass(frozen=True)
+class SeededDirections:
+    """All that a node needs to make a random space, besides the model."""
 
-    def scale(name: str, noise: Tensor) -> Tensor:
-        weight = origin[name]
-        if normalize == "none":
-            return torch.tensor(_NOISE_STEP, dtype=wide(weight.dtype), device="cpu")
-        units = _units(_owner(layers, name), weight, normalize)
-        wanted = 1 if normalize == "unit" else _exact_norms(weight.reshape(units))
-        ratio = wanted / _exact_norms(noise.view(units)).clamp_min(1)
-        return _broadcasting(ratio.to(wide(weight.dtype)), units, weight.ndim)
+    names: Sequence[str]
+    """Of the parameters that move."""
+    axes: int
+    table: RandomSpace
+    is_compact: bool
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    moving = _moving(layers, origin, normalize, biases)
-    like = {name: _like(weight, torch.int8) for name, weight in moving.items()}
-    noises = allocate(seed, like, lambda name, part: _write_noise(part, seed, name))
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        scales = pool.map(scale, noises, noises.values())
-    return {
-        name: ScaledNoise(noises[name], each) for name, each in zip(noises, scales, strict=True)
-    }
+    def subspace(
+        self, model: nn.Module, origin: Direction, threads: int, held: ExitStack
+    ) -> Subspace:
+        """Makes the space in memory that this node's workers share, until `held` is closed."""
+        checksums = []
 
+        def allocate(seed: Sequence[int], like: Direction, fill: noise.Fill) -> dict[str, Tensor]:
+            parts, sums = shared_tensors(f"{self.key}-{seed[-1]}", like, fill, threads, held)
+            checksums.append(sums)
+            return parts
 
-def _like(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty(weight.shape, dtype=dtype, device="meta")
+        options = self.axes, self.table.seed, self.table.normalize, self.table.biases
+        subspace = random_space(model, origin, *options, allocate, self.is_compact)
+        # Of the noise before it is scaled, since sums round differently on other processors.
+        facts = subspace.space.facts | {DIGEST: digest(checksums)}
+        return replace(subspace, space=replace(subspace.space, facts=facts))
 
-
-def _moving(
-    layers: Mapping[str, nn.Module], origin: Direction, normalize: Normalize, biases: bool
-) -> Direction:
-    if normalize not in get_args(Normalize):
-        raise JobError(
-            f"normalize is '{normalize}'. Choose from: {', '.join(get_args(Normalize))}."
-        )
-    if biases or normalize in ("unit", "none"):
-        return origin
-
-    def stays(name: str, weight: Tensor) -> bool:
-        is_bias = weight.ndim < 2 or name.rpartition(".")[2] == "bias"
-        return is_bias or _normalises(_owner(layers, name))
-
-    return {name: weight for name, weight in origin.items() if not stays(name, weight)}
+    def subspace_on(self, worker: Worker) -> Subspace:
+        """The space around this worker's model, which the worker makes once."""
+        if self.key not in worker.subspaces:
+            replica = worker.replica
+            origin = {name: replica.original(name).cpu() for name in self.names}
+            # A GPU worker is given one core, and the node's others would stand idle.
+            threads = torch.get_num_threads() if replica.device.type == "cpu" else usable_cores()
+            subspace = self.subspace(replica.model, origin, threads, worker.resources)
+            worker.subspaces[self.key] = subspace
+        return worker.subspaces[self.key]
 
 
-def _write_noise(part: Tensor, seed: Sequence[int], name: str) -> int:
-    """Fills `part` with Gaussian noise, and returns its checksum."""
-    # NumPy's stream is the same on every machine; one per name makes `vary` only a mask.
-    generator, checksum = np.random.default_rng([*seed, zlib.crc32(name.encode())]), 0
-    for block in as_vector(part).split(_BLOCK_ENTRIES):
-        noise = generator.standard_normal(len(block), dtype=np.float32)
-        checksum = zlib.crc32(noise.data, checksum)
-        values = torch.from_numpy(noise)
-        if part.dtype == torch.int8:
-            values.mul_(round(1 / _NOISE_STEP)).round_().clamp_(-127, 127)
-        block.copy_(values)
-    return checksum
+@dataclass(frozen=True)
+class WorkerMadeSubspace(Subspace):
+    """Stands in for a large random subspace. It has no stacks, since each node makes them."""
+
+    seeded: SeededDirections | None = None
+    moving_weights: int = 0
 
 
-def _units(layer: nn.Module, weight: Tensor, normalize: Normalize) -> tuple[int, ...]:
-    """A shape for `weight` in which dimensions 0 and 2 number the parts that are scaled apart."""
-    return _filters(layer, weight) if normalize == "filter" and weight.ndim > 1 else (1, 1, 1, -1)
+def seeded_directions(context: SpaceContext) -> SeededDirections:
+    """Describes a job's random directions, so that any node can make them."""
+    table = context.loaded.job.space
+    assert isinstance(table, RandomSpace)
+    names = list(context.loaded.origin())
+    return SeededDirections(names, context.axes, table, _has_compact_noise(context))
 
 
-def _broadcasting(scales: Tensor, units: Sequence[int], ndim: int) -> Tensor:
-    """A scale for each of `units`, in a shape that broadcasts against the weight."""
-    groups, rows_in_a_group, columns, _ = units
-    by_row = scales.expand(groups, rows_in_a_group, columns, 1) if groups > 1 else scales
-    return by_row.reshape([-1, columns, *[1] * ndim][:ndim]).contiguous()
+def _make_on_node(worker: Worker, seeded: SeededDirections) -> WorkerMadeSubspace:
+    """Makes the directions on a worker's node, and returns their stand-in for the driver."""
+    subspace = seeded.subspace_on(worker)
+    count = sum(stack[0].numel() for stack in subspace.stacks.values())
+    return WorkerMadeSubspace({}, subspace.space, seeded=seeded, moving_weights=count)
 
 
-def _norms(parts: Tensor) -> Tensor:
-    """Over dimensions 1 and 3."""
-    dim = max(range(4), key=parts.size)
-    pieces = parts.chunk(parts.numel() // _LARGEST_PIECE + 1, dim)
-    sums = torch.cat([widened(p).abs().square().sum((1, 3), keepdim=True) for p in pieces], dim)
-    return sums.sum((1, 3), keepdim=True).sqrt()
-
-
-def _exact_norms(parts: Tensor) -> Tensor:
-    """The same in float64, whose sums round to one float32 on any machine."""
-    dim = max(range(4), key=parts.size)
-    pieces = parts.chunk(parts.numel() // _BLOCK_ENTRIES + 1, dim)
-    norm = partial(torch.linalg.vector_norm, dim=(1, 3), keepdim=True)
-    whole: Tensor = norm(torch.cat([norm(piece.double()) for piece in pieces], dim))
-    return whole
-
-
-def _owner(layers: Mapping[str, nn.Module], name: str) -> nn.Module:
-    return layers[f".{name}".rpartition(".")[0].partition(".parametrizations")[0][1:]]
-
-
-def _normalises(layer: nn.Module) -> bool:
-    is_named_so = re.search(
-        r"(Layer|RMS|Group|Batch|Instance|Response)Norm\w{0,2}$", kind_of(layer)
-    )
-    is_leaf = not any(True for _ in layer.children())
-    return isinstance(layer, nn.LayerNorm | nn.RMSNorm) or bool(is_named_so and is_leaf)
-
-
-def _filters(layer: Any, weight: Tensor) -> tuple[int, ...]:
-    """A shape for `weight` in which dimensions 0 and 2 together number its output units."""
-    is_transposed = isinstance(layer, ConvTranspose) or kind_of(layer).startswith("ConvTranspose")
-    if is_transposed and len(weight) == getattr(layer, "in_channels", len(weight)):
-        groups = getattr(layer, "groups", 1)
-        return groups, len(weight) // groups, weight.shape[1], -1
-    if kind_of(layer) == "Conv1D" and getattr(layer, "nf", None) == weight.shape[1]:
-        return 1, len(weight), weight.shape[1], -1  # GPT-2's, which stores [inputs, outputs].
-    is_per_output = isinstance(layer, nn.Conv1d | nn.Bilinear) or re.search(
-        "Conv|Bilinear", kind_of(layer)
-    )
-    if weight.ndim == 3 and not is_per_output:  # Stacked matrices, such as experts or heads.
-        return len(weight), 1, weight.shape[1], -1
-    return len(weight), 1, 1, -1
+def require_same_noise(space: Space, store: Store) -> None:
+    """Raises unless a space's noise has the digest that the store keeps."""
+    if space.facts[DIGEST] != store.header.space.facts[DIGEST]:
+        raise another_job(store.location, "its seed now gives other directions")

@@ -47,9 +47,11 @@ class Span:
         self._dtype = np.dtype(np.float64 if wide else np.float32)
 
     def _encoded(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor as the span holds it: a variance as its logarithm, and any other as it is."""
         return tensor.clamp_min(1e-30).log() if name in self._logarithmic else tensor
 
     def add(self, state: Mapping[str, Tensor]) -> None:
+        """Appends a checkpoint's offset from the anchor."""
         for name, start in self._origin.items():
             for rows in row_blocks(start):
                 here = widened(start[rows])
@@ -64,6 +66,7 @@ class Span:
         self.count += 1
 
     def _blocks(self, stop: int) -> Iterator[tuple[slice, Floats]]:
+        """Yields the first `stop` entries of all the offsets, some columns at a time."""
         step, size = max(_BLOCK_ENTRIES // self.count, 1), self._dtype.itemsize
         for start in range(0, stop, step):
             width = min(step, stop - start)
@@ -101,6 +104,7 @@ class Span:
 def span_of(
     anchor: Anchor, states: Iterable[Mapping[str, Tensor]], interpolated: Collection[str] = ()
 ) -> Iterator[Span]:
+    """Yields the span of these checkpoints, whose temporary file is then removed."""
     with scratch_space(), tempfile.TemporaryFile() as file:
         span = Span(file, anchor, interpolated)
         for state in states:

@@ -21,20 +21,23 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_memory
 from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.coordinator import SweepCoordinator
-from landscape_service.sweeps.task import evaluate
+from landscape_service.sweeps.on_worker import evaluate
+from landscape_service.sweeps.task import SweepState
 from landscape_service.workers.client import Client
+from landscape_service.workers.pool import request
 from landscape_service.workers.scheduler import Computation
 from landscape_service.workers.tiling import Speed
 from landscape_service.workers.worker import Worker
 
 _PASSES_FOR_A_PRODUCT = 8
-_HINT = "eigenvectors"
 _HOST = torch.device("cpu")
 
 log = logging.getLogger(__name__)
 
 
 class SweepCurvature:
+    """The driver's side of a job's `[curvature]` table."""
+
     def __init__(self, loaded: LoadedJob[SweepJob]) -> None:
         job, origin = loaded.job, loaded.origin()
         table = job.curvature
@@ -58,14 +61,20 @@ class SweepCurvature:
 
     @property
     def usual_passes(self) -> int:
-        """For one point, roughly."""
+        """About how many passes over the data one point's curvature takes."""
         wanted = self.request
-        products = 20 * bool(wanted.ranks) + 2 * wanted.eigenvalues + 60 * wanted.smallest
-        products += 50 * wanted.trace + 512 * wanted.density + 10 * bool(wanted.sharpness)
+        parts = [
+            (wanted.ranks, 20 + 2 * wanted.eigenvalues),
+            (wanted.smallest, 60),
+            (wanted.trace, 50),
+            (wanted.density, 512),
+            (wanted.sharpness, 10),
+        ]
+        products = sum(count for is_wanted, count in parts if is_wanted)
         return _PASSES_FOR_A_PRODUCT * (products + 1)
 
     def prepare(self, client: Client) -> None:
-        """Raises if the loss has no curvature to measure."""
+        """Finds how to take the Hessian. Raises if the loss has no curvature to measure."""
         if clash := set(self.request.columns) & set(client.objective.columns):
             raise JobError(f"[curvature] and a metric would both be '{clash.pop()}'. Rename that.")
         self._layout = checked_layout(client, self.request.names, self.request.split)
@@ -76,6 +85,7 @@ class SweepCurvature:
         return self._layout.by_differences
 
     def of_the_model(self, coordinator: SweepCoordinator, store: WritableStore) -> None:
+        """Measures and stores the curvature at the model's own weights, for a job with no grid."""
         log.info("Measuring the curvature of data.%s's loss.", self.request.split)
         function = partial(_without_vectors, self.request)
         found = with_derivatives(coordinator.client, self._layout, self._like, function)
@@ -83,7 +93,7 @@ class SweepCurvature:
             name = f"{self.request.split}_density"
             arrays = {name: density.values, f"{name}_error": density.errors}
             store.put_spectrum(density.eigenvalues, arrays, density.bandwidth)
-        cell, tally = coordinator.checked
+        cell, tally = coordinator.verification_point
         store.put(0, [(np.array([cell]), values := np.hstack([tally.values, [found.values]]))])
         warn_of_unconverged(self.unconverged(values))
 
@@ -92,13 +102,12 @@ class SweepCurvature:
         count, own = len(self.request.ranks), values[:, -len(self.request.columns) :]
         return int((np.isnan(own[:, :count]) & np.isfinite(own[:, count : 2 * count])).any(1).sum())
 
-    def computation(self, coordinator: SweepCoordinator) -> Computation:
-        """Of a map, whose points each stay on one worker."""
-        bound = coordinator.client.bound(_evaluate, self.request, self._layout)
-        computation = coordinator.computation(bound)
-        plain = computation.on_setup
-        computation.on_setup = lambda ready: Speed(
-            plain(ready).seconds_per_point * self.usual_passes
+    def computation(self, coordinator: SweepCoordinator) -> Computation[Tally]:
+        """The computation of a curvature map, whose points each stay on one worker."""
+        bound = coordinator.client.bound(_evaluate_with_curvature, self._layout)
+        computation = coordinator.computation(
+            lambda tile: request(bound, self.request, tile.cells),
+            lambda speed: Speed(speed.seconds_per_point * self.usual_passes),
         )
         computation.batches = 1
         return computation
@@ -112,39 +121,37 @@ def warn_of_unconverged(points: int) -> None:
         )
 
 
-def _vector_bytes(request: CurvatureRequest, like: torch.Tensor) -> int:
-    return vectors_held(len(request.ranks)) * bool(request.ranks) * like.nbytes
+def _vector_bytes(wanted: CurvatureRequest, like: torch.Tensor) -> int:
+    """The memory that the search for eigenvalues holds."""
+    return vectors_held(len(wanted.ranks)) * like.nbytes if wanted.ranks else 0
 
 
 def _report(
-    loss: HessianOperator, request: CurvatureRequest, hint: torch.Tensor | None = None
+    loss: HessianOperator, wanted: CurvatureRequest, hint: torch.Tensor | None = None
 ) -> CurvatureReport:
-    needed = _vector_bytes(request, loss.like)
+    """Computes the curvature at one point, starting from the eigenvectors in `hint`."""
+    needed = _vector_bytes(wanted, loss.like)
     require_memory(needed, loss.like.device, "Finding eigenvalues", "Move fewer with model.vary.")
     with as_job_error("Differentiating the loss twice"), tf32(False):
-        return report(loss, request, hint)
+        return report(loss, wanted, hint)
 
 
-def _without_vectors(request: CurvatureRequest, loss: HessianOperator) -> CurvatureReport:
-    return replace(_report(loss, request), vectors=None)
+def _without_vectors(wanted: CurvatureRequest, loss: HessianOperator) -> CurvatureReport:
+    return replace(_report(loss, wanted), vectors=None)
 
 
-def _evaluate(
-    worker: Worker,
-    request: CurvatureRequest,
-    layout: HessianLayout,
-    cells: Integers,
-    span: range | None,
+def _evaluate_with_curvature(
+    worker: Worker, layout: HessianLayout, wanted: CurvatureRequest, cells: Integers
 ) -> Tally:
-    values, subspace, rows = (
-        evaluate(worker, cells, span).values,
-        worker.held.evaluator.subspace,
-        [],
-    )
-    for row in subspace.rows(worker.held.task.grid.coordinates(cells)):
-        loss = on_replica(worker.replica, layout, partial(subspace.weights, row))
-        found = _report(loss, request, worker.kept.get(_HINT))
-        worker.kept[_HINT] = found.vectors
-        rows.append(found.values)
+    """Measures some cells: their metrics, followed by their curvature."""
+    state = worker.state(SweepState)
+    subspace = state.evaluator.subspace
+    values = evaluate(worker, cells, None).values
+    rows = []
+    for row in subspace.rows(state.task.grid.coordinates(cells)):
+        hessian = on_replica(worker.replica, layout, partial(subspace.weights, row))
+        curvature = _report(hessian, wanted, state.eigenvectors)
+        state.eigenvectors = curvature.vectors
+        rows.append(curvature.values)
     totals = np.hstack([values, rows])
     return Tally(totals, np.ones((1, totals.shape[1])), np.zeros(totals.shape[1], dtype=bool))

@@ -1,9 +1,7 @@
 """Chooses how a store's missing points are measured, and reports on it."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from landscape_service.console.progress import progress_display
 from landscape_service.console.units import duration
@@ -14,7 +12,7 @@ from landscape_service.objective.subsets import subsets_of
 from landscape_service.store import tallies
 from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
-from landscape_service.sweeps.coordinator import SweepCoordinator
+from landscape_service.sweeps.coordinator import PlanRecords, SweepCoordinator
 from landscape_service.sweeps.curvature import warn_of_unconverged
 from landscape_service.sweeps.measuring import PointMeasurer
 from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
@@ -29,13 +27,16 @@ log = logging.getLogger(__name__)
 
 
 def fill(
-    sweep: Sweep, coordinator: SweepCoordinator, store: WritableStore, announced: Mapping[str, Any]
+    sweep: Sweep, coordinator: SweepCoordinator, store: WritableStore, announced: PlanRecords
 ) -> Refined | None:
     """Measures what is missing. `announced` are the plans that other members have logged."""
-    grid, scheduler, refined = store.grid, coordinator.client.scheduler, None
-    missing, reported = grid.size - store.evaluated, set[str]()
+    grid, scheduler = store.grid, coordinator.client.scheduler
+    missing = grid.size - store.evaluated
+    reported: set[str] = set()
+    refined = None
 
     def record_plans() -> None:
+        """Stores and logs each plan that has been verified since the last call."""
         if coordinator.tf32_errors:  # Before any value that it has made is stored.
             store.update(replace(store.state, tf32_errors=dict(coordinator.tf32_errors)))
         for name in coordinator.verified.keys() - reported:
@@ -43,7 +44,7 @@ def fill(
             choice = coordinator.verified[name]
             if announced.get(name, {}).get("path") != str(choice.plan):
                 log.info("Path on %s: %s (%s).", name, choice.plan, choice.reason)
-            store.update(replace(store.state, plans=store.state.plans | coordinator.records()))
+            store.update(replace(store.state, plans=store.state.plans | coordinator.plan_records()))
             seconds = missing * choice.seconds_per_point
             if sweep.tolerance is None and (
                 advice := tolerance_advice(grid, coordinator.client.objective, seconds)
@@ -65,11 +66,8 @@ def fill(
             writer.check()
 
         scheduler.on_tick = on_tick
-        tolerance = (
-            None
-            if not sweep.curvature and _is_cheaper_to_measure(grid, coordinator)
-            else sweep.tolerance
-        )
+        is_exact = not sweep.curvature and _is_cheaper_to_measure(grid, coordinator)
+        tolerance = None if is_exact else sweep.tolerance
         subsampling = _subsampling(coordinator, store, bool(tolerance and not sweep.curvature))
         measuring = PointMeasurer(
             store, coordinator, subsampling, sweep.curvature, writer, progress
@@ -91,7 +89,10 @@ def fill(
 def _subsampling(
     coordinator: SweepCoordinator, store: WritableStore, is_refined: bool
 ) -> Subsampling | None:
-    """A store that was refined on all the data goes on that way, and so reuses what it has."""
+    """Sets up measuring on subsets of the data, if that pays or the store has begun so.
+
+    A store that was refined on all the data goes on that way, and so reuses what it has.
+    """
     is_worth_it = is_refined and store.evaluated < least_passes(store.grid) - audit_points(1)
     if not (is_worth_it or store.location.names(tallies.FOLDER)):
         return None
@@ -100,13 +101,13 @@ def _subsampling(
 
 
 def _is_cheaper_to_measure(grid: Grid, coordinator: SweepCoordinator) -> bool:
-    """Than to interpolate, which also takes some time for each point of a large grid."""
+    """Whether measuring a point of this large grid is quicker than interpolating it."""
     seconds = _INTERPOLATION_SECONDS[len(grid.axes)]
-    return grid.size >= _LARGE_GRID and coordinator.first.choice.seconds_per_point < seconds
+    return grid.size >= _LARGE_GRID and coordinator.first_worker.choice.seconds_per_point < seconds
 
 
 def tolerance_advice(grid: Grid, objective: Objective, seconds: float) -> str | None:
-    """For an exact run that is forecast to take this long."""
+    """Suggests a tolerance, if an exact run of so many seconds would gain much from one."""
     if not seconds >= _LONG_RUN_SECONDS:
         return None
     subsets = subsets_of(objective, "samples")

@@ -25,6 +25,8 @@ _RAY_CLIENT_BYTES = 50_000_000
 
 @dataclass(frozen=True)
 class Footprint:
+    """The bytes that each part of a sweep takes."""
+
     driver: int
     worker: int
     """On a CPU. With a GPU, the weights and activations lie there."""
@@ -39,7 +41,7 @@ class Footprint:
 
 
 def driver_bytes(objective: Objective) -> int:
-    """Measured, so call it before a worker starts in this process."""
+    """Measures the driver's memory. Call it before a worker starts in this process."""
     missing = published_bytes(objective) if is_on_meta(objective.model) else 0
     return private_memory() + missing + _RAY_CLIENT_BYTES
 
@@ -51,19 +53,20 @@ def footprint(
     activations: int | None,
     directions_on_workers: bool,
 ) -> Footprint:
+    """Adds up each part's memory, given the measured `driver` and `activations`."""
     axes, directions = loaded.job.grid.axes, direction_bytes(loaded)
     stacks = directions * (len(axes) + 1) // max(len(axes), 1)
     columns = len(objective.columns if objective.tried else objective.splits)
     values = 8 * columns * math.prod(axis.points for axis in axes)
     return Footprint(
-        driver + stacks * (stacks <= LARGE_BYTES),
+        driver + (stacks if stacks <= LARGE_BYTES else 0),
         process_bytes(objective, activations or 0),
         objective.working_bytes,
         activations,
         published_bytes(objective)
         + _held_directions(loaded, stacks)
         + tree.byte_count(objective.splits),
-        values + stacks * (not directions_on_workers),
+        values + (0 if directions_on_workers else stacks),
         SweepCurvature(loaded).vector_bytes if loaded.job.curvature else None,
     )
 
@@ -82,7 +85,7 @@ def activations_on(worker: Worker) -> int | None:
 
 
 def activations_on_meta(objective: Objective) -> int | None:
-    """Nothing can be inferred without values, so only the two usual kinds of batch are tried."""
+    """Counts the activations' bytes for a model with no values, on the two usual kinds of batch."""
     split, number = largest_batch(objective)
     batch = tree.mapped(lambda tensor: tensor.to("meta"), objective.splits[split][number])
     model = objective.model.to("meta").eval()

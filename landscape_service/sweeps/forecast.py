@@ -16,7 +16,7 @@ from landscape_service.job.data import fixed_data
 from landscape_service.job.loading import LoadedJob, is_on_meta
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.description import describe_metrics, describe_split
-from landscape_service.spaces.on_workers import DrawnSubspace
+from landscape_service.spaces.random import WorkerMadeSubspace
 from landscape_service.store.store import Store
 from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.filling import tolerance_advice
@@ -27,10 +27,11 @@ from landscape_service.sweeps.footprint import (
     driver_bytes,
     footprint,
 )
+from landscape_service.sweeps.on_worker import time_points
 from landscape_service.sweeps.subsampling import usable_subsets
 from landscape_service.sweeps.sweep import Sweep, are_directions_on_workers
-from landscape_service.sweeps.task import time_points
 from landscape_service.workers.launch import Launcher
+from landscape_service.workers.pool import request
 from landscape_service.workers.sizing import local_workers
 
 _RAY_START_SECONDS = 7.0
@@ -41,6 +42,8 @@ _TIMING_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Forecast:
+    """What `check` reports of a job."""
+
     grid: Grid
     space: Space
     weights: int
@@ -60,7 +63,7 @@ class Forecast:
     warnings: list[str]
 
     def total_seconds(self, members: int) -> float:
-        """For this many like it, which start their workers only once."""
+        """The time for this many jobs like this one, which start their workers only once."""
         each = self.points_left * self.seconds_per_point / self.workers + _MEMBER_SECONDS
         return self.seconds + max(members - 1, 0) * each
 
@@ -72,8 +75,9 @@ def forecast(
     is_local: bool,
     started: float,
 ) -> Forecast | Footprint:
-    """Where it `is_local`, this process stands in for one of the workers of a `run`.
+    """Takes a job as far as its verification point, and forecasts its time and memory.
 
+    Where it `is_local`, this process stands in for one of the workers of a `run`.
     `started` is when loading began. Of a model on the meta device, only the memory can be told.
     """
     notes = []
@@ -96,19 +100,20 @@ def forecast(
         except JobError as error:
             notes.append(str(error))
     with sweep.client(launcher) as client:
-        task = sweep.task(subspace := sweep.builder.build(client))
-        left, objective = sweep.points_left(task.grid, evaluated), client.objective
-        coordinator = SweepCoordinator(client, task, max(left, 1), {}, workers, is_dry=True)
+        subspace = sweep.builder.build(client)
+        task = sweep.task(subspace)
+        client.try_the_model()
+        objective = client.objective
+        left = sweep.points_left(task.grid, evaluated)
+        coordinator = SweepCoordinator.planned(client, task, max(left, 1), {}, workers, is_dry=True)
         sweep.better(objective)
-        coordinator.check()
-        if (
-            subsets := usable_subsets(coordinator)
-            if sweep.tolerance and not sweep.curvature
-            else None
-        ):
+        coordinator.verify()
+        may_subsample = sweep.tolerance and not sweep.curvature
+        subsets = usable_subsets(coordinator) if may_subsample else None
+        if subsets:
             left = sweep.points_left(task.grid, evaluated, subsets.costs)
-        setup = time.perf_counter() - started + _RAY_START_SECONDS * is_local
-        origin = coordinator.at(task.centre, "the origin").values[0]
+        setup = time.perf_counter() - started + (_RAY_START_SECONDS if is_local else 0)
+        origin = coordinator.measure_at(task.centre, "the origin").values[0]
         hardware, choice = next(iter(coordinator.verified.items()))
         cost = _cost(coordinator, choice)
         if sweep.curvature:
@@ -146,7 +151,8 @@ def forecast(
 
 
 def _moving_weights(subspace: Subspace) -> int:
-    if isinstance(subspace, DrawnSubspace):
+    """Counts the weights that the directions move."""
+    if isinstance(subspace, WorkerMadeSubspace):
         return subspace.moving_weights
     stacks = subspace.stacks.values()
     return sum(
@@ -155,11 +161,10 @@ def _moving_weights(subspace: Subspace) -> int:
 
 
 def _cost(coordinator: SweepCoordinator, choice: PlanChoice) -> float:
-    """Seconds per point, measured at points spread over the grid."""
+    """Returns the seconds for a point, timed at points spread over the grid."""
     grid, unit = coordinator.task.grid, choice.plan.points
     calls = max(1, int(min(_TIMING_SECONDS / choice.seconds_per_point, grid.size, 1 << 20) / unit))
     generator = np.random.default_rng(0)
     cells: Integers = grid.cells(*(generator.integers(n, size=calls * unit) for n in grid.shape))
-    computation = coordinator.computation(time_points)
-    computation.call = lambda tile: (time_points, cells, tile.batches)
-    return float(coordinator.client.once(computation)) / len(cells)
+    computation = coordinator.computation(lambda tile: request(time_points, cells, tile.batches))
+    return coordinator.client.once(computation) / len(cells)

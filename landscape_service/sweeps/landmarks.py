@@ -12,14 +12,14 @@ from landscape_service.sweeps.coordinator import SweepCoordinator
 def with_landmarks_measured(
     space: Space, coordinator: SweepCoordinator, is_estimated: bool
 ) -> Space:
-    """Adds those that are no points of the grid, or all of them if the grid `is_estimated`."""
+    """Measures the landmarks that lie off the grid, or all of them if the grid `is_estimated`."""
     grid, columns = coordinator.task.grid, coordinator.client.objective.columns
     points = space.checkpoints
     if grid.axes and _covers(grid, space.centre):
         points.append(("the centre", space.centre))
     for name, point in points:
         if space.values_at(point) is None and (is_estimated or not _is_node(grid, point)):
-            values = coordinator.at(np.array(point, dtype=float), name).values[0].tolist()
+            values = coordinator.measure_at(np.array(point, dtype=float), name).values[0].tolist()
             measured = {"at": point, "values": dict(zip(columns, values, strict=True))}
             space = replace(space, measured=[*space.measured, measured])
     return space

@@ -11,26 +11,31 @@ _SECONDS_BETWEEN_WRITES = 10
 
 
 class MatrixManifest:
-    """A job that no member can run does not replace the recorded one."""
+    """Tracks which members are outdated or have failed, and writes the matrix's record.
+
+    A job that no member can run does not replace the recorded one.
+    """
 
     def __init__(self, record: MatrixRecord, root: Location, overwrite: bool) -> None:
         self._record, self._root, self._lock = record, root, threading.RLock()
         if not (earlier := find_matrix(root.address)):
             record.write(root)
         self.begun = set(root.names()).intersection(record.current())
-        self._outdated = self.begun.difference(
-            earlier.current() if earlier and not overwrite else ()
-        )
-        self._superseded = self._outdated.intersection(
-            self.begun if overwrite else earlier.superseded if earlier else ()
-        )
+        current = earlier.current() if earlier and not overwrite else ()
+        self._outdated = self.begun.difference(current)
+        if overwrite:
+            self._superseded = set(self._outdated)
+        else:
+            self._superseded = self._outdated.intersection(earlier.superseded if earlier else ())
         self._failed = set(earlier.failed if earlier else ())
         self._has_member, self._written = False, 0.0
 
     def may_replace(self, labels: Labels) -> bool:
+        """Whether an interrupted `--overwrite` had yet to replace this member."""
         return member_name(labels) in self._superseded
 
     def admit(self, labels: Labels) -> None:
+        """Records that a member's store belongs to this job."""
         with self._lock:
             is_news = (name := member_name(labels)) in self._outdated
             self._outdated.discard(name)
@@ -45,11 +50,13 @@ class MatrixManifest:
             self._failed.add(member_name(labels))
 
     def exclude(self, labels: Labels) -> None:
+        """Records that a member's store belongs to another job."""
         with self._lock:
             self._outdated.add(member_name(labels))
             self.write()
 
     def write(self, with_members: bool = False) -> None:
+        """Writes the record, once some member has been admitted."""
         with self._lock:
             if self._has_member:
                 record = replace(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -25,6 +24,7 @@ from landscape_service.store.matrix import Labels, described, member_location, m
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.store import Store
 from landscape_service.store.writable import require_ours
+from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.manifest import MatrixManifest
 from landscape_service.sweeps.run import run_sweep
 from landscape_service.sweeps.sweep import Sweep
@@ -41,7 +41,10 @@ Live = Callable[[Labels], UserObjects]
 
 
 class MatrixRun:
-    """Members are loaded in the main thread, one at a time, since that runs the user's code."""
+    """One run of a matrix.
+
+    Members are loaded in the main thread, one at a time, since that runs the user's code.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class MatrixRun:
         self._root = Location(matrix.file.output())
         self._manifest = MatrixManifest(matrix.record(bool(live)), self._root, overwrite)
         self._readings: dict[str, SplitBatches] = {}
-        self._plans: dict[str, Any] = {}
+        self._plans: PlanRecords = {}
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
         self._to_replace: set[str] = set()
@@ -65,6 +68,7 @@ class MatrixRun:
         self._shares_a_model = False
 
     def run(self) -> None:
+        """Runs every member, and raises at the end if any failed."""
         # Those that have begun come first, since they may turn out to be another job's.
         begun = self._manifest.begun
         members = sorted(self._matrix.members(), key=lambda m: member_name(m[0]) not in begun)
@@ -86,6 +90,7 @@ class MatrixRun:
     def _run_all(
         self, threads: ThreadPoolExecutor, members: Sequence[tuple[Labels, JobFile[SweepJob]]]
     ) -> None:
+        """Runs these members, as many at a time as there are lanes."""
         shared_actors = self._launcher.shared_actors
         for index, (labels, file) in enumerate(members):
             # The first runs alone, so that the others can start from its plan.
@@ -102,11 +107,13 @@ class MatrixRun:
             self._collect()
 
     def _lanes(self) -> int:
+        """How many members may run side by side."""
         if self._launcher.inline or self._shares_a_model:
             return 1
         return min(self._launcher.shared_actors.places, self._fitting, _MOST_AT_ONCE)
 
     def _start(self, threads: ThreadPoolExecutor, labels: Labels, file: JobFile[SweepJob]) -> None:
+        """Loads a member, and runs it inline or on a thread of its own."""
         if not self._live:  # Ray may have replaced a submitted job's folder, as a node joined.
             os.chdir(file.folder)
         try:
@@ -138,7 +145,7 @@ class MatrixRun:
             self._ended(labels, error)
 
     def _take_note(self, loaded: LoadedJob[SweepJob], sweep: Sweep) -> None:
-        """A call may return the same model each time, whose weights a member then overwrites."""
+        """Notes how many members fit in memory, and whether they overwrite one shared model."""
         tensors = {id(tensor): tensor for tensor in loaded.model.parameters()}
         is_written = not loaded.is_live or loaded.job.model.checkpoint or loaded.job.has_landmarks
         self._shares_a_model |= bool(is_written) and any(key in self._tensors for key in tensors)
@@ -147,6 +154,7 @@ class MatrixRun:
         self._fitting = max(1, len(self._running) + free_memory(torch.device("cpu")) // each)
 
     def _collect(self) -> None:
+        """Waits briefly for running members, and takes note of those that have ended."""
         for future in wait(self._running, 0.5, FIRST_COMPLETED).done:
             labels = self._running.pop(future)
             try:
@@ -158,6 +166,7 @@ class MatrixRun:
         self._progress.show()
 
     def _ended(self, labels: Labels, error: LandscapeError | None) -> None:
+        """Records a member's outcome, or queues it to be replaced."""
         if (
             isinstance(error, AnotherJob)
             and not self._overwrite
@@ -176,6 +185,7 @@ class MatrixRun:
             self._manifest.exclude(labels)
 
     def _require_success(self) -> None:
+        """Raises one error for all the failed members, with each cause given once."""
         if not self._failures:
             return
         if self._root.names() == [ROOT]:
@@ -195,5 +205,6 @@ class MatrixRun:
 
 
 def _some_of(members: Sequence[str]) -> str:
+    """Names the first few members, and counts the rest."""
     rest = len(members) - _MOST_NAMED
     return "; ".join(members[:_MOST_NAMED]) + (f"; and {rest:,} more" if rest > 0 else "")

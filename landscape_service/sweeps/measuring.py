@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class PointMeasurer:
+    """Has points measured and written, on all the data or on its subsets."""
+
     def __init__(
         self,
         store: WritableStore,
@@ -32,25 +34,30 @@ class PointMeasurer:
         progress: Progress,
     ) -> None:
         self._store, self._writer, self._progress = store, writer, progress
-        self._scheduler, self._objective = (
-            coordinator.client.scheduler,
-            coordinator.client.objective,
-        )
+        self._scheduler = coordinator.client.scheduler
+        self._objective = coordinator.client.objective
         self._subsampling, self._curvature = subsampling, curvature
         self.computation = (
-            curvature.computation(coordinator) if curvature else coordinator.computation()
+            curvature.computation(coordinator) if curvature else coordinator.measuring()
         )
         self._last = len(subsampling.parts) - 1 if subsampling else 0
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]
         self._stored_before = store.counts > 0
-        self.count, self._passes = store.evaluated, store.passes(store.evaluated)
+        self.count = store.evaluated
+        self._passes = store.passes(store.evaluated)
         # What refinement has asked for in this run: the writer may not have stored it yet.
         self._whole = ByCell(np.empty(0, np.int64), np.empty((0, len(store.header.metrics))))
-        self.not_finite, self.unconverged, self._stage = 0, 0, ""
+        self.not_finite = self.unconverged = 0
+        self._stage = ""
 
     def _run(
-        self, computation: Computation, wanted: Iterable[Integers], count: int, last: bool = False
+        self,
+        computation: Computation[Tally],
+        wanted: Iterable[Integers],
+        count: int,
+        last: bool = False,
     ) -> Iterator[tuple[Integers, Tally]]:
+        """Yields the tallies of the `wanted` cells, other than those that have proved fatal."""
         if fatal := list(computation.fatal):
             wanted = (block[~np.isin(block, fatal)] for block in wanted)
         for cells, tally in self._scheduler.run(computation, wanted, count, last):
@@ -58,6 +65,7 @@ class PointMeasurer:
             yield cells, tally
 
     def _keep(self, cells: Integers, values: Floats) -> tuple[Integers, Floats]:
+        """Hands finished points to the writer, counts them, and returns them."""
         self._writer.add(cells, values)
         self.count += len(cells)
         if not np.isfinite(values).all():
@@ -66,6 +74,7 @@ class PointMeasurer:
         return cells, values
 
     def everything(self) -> None:
+        """Measures every point that the store lacks."""
         size, blocks = self._store.grid.size, missing_cells(self._store)
         if self._subsampling and len(begun := self._begun(self._subsampling.parts[0].cells)):
             self._values_on(begun, self._last, "points that have been begun")
@@ -75,18 +84,20 @@ class PointMeasurer:
             self._keep(cells, tally.values)
 
     def to_tolerance(self, tolerance: float) -> Refined:
+        """Measures only the points that a refinement to this tolerance asks for."""
         sizes = self._subsampling.sizes if self._subsampling else [1]
         source = Measurements(self._values_on, self._losses, self._objective.share_columns, sizes)
         return refine(self._store.grid, source, tolerance)
 
     def _begun(self, cells: Integers) -> Integers:
-        """Those whose tallies on subsets count toward the whole."""
+        """Picks the cells that have tallies on subsets which count toward the whole."""
         subsampling = self._subsampling
         if not (subsampling and subsampling.subsets.is_additive):
             return cells[:0]
         return cells[subsampling.parts[0].has(cells)]
 
     def _values_on(self, cells: Integers, subset: int, stage: str) -> Floats:
+        """Returns these cells' values on one subset, measuring those that are not yet known."""
         if self._subsampling and subset < self._last:
             return self._on_subset(self._subsampling, cells, subset, stage)
         self._whole.add([self._from_store(np.sort(cells[~self._whole.has(cells)]))])
@@ -99,11 +110,13 @@ class PointMeasurer:
         return self._whole[cells]
 
     def _finished(self, known: Subsampling, cells: Integers, stage: str) -> tuple[Integers, Floats]:
+        """Completes points that have been begun on subsets, and keeps those that are whole."""
         values = self._on_subset(known, cells, self._last, stage)
         is_whole = np.all([part.has(cells) for part in known.parts], axis=0)
         return self._keep(cells[is_whole], values[is_whole])
 
     def _on_subset(self, known: Subsampling, cells: Integers, subset: int, stage: str) -> Floats:
+        """Measures the parts of the data that these cells lack for a subset, and adds them up."""
         for part in known.needed_for(subset):
             missing = cells[~known.parts[part].has(cells)]
             self._announced(missing, stage, known.subsets.costs[part])
@@ -115,6 +128,7 @@ class PointMeasurer:
         return known.values(cells, subset)
 
     def _announced(self, cells: Integers, stage: str, cost: float) -> Integers:
+        """Shows that these cells are next, counts their cost in passes, and returns them."""
         spent = f"{self._passes:,.0f} passes so far"
         if len(cells) and stage != self._stage:
             log.info("%s (%s).", stage.capitalize(), spent)
@@ -124,6 +138,7 @@ class PointMeasurer:
         return cells
 
     def _from_store(self, cells: Integers) -> tuple[Integers, Floats]:
+        """Those of the sorted `cells` that an earlier run stored, with their values."""
         found, values = [cells[:0]], [self._whole[cells[:0]]]
         for chunk, span in self._store.grid.runs(cells):
             if self._stored_before[chunk] and (stored := self._store.measured(chunk)):
@@ -135,7 +150,7 @@ class PointMeasurer:
 
 
 def write_estimate(store: WritableStore, refined: Refined | None, tolerance: float) -> None:
-    """With no fit, every point is measured, and the estimate is a copy."""
+    """Writes the estimate of every metric. With no refinement it is a copy of the values."""
     store.withdraw_estimate()
     metrics = store.header.metrics
     for chunk in store.grid.chunks:

@@ -15,7 +15,7 @@ Nodes = tuple[Integers, ...]
 
 
 def missing_cells(store: WritableStore) -> Iterator[Integers]:
-    """Every cell that the store lacks now, once, without an array the size of the grid."""
+    """Yields every cell that the store lacks now, once, without an array the size of the grid."""
     grid, counts = store.grid, store.counts.copy()
     unfinished = [chunk for chunk in grid.chunks if counts[chunk] < grid.points_in(chunk)]
     # Each level rewrites every chunk, which is cheap only while there are few points.
@@ -50,6 +50,7 @@ def _offsets(grid: Grid, chunk: int, nodes: Nodes) -> Integers:
 
 
 def _rest(grid: Grid, chunk: int, nodes: Nodes | None) -> Integers:
+    """The offsets of a chunk's points that are not among a level's `nodes`."""
     rows, columns = grid.window(chunk)
     wanted = np.zeros(grid.chunk_shape, dtype=bool)
     wanted[: rows.stop - rows.start, : columns.stop - columns.start] = True

@@ -16,7 +16,8 @@ from landscape_service.sweeps.coordinator import (
     unfitness_for_verifying,
     verification_cells,
 )
-from landscape_service.sweeps.task import evaluate_on_batches
+from landscape_service.sweeps.on_worker import evaluate_on_batches
+from landscape_service.workers.pool import request
 
 _NUDGES = (-0.01, 0.01, 0.02)  # Times the rounding that is allowed.
 _CHAOS = 30
@@ -27,19 +28,16 @@ _RANGES = 1.5  # Beyond ten draws' extremes, that is about six standard deviatio
 def require_same_values(
     coordinator: SweepCoordinator, store: WritableStore, unrepeatable: dict[str, Loader]
 ) -> None:
-    """Measures stored points again: one near the middle, in every metric, and one far out."""
+    """Raises unless two stored points come out as before: one near the middle, and one far out."""
     # Curvature rests on these, and its own settings are part of the job's identity.
     cell, stored = _stored_point(store, len(coordinator.client.objective.columns))
-    found, first, objective = (
-        coordinator.check(cell)[1],
-        coordinator.first,
-        coordinator.client.objective,
-    )
+    found = coordinator.verify(cell)
+    first, objective = coordinator.first_worker, coordinator.client.objective
     if not objective.inferred.random or _has_the_same_generator(coordinator, store):
         is_same = reproduces(
             found, stored, coordinator.rounding, first.hardware in store.state.plans
         )
-        _require(is_same, found, stored, coordinator, store, cell)
+        _require_same_but_for_chaos(is_same, found, stored, coordinator, store, cell)
         _require_same_far_out(coordinator, store, cell)
     for split, loader in unrepeatable.items():
         if not _is_a_likely_reading(coordinator, cell, found, split, loader):
@@ -50,22 +48,25 @@ def require_same_values(
 
 
 def _has_the_same_generator(coordinator: SweepCoordinator, store: WritableStore) -> bool:
-    """Raises if it has not and points are missing, since they would be of another surface."""
+    """Whether the workers draw the random numbers that the store began with.
+
+    Raises if they do not and points are missing, since those would be of another surface.
+    """
     was_on_gpu = (store.header.known_point or {}).get("device") == "cuda"
     gpus = [hardware for hardware in store.state.plans if not hardware.startswith("CPU")]
-    began_on = (gpus or [coordinator.first.generator])[0] if was_on_gpu else "CPU"
-    if began_on == coordinator.first.generator:
+    began_on = (gpus or [coordinator.first_worker.generator])[0] if was_on_gpu else "CPU"
+    if began_on == coordinator.first_worker.generator:
         return True
     if not coordinator.points:
         return False
     raise JobError(
         f"The model draws random numbers. {store.location} was begun on {began_on}, and "
-        f"{coordinator.first.generator} draws other numbers from the same seed. Resume on "
+        f"{coordinator.first_worker.generator} draws other numbers from the same seed. Resume on "
         f"{began_on}, or run the job afresh, with another output or with --overwrite."
     )
 
 
-def _require(
+def _require_same_but_for_chaos(
     is_same: Mask,
     found: Tally,
     stored: Sequence[float],
@@ -73,10 +74,13 @@ def _require(
     store: WritableStore,
     cell: int,
 ) -> None:
+    """Raises if a metric differs from the stored one by more than nudging the point explains."""
     point, where = store.grid.coordinates(np.array([cell]))[0], store.grid.describe(cell)
     for nudge in _NUDGES:  # Where a network is chaotic, rounding alone explains a difference.
         if not is_same.all():
-            nudged = coordinator.at(point * (1 + nudge * coordinator.first.tolerance), where)
+            nudged = coordinator.measure_at(
+                point * (1 + nudge * coordinator.first_worker.tolerance), where
+            )
             is_same |= (
                 abs(found.values - stored)[0] <= _CHAOS * abs(nudged.values - found.values)[0]
             )
@@ -90,7 +94,10 @@ def _require(
 def _require_same_far_out(
     coordinator: SweepCoordinator, store: WritableStore, checked: int
 ) -> None:
-    """A changed clamp or activation may show only where the loss is high."""
+    """Raises unless a stored point of high loss comes out as before.
+
+    A changed clamp or activation may show only there.
+    """
     objective, rounding = coordinator.client.objective, coordinator.rounding
     is_loss = np.isin(objective.columns, objective.loss_columns)
     filled = np.flatnonzero(store.counts)[[0, -1]].tolist()
@@ -101,15 +108,17 @@ def _require_same_far_out(
         return
     index = usable[losses[usable].argmax()]
     cell, stored = int(cells[index]), values[index].tolist()
-    found = coordinator.at(store.grid.coordinates(cells[[index]])[0], store.grid.describe(cell))
+    found = coordinator.measure_at(
+        store.grid.coordinates(cells[[index]])[0], store.grid.describe(cell)
+    )
     is_same = reproduces(found, stored, rounding, is_alike=False) | ~is_loss
-    _require(is_same, found, stored, coordinator, store, cell)
+    _require_same_but_for_chaos(is_same, found, stored, coordinator, store, cell)
 
 
 def _is_a_likely_reading(
     coordinator: SweepCoordinator, cell: int, stored: Tally, split: str, loader: Loader
 ) -> bool:
-    """Whether the stored draw's metrics and counts lie within the spread of fresh draws'."""
+    """Whether the stored batches' metrics and counts lie within the spread of fresh readings'."""
     objective = coordinator.client.objective
     own = [objective.columns.index(f"{split}_{metric}") for metric in objective.metrics]
 
@@ -118,18 +127,17 @@ def _is_a_likely_reading(
 
     expected, seen = figures(stored), []
     for _ in range(_MOST_READINGS):
-        call = coordinator.client.bound(
-            evaluate_on_batches, cell, split, loader.read_batches(split)
-        )
-        seen.append(figures(coordinator.once(call)))
+        work = request(evaluate_on_batches, cell, split, loader.read_batches(split))
+        seen.append(figures(coordinator.once(work)))
         low, high = np.min(seen, axis=0), np.max(seen, axis=0)
-        slack = _RANGES * (high - low) + 2 * coordinator.first.tolerance * np.abs(expected)
+        slack = _RANGES * (high - low) + 2 * coordinator.first_worker.tolerance * np.abs(expected)
         if not ((expected < low - slack) | (expected > high + slack)).any():
             return True
     return False
 
 
 def _stored_points(store: WritableStore, chunk: int, columns: int) -> tuple[Integers, Floats]:
+    """The measured cells of one chunk, with their values in the first `columns` columns."""
     mask, arrays = store.measured(chunk) or (np.zeros(0, bool), [np.zeros(0)] * columns)
     offsets = np.flatnonzero(mask)
     values = np.stack([array[offsets] for array in arrays[:columns]], 1)

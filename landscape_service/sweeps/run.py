@@ -1,50 +1,36 @@
-"""One run of a sweep: creates its store, or opens it and checks that it is this job's."""
+"""One run of a sweep, step by step as `docs/architecture.md` tells it."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
-from typing import Any
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from landscape_service.console.progress import announced
 from landscape_service.core.errors import RunError
-from landscape_service.core.stacks import (
-    Endpoint,
-    Stack,
-    as_tensors_if_small,
-    dense,
-    dtype_of,
-    values_of,
-)
 from landscape_service.core.subspace import Subspace
-from landscape_service.core.tally import Tally
-from landscape_service.core.tensors import row_blocks
 from landscape_service.job.identity import another_job
-from landscape_service.spaces.builder import WRONG_HESSIAN
-from landscape_service.spaces.on_workers import packed, require_same_noise
-from landscape_service.store import directions
+from landscape_service.spaces.hessian import WRONG_HESSIAN
 from landscape_service.store.location import Location
-from landscape_service.store.metadata import SUBGROUP, Header, State, estimate_of
+from landscape_service.store.metadata import estimate_of
 from landscape_service.store.store import Store
-from landscape_service.store.writable import Attachment, WritableStore, is_in_an_array, leased
-from landscape_service.sweeps.coordinator import SweepCoordinator
+from landscape_service.store.writable import WritableStore, is_in_an_array, leased
+from landscape_service.sweeps.coordinator import PlanRecords, SweepCoordinator
+from landscape_service.sweeps.creating import new_store, store_verification_point, with_job
 from landscape_service.sweeps.filling import fill
 from landscape_service.sweeps.landmarks import with_landmarks_measured
 from landscape_service.sweeps.measuring import write_estimate
 from landscape_service.sweeps.resuming import require_same_values
+from landscape_service.sweeps.stored_directions import stored_subspace
 from landscape_service.sweeps.sweep import Sweep
-from landscape_service.sweeps.task import SweepTask
 from landscape_service.workers.client import Client
 
-_LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
-
 log = logging.getLogger(__name__)
+
+
+class _StoreAppeared(Exception):
+    """Another driver made the store while this one was preparing to."""
 
 
 def run_sweep(
@@ -52,182 +38,157 @@ def run_sweep(
     location: Location,
     client: Client,
     overwrite: bool,
-    plans: dict[str, Any],
+    plans: PlanRecords,
     on_open: Callable[[], None] = lambda: None,
 ) -> None:
-    """`plans` are those of like jobs, which are tried first. This one's are added.
+    """Measures what the store at `location` lacks. If there is no store, it makes one.
 
+    `plans` are those of like jobs, which are tried first, and this one's are added to them.
     `on_open` is called once the store is known to be this job's.
     """
+    steps = partial(_run_steps, sweep, location, client, overwrite, plans, on_open)
     with client:
-        started = None
-        if existing := None if overwrite else Store.find(location):
-            sweep.identity.require_same(existing.header.fingerprints, location)
-        else:  # Nothing is written or erased before a point has been measured.
+        try:
+            steps()
+        except _StoreAppeared:
+            steps()
+
+
+def _run_steps(
+    sweep: Sweep,
+    location: Location,
+    client: Client,
+    overwrite: bool,
+    plans: PlanRecords,
+    on_open: Callable[[], None],
+) -> None:
+    """Steps 2 to 7. Step 1 has loaded `sweep`. Nothing is written or erased before step 6."""
+    with ExitStack() as lease:
+        resumed = None if overwrite else _store_to_resume(sweep, location, lease)
+        if not resumed:
             sweep.loaded.inputs.require_kept(partial(is_in_an_array, location))
-            started = _started(sweep, client, plans)
-        with leased(location) as guard:
-            # Another driver may have come and gone in the meantime.
-            if existing := None if overwrite else Store.find(location):
-                sweep.identity.require_same(existing.header.fingerprints, location)
-                store = WritableStore(existing, guard)
-                coordinator = _resumed(sweep, client, store)
-            elif started:
-                subspace, coordinator, cell, tally = started
-                attachments = (
-                    {} if sweep.directions_on_workers else {directions.NAME: _attachment(subspace)}
-                )
-                attachments |= sweep.data.attachments() | sweep.builder.attachments
-                header = _header(sweep, coordinator)
-                store = WritableStore.create(
-                    location, guard, header, attachments, _state(sweep, State(tf32_errors={}))
-                )
-                del attachments
-                _store_verification_point(sweep, store, cell, tally)
-            else:
-                raise RunError(f"{location} was removed while this run started. Run the job again.")
-            on_open()
-            _finish(sweep, coordinator, store, not existing, plans)
-            plans.update(coordinator.records())
+
+        subspace = _build_space(sweep, client, resumed)
+        _try_model(sweep, client, resumed)
+        coordinator = _choose_path(sweep, client, subspace, resumed, plans)
+        _verify_path(sweep, coordinator, resumed)
+        store = resumed or _create_store(sweep, coordinator, subspace, location, overwrite, lease)
+        on_open()
+        _measure_points(sweep, coordinator, store, plans, is_new=not resumed)
+
+        plans.update(coordinator.plan_records())
 
 
-def _started(
-    sweep: Sweep, client: Client, plans: dict[str, Any]
-) -> tuple[Subspace, SweepCoordinator, int, Tally]:
-    if (
-        sweep.directions_on_workers
-    ):  # So that starting the workers is not announced as making directions.
+def _store_to_resume(sweep: Sweep, location: Location, lease: ExitStack) -> WritableStore | None:
+    """Opens the store under a lease, if there is one. Raises if it is another job's."""
+    if not (store := Store.find(location)):
+        return None
+    sweep.identity.require_same(store.header.fingerprints, location)
+    guard = lease.enter_context(leased(location))
+    if not (store := Store.find(location)):  # Another driver may have come and gone meanwhile.
+        raise RunError(f"{location} was removed while this run started. Run the job again.")
+    sweep.identity.require_same(store.header.fingerprints, location)
+    return WritableStore(store, guard)
+
+
+def _build_space(sweep: Sweep, client: Client, resumed: WritableStore | None) -> Subspace:
+    """Step 2: makes the origin and the directions, or reads those of the store."""
+    if sweep.directions_on_workers:  # Or starting the workers would be announced as this step.
         client.try_the_model()
+    if resumed:
+        with announced("Reading the directions"):
+            return stored_subspace(sweep, client, resumed)
     with announced("Making the directions"):
-        task = sweep.task(subspace := sweep.builder.build(client))
+        return sweep.builder.build(client)
+
+
+def _try_model(sweep: Sweep, client: Client, resumed: WritableStore | None) -> None:
+    """Step 3: finds the job's metrics, and raises if the job or the store does not fit them."""
+    client.try_the_model()
     sweep.better(client.objective)
-    if sweep.curvature:
-        sweep.curvature.prepare(client)
-    coordinator = SweepCoordinator(
-        client, task, sweep.points_to_plan_for(task.grid, 1, client.objective), dict(plans)
-    )
-    origin = coordinator.first.at_origin or {}
-    if losses := [
-        v for k, v in origin.items() if k in client.objective.loss_columns and not math.isfinite(v)
-    ]:
-        log.warning(
-            "The loss is not finite at the origin: %s. That is stored like any result.", losses
-        )
-    return subspace, coordinator, *coordinator.check()
-
-
-def _store_verification_point(sweep: Sweep, store: WritableStore, cell: int, tally: Tally) -> None:
-    if not sweep.curvature:
-        store.put(cell // store.grid.chunk_size, [(np.array([cell]), tally.values)])
-
-
-def _attachment(subspace: Subspace) -> Attachment:
-    def pieces(name: str, row: int) -> Iterator[NDArray[Any]]:
-        term = subspace.stacks[name][row]
-        assert not isinstance(term, Endpoint), "only a task's subspace has those"
-        return (dense(term, rows).numpy() for rows in row_blocks(values_of(term)))
-
-    layout = [
-        directions.entry(name, _like(stack), name in subspace.logarithmic)
-        for name, stack in subspace.stacks.items()
-    ]
-    return directions.as_attachment(layout, subspace.directions + 1, pieces)
-
-
-def _like(stack: Stack) -> NDArray[Any]:
-    """An array of the shape and the dtype of its weights, which takes no memory."""
-    return torch.zeros((), dtype=dtype_of(stack), device="cpu").expand_as(stack[0]).numpy()
-
-
-def _header(sweep: Sweep, coordinator: SweepCoordinator) -> Header:
-    objective, first = coordinator.client.objective, coordinator.first
-    losses = (
-        [first.first_batches[name] for name in objective.loss_columns]
-        if first.first_batches
-        else None
-    )
-    space = coordinator.task.subspace.space
-    if sweep.curvature and sweep.curvature.by_differences:
-        space = replace(space, facts=space.facts | {"by_differences": True})
-    return Header(
-        coordinator.task.grid,
-        space,
-        sweep.columns(objective),
-        objective.loss_columns,
-        sweep.identity.parts,
-        {"losses": losses, "device": first.device} if losses else None,
-        _state(sweep, State()).job,
-        {library: version(library) for library in _LIBRARIES},
-        sweep.better(objective),
-    )
-
-
-def _state(sweep: Sweep, state: State) -> State:
-    """With the job that `resume` would run."""
-    file = sweep.loaded.file
-    if sweep.loaded.is_live:
-        return state
-    return replace(state, job=file.as_json(), job_folder=str(file.folder))
-
-
-def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
-    if store.state.is_of_an_earlier_release and (fault := sweep.builder.fault_in(client, store)):
-        raise another_job(store.location, fault)
-    if sweep.directions_on_workers:
-        subspace = sweep.builder.build(client)
-        require_same_noise(subspace.space, store)
-        return subspace
-    if stacks := directions.read_stacks(store):
-        logarithmic = frozenset(e["name"] for e in directions.layout_of(store) if e["logarithmic"])
-        tensors = {name: torch.from_numpy(stack) for name, stack in stacks.items()}
-        return Subspace(as_tensors_if_small(tensors), store.header.space, logarithmic)
-    log.warning("The stored directions are damaged. They will be computed again.")
-    attachment = _attachment(subspace := sweep.builder.build(client))
-    if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
-        raise another_job(
-            store.location, "its directions are damaged, and do not come out the same again"
-        )
-    if isinstance(store, WritableStore):
-        store.restore_attachment(directions.NAME, attachment.array)
-    return subspace
-
-
-def _resumed(sweep: Sweep, client: Client, store: WritableStore) -> SweepCoordinator:
-    with announced("Reading the directions"):
-        subspace, header = stored_subspace(sweep, client, store), store.header
-    arithmetic = sweep.arithmetic_on_resume(store)
-    task = SweepTask(packed(subspace, sweep.tensors), store.grid, arithmetic)
-    if (columns := sweep.columns(client.objective)) != header.metrics:
-        raise another_job(
-            store.location, f"it holds {header.metrics}, and this job gives {columns}"
-        )
-    left = (
-        0
-        if store.satisfies(sweep.tolerance, store.evaluated)
-        else sweep.points_to_plan_for(store.grid, store.evaluated, client.objective)
-    )
-    is_unchecked = store.state.is_of_an_earlier_release
-    if sweep.curvature and (store.evaluated < store.grid.size or is_unchecked):
+    if not resumed:
+        if sweep.curvature:
+            sweep.curvature.prepare(client)
+        return
+    columns, stored_columns = sweep.columns(client.objective), resumed.header.metrics
+    if columns != stored_columns:
+        difference = f"it holds {stored_columns}, and this job gives {columns}"
+        raise another_job(resumed.location, difference)
+    is_unchecked = resumed.state.is_of_an_earlier_release
+    if sweep.curvature and (resumed.evaluated < resumed.grid.size or is_unchecked):
         sweep.curvature.prepare(client)
         if sweep.curvature.by_differences and is_unchecked:
-            raise another_job(store.location, WRONG_HESSIAN)
-    coordinator = SweepCoordinator(client, task, left, store.state.plans)
-    coordinator.allow_for(store.state.tf32_errors or {})
-    if store.evaluated:
-        loaders = sweep.loaded.given.loaders
-        require_same_values(coordinator, store, {k: loaders[k] for k in sweep.data.unrepeatable})
-    else:
-        _store_verification_point(sweep, store, *coordinator.check())
+            raise another_job(resumed.location, WRONG_HESSIAN)
+
+
+def _choose_path(
+    sweep: Sweep,
+    client: Client,
+    subspace: Subspace,
+    resumed: WritableStore | None,
+    plans: PlanRecords,
+) -> SweepCoordinator:
+    """Step 4: lets one worker climb the ladder, for as many points as are left."""
+    task = sweep.task(subspace, resumed)
+    if not resumed:
+        points = sweep.points_to_plan_for(task.grid, 1, client.objective)
+        return SweepCoordinator.planned(client, task, points, dict(plans))
+    points = 0
+    if not resumed.satisfies(sweep.tolerance, resumed.evaluated):
+        points = sweep.points_to_plan_for(task.grid, resumed.evaluated, client.objective)
+    coordinator = SweepCoordinator.planned(client, task, points, resumed.state.plans)
+    coordinator.allow_for(resumed.state.tf32_errors or {})
     return coordinator
 
 
-def _finish(
+def _verify_path(
+    sweep: Sweep, coordinator: SweepCoordinator, resumed: WritableStore | None
+) -> None:
+    """Step 5: compares the path with the reference on all the data, and with any stored values."""
+    if resumed and resumed.evaluated:
+        loaders = sweep.loaded.given.loaders
+        unrepeatable = {split: loaders[split] for split in sweep.data.unrepeatable}
+        require_same_values(coordinator, resumed, unrepeatable)
+        return
+    if not resumed:
+        _warn_if_origin_is_not_finite(coordinator)
+    coordinator.verify()
+    if resumed:
+        store_verification_point(sweep, resumed, coordinator)
+
+
+def _warn_if_origin_is_not_finite(coordinator: SweepCoordinator) -> None:
+    at_origin = coordinator.first_worker.at_origin or {}
+    losses = [at_origin.get(column, 0.0) for column in coordinator.client.objective.loss_columns]
+    if faults := [loss for loss in losses if not math.isfinite(loss)]:
+        log.warning(
+            "The loss is not finite at the origin: %s. That is stored like any result.", faults
+        )
+
+
+def _create_store(
+    sweep: Sweep,
+    coordinator: SweepCoordinator,
+    subspace: Subspace,
+    location: Location,
+    overwrite: bool,
+    lease: ExitStack,
+) -> WritableStore:
+    """Step 6: takes the lease, and writes a new store that holds the verification point."""
+    guard = lease.enter_context(leased(location))
+    if not overwrite and Store.find(location):
+        raise _StoreAppeared
+    return new_store(sweep, coordinator, subspace, location, guard)
+
+
+def _measure_points(
     sweep: Sweep,
     coordinator: SweepCoordinator,
     store: WritableStore,
+    plans: PlanRecords,
     is_new: bool,
-    plans: dict[str, Any],
 ) -> None:
+    """Step 7: measures the landmarks and the missing points, and writes any estimate."""
     space = with_landmarks_measured(store.header.space, coordinator, bool(sweep.tolerance))
     better = sweep.better(coordinator.client.objective)
     store.set_header(replace(store.header, space=space, better=better))
@@ -237,7 +198,8 @@ def _finish(
     if not is_new and store.evaluated < store.grid.size:
         stored, size = store.evaluated, store.grid.size
         log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
-    store.update(_state(sweep, store.state))
+    store.update(with_job(store.state, sweep))
     refined = fill(sweep, coordinator, store, plans)
-    if sweep.tolerance or store.metadata.array(estimate_of(store.header.metrics[0])):
+    has_estimate = store.metadata.array(estimate_of(store.header.metrics[0]))
+    if sweep.tolerance or has_estimate:
         write_estimate(store, refined, sweep.tolerance or 0.0)

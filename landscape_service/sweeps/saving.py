@@ -4,7 +4,6 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from landscape_service.checkpoints.weight_files import read_weight_file
+from landscape_service.core.aliases import StateValue
 from landscape_service.core.errors import JobError, as_job_error, listed
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors
 from landscape_service.evaluate.reference import measure
-from landscape_service.spaces.on_workers import unpacked
+from landscape_service.spaces.transport import unpacked
 from landscape_service.workers.client import Client
 from landscape_service.workers.worker import Worker
 
@@ -25,6 +25,8 @@ _MARK = "landscape save"
 
 
 class Saver:
+    """Writes a model's whole state dict with the weights of one point."""
+
     def __init__(self, model: nn.Module) -> None:
         """Make it before a worker in this process takes the model over."""
         self.state = model.state_dict()
@@ -41,7 +43,7 @@ class Saver:
         score: Callable[[Mapping[str, float]], float],
         path: Path,
     ) -> tuple[list[float], dict[str, float]]:
-        """The point with the lowest score, and its values."""
+        """Leaves the point with the lowest score in `path`, and returns it with its values."""
         found = [self._write(client, subspace, point, path) for point in points]
         best = int(np.argmin(np.nan_to_num(list(map(score, found)), nan=np.inf)))
         if best != len(points) - 1:
@@ -51,7 +53,7 @@ class Saver:
     def _write(
         self, client: Client, subspace: Subspace, point: list[float], path: Path
     ) -> dict[str, float]:
-        """Returns every metric of what the file then holds."""
+        """Writes one point, and returns every metric of what the file then holds."""
         changed = client.call(_changed_tensors, subspace, point)
         state = {k: changed.get(self._first_names[k] or "", v) for k, v in self.state.items()}
         _write_file({k: v.cpu() if isinstance(v, Tensor) else v for k, v in state.items()}, path)
@@ -68,7 +70,8 @@ def is_written_by_save(path: Path) -> bool:
     return False
 
 
-def _write_file(state: Mapping[str, Any], path: Path) -> None:
+def _write_file(state: Mapping[str, StateValue], path: Path) -> None:
+    """Writes a state dict in the format of the path's ending, with the mark of `save`."""
     if path.suffix == ".pt":
         with path.open("wb") as file:
             torch.save(state, file)
@@ -92,7 +95,7 @@ def _write_file(state: Mapping[str, Any], path: Path) -> None:
 
 
 def _changed_tensors(worker: Worker, packed: Subspace, point: list[float]) -> dict[str, Tensor]:
-    """As they are before `.eval()`, which may merge them."""
+    """Forms the tensors that differ at a point, before `.eval()` has had a chance to merge them."""
     replica, subspace = worker.replica, unpacked(packed, worker)
     (row,) = subspace.rows(np.array([point], dtype=float))
     changed = {n: subspace.weight(n, row).to(replica.tensors[n].dtype) for n in subspace.stacks}

@@ -17,8 +17,8 @@ from landscape_service.objective.subsets import Subsets, Unit, first_samples_of,
 from landscape_service.store.tallies import Tallies, TallyRows
 from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.coordinator import SweepCoordinator
+from landscape_service.sweeps.on_worker import evaluate_part, try_part
 from landscape_service.sweeps.refine.refinement import least_passes
-from landscape_service.sweeps.task import evaluate_part, try_part
 
 
 class ByCell:
@@ -37,14 +37,14 @@ class ByCell:
         return np.isin(cells, self.cells)
 
     def __getitem__(self, cells: Integers) -> Floats:
-        """NaN for those that it does not have."""
+        """The rows of these cells, with NaN for those that it does not have."""
         found, known = np.full((len(cells), self._rows.shape[1]), np.nan), self.has(cells)
         found[known] = self._rows[np.searchsorted(self.cells, cells[known])]
         return found
 
 
 def usable_subsets(coordinator: SweepCoordinator) -> Subsets | None:
-    """Of samples, or else of whole batches: the first that pay, and prove sound."""
+    """Finds subsets that pay and prove sound: of samples, or else of whole batches."""
     grid, objective = coordinator.task.grid, coordinator.client.objective
     for unit in get_args(Unit):
         subsets = subsets_of(objective, unit)
@@ -55,8 +55,8 @@ def usable_subsets(coordinator: SweepCoordinator) -> Subsets | None:
 
 
 def _at_verification_point(subsets: Subsets, coordinator: SweepCoordinator) -> list[Tally] | None:
-    """Each part's tally. None if the model cannot take one."""
-    cells, tallies = [np.array([coordinator.checked[0]])], []
+    """Measures each part of the data at the verification point. None if one cannot be."""
+    cells, tallies = [np.array([coordinator.verification_point.cell])], []
     for computation in coordinator.on_parts(subsets, try_part):
         found = list(coordinator.client.scheduler.run(computation, cells, 1))
         if not found or not np.isfinite(found[0][1].counts).all():
@@ -66,11 +66,11 @@ def _at_verification_point(subsets: Subsets, coordinator: SweepCoordinator) -> l
 
 
 def _verified(subsets: Subsets, unit: Unit, coordinator: SweepCoordinator) -> Subsets | None:
-    """The parts must add up to the reference's values, since their sum is stored as measured."""
-    objective, expected = coordinator.client.objective, coordinator.checked[1]
-    if not np.isfinite(expected.values).any() or not (
-        parts := _at_verification_point(subsets, coordinator)
-    ):
+    """Returns the subsets if their parts add up to the reference's values, and else None."""
+    objective, expected = coordinator.client.objective, coordinator.verification_point.tally
+    if not np.isfinite(expected.values).any():
+        return None
+    if not (parts := _at_verification_point(subsets, coordinator)):
         return None
     if not subsets.is_additive:  # All the data is then evaluated afresh.
         return subsets
@@ -83,9 +83,8 @@ def _verified(subsets: Subsets, unit: Unit, coordinator: SweepCoordinator) -> Su
         return np.array([reproduces(total, values, rounding, True) for total in sums])
 
     fits = readings(parts, subsets.shares(objective), expected)
-    if (
-        unit == "samples"
-    ):  # Over much data, even a loss that couples samples comes out nearly right.
+    # Over much data, even a loss that couples samples comes out nearly right.
+    if unit == "samples":
         deals = [first_samples_of(objective, *thirds) for thirds in ((0, 1), (1, 3), (0, 3))]
         if not (few := _at_verification_point(Subsets(deals, False, [1.0] * 3), coordinator)):
             return None
@@ -96,6 +95,8 @@ def _verified(subsets: Subsets, unit: Unit, coordinator: SweepCoordinator) -> Su
 
 
 class Subsampling:
+    """The tallies of points on each part of the data, from the store and from this run."""
+
     def __init__(
         self, subsets: Subsets, coordinator: SweepCoordinator, store: WritableStore
     ) -> None:
@@ -112,17 +113,19 @@ class Subsampling:
         self.sizes = (samples * self._shares.max(1)).round().astype(int).tolist()
 
     def needed_for(self, subset: int) -> Sequence[int]:
+        """The parts of the data that make up a subset."""
         return range(subset + 1) if self.subsets.is_additive else [subset]
 
     def rows(self, cells: Integers, part: int, tally: Tally) -> TallyRows:
-        """The last part completes a point, which the store then counts as a pass by itself."""
+        """Turns a tally on one part of the data into rows for the store."""
         entries = np.hstack(np.broadcast_arrays(tally.totals * self._weights[part], tally.counts))
-        return TallyRows.of(
-            cells, part, self.subsets.costs[part] - (part == len(self.parts) - 1), entries
-        )
+        cost = self.subsets.costs[part]
+        if part == len(self.parts) - 1:  # The store counts the point that it completes as a pass.
+            cost -= 1
+        return TallyRows.of(cells, part, cost, entries)
 
     def values(self, cells: Integers, subset: int) -> Floats:
-        """Sums are scaled up to all the data. A mean over nothing is zero."""
+        """The values of cells on a subset. Sums are scaled up, and a mean over nothing is zero."""
         entries = reduce(add, (self.parts[part][cells] for part in self.needed_for(subset)))
         totals, counts = np.hsplit(entries, 2)
         if subset < len(self.parts) - 1:

@@ -21,9 +21,10 @@ from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_holdable, weight_bytes
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.subsets import subsets_of
-from landscape_service.spaces.builder import SubspaceBuilder
-from landscape_service.spaces.kinds import grid_over, space_recipe
-from landscape_service.spaces.on_workers import are_directions_large, packed
+from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
+from landscape_service.spaces.kinds import builder_for, grid_over
+from landscape_service.spaces.random import are_directions_large
+from landscape_service.spaces.transport import packed
 from landscape_service.store import directions
 from landscape_service.store.store import Store
 from landscape_service.sweeps.curvature import SweepCurvature
@@ -60,7 +61,10 @@ class Sweep:
         has_output: bool = True,
         readings: dict[str, SplitBatches] | None = None,
     ) -> "Sweep":
-        """`store` is the one to resume, which may hold data that cannot be drawn again."""
+        """Step 1: reads a loaded job's checkpoints and batches, and takes its identity.
+
+        `store` is the one to resume, which may hold batches that cannot be read again.
+        """
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
             log.info("The weights are those that %s returns.", job.model.call)
@@ -72,7 +76,7 @@ class Sweep:
         require_holdable(named_tensors(loaded.model).values())
         directions_on_workers = are_directions_on_workers(loaded, store, has_output)
         with announced("Reading the checkpoints and the data"):
-            builder = space_recipe(loaded, store, directions_on_workers)
+            builder = builder_for(SpaceContext(loaded, store, directions_on_workers))
             data = fixed_data(loaded.given.loaders, store, has_output, readings)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
@@ -95,25 +99,30 @@ class Sweep:
         return self.loaded.job.grid.tolerance
 
     def client(self, launcher: Launcher) -> Client:
+        """A client with no more workers than this sweep could keep busy."""
         points = math.prod(axis.points for axis in self.loaded.job.grid.axes)
         parts = points * batch_count(self.objective.splits)
         is_curved = self.curvature or self.loaded.job.space.kind == "hessian"
         return launcher.client(self.objective, parts * (_PIECES_OF_A_BATCH if is_curved else 1))
 
     def columns(self, objective: Objective) -> list[str]:
+        """The names of the values that each point stores: its metrics, and then its curvature."""
         return objective.columns + (self.curvature.request.columns if self.curvature else [])
 
-    def task(self, subspace: Subspace) -> SweepTask:
-        grid = grid_over(self.loaded.job.grid, subspace.space)
-        return SweepTask(packed(subspace, self.tensors), grid, self._arithmetic(grid))
+    def task(self, subspace: Subspace, resumed: Store | None = None) -> SweepTask:
+        """What the workers are sent. A `resumed` store decides the grid and the arithmetic."""
+        grid = resumed.grid if resumed else grid_over(self.loaded.job.grid, subspace.space)
+        arithmetic = self._arithmetic_on_resume(resumed) if resumed else self._arithmetic(grid)
+        return SweepTask(packed(subspace, self.tensors), grid, arithmetic)
 
     def _arithmetic(self, grid: Grid) -> Arithmetic:
+        """The arithmetic of a new store. It allows TF32 unless the job fixes its precision."""
         if self.loaded.job.numerics.precision or self.curvature:
             return Arithmetic()
         return Arithmetic(tuple(axis.step for axis in grid.axes))
 
-    def arithmetic_on_resume(self, store: Store) -> Arithmetic:
-        """A store goes on with the arithmetic that it began with."""
+    def _arithmetic_on_resume(self, store: Store) -> Arithmetic:
+        """The arithmetic that a store began with, and must go on with."""
         errors = store.state.tf32_errors
         if errors and self.loaded.job.numerics.precision:
             raise another_job(store.location, "it holds values that were computed with TF32")
@@ -135,27 +144,33 @@ class Sweep:
         return {curved.get(n, f"{split}_{n}"): way for split in objective.splits for n, way in ways}
 
     def points_to_plan_for(self, grid: Grid, evaluated: int, objective: Objective) -> int:
-        """On a large grid, enough to find out whether measuring is cheaper than interpolating."""
+        """The number of points that planning may count on.
+
+        On a large grid it is enough to find out whether measuring is cheaper than interpolating.
+        """
         if self.tolerance and (subsets := subsets_of(objective, "samples")):
             return self.points_left(grid, evaluated, subsets.costs)
         probable = min(grid.size // 32, _POINTS_TO_TELL, grid.size - evaluated)
         return max(self.points_left(grid, evaluated), probable)
 
     def points_left(self, grid: Grid, evaluated: int, costs: Sequence[float] = (1,)) -> int:
-        """With a tolerance, the fewest passes over the data that it may be."""
+        """The missing points, or with a tolerance the fewest passes that refining may take."""
         missing = grid.size - evaluated
         return min(missing, math.ceil(least_passes(grid, costs))) if self.tolerance else missing
 
 
 def direction_bytes(loaded: LoadedJob[SweepJob]) -> int:
-    """About."""
+    """About how many bytes the directions take in float32."""
     return weight_bytes(loaded.origin().values()) * len(loaded.job.grid.axes)
 
 
 def are_directions_on_workers(
     loaded: LoadedJob[SweepJob], store: Store | None, has_output: bool
 ) -> bool:
-    """Live objects leave no job from which a reader could make the directions again."""
+    """Whether workers make the directions, so that the store keeps only their digest.
+
+    That is for large random ones, unless live objects leave no job to make them again from.
+    """
     if store:
         return directions.DIGEST in store.header.space.facts
     is_random = loaded.job.space.kind == "random" and bool(loaded.job.grid.axes)

@@ -3,22 +3,24 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.reference import reference
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.training_schema import EnsembleJob
 from landscape_service.objective.scores import ClassLoss
-from landscape_service.spaces.through_checkpoints import curve_recipe, short_names
+from landscape_service.spaces.curve import builder_of_file
+from landscape_service.spaces.through_checkpoints import short_names
 from landscape_service.training.speedups import takes_channels_last
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
+from landscape_service.workers.pool import Request, request
 from landscape_service.workers.worker import Worker
 
 State = Mapping[str, Tensor]
@@ -26,27 +28,31 @@ State = Mapping[str, Tensor]
 log = logging.getLogger(__name__)
 
 
-def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dict[str, Any]:
+def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dict[str, Json]:
+    """Evaluates each member, the ensemble so far, and the averaged weights. Returns the report."""
     job, loaders = loaded.job, loaded.given.loaders
     names, weights_of = _members(loaded)
     wanted = [name for name in loaders if name in (job.split, job.numerics.batchnorm_split)]
-    wanted.sort(key=job.split.__ne__)
+    wanted.sort(key=lambda name: name != job.split)
     objective = loaded.objective({name: loaders[name].read_batches(name) for name in wanted})
     # Checkpoints have statistics of their own.
     recompute = bool(job.ensemble.curve or job.numerics.batchnorm)
     mean: dict[str, Tensor] = {}
 
-    def member(index: int) -> tuple[Any, ...]:
+    def member(index: int) -> Request[tuple[Tensor, Tensor]]:
         log.info("Evaluating %s.", names[index])
-        return job.split, names[index], state(index), recompute
+        return request(_log_probabilities, job.split, names[index], state(index), recompute)
 
-    rows: list[dict[str, Any]] = []
+    rows: list[dict[str, Json]] = []
     choices: list[Tensor] = []
     first = total = torch.empty(0)
     with launcher.client(objective, len(names)) as client:
         state = weights_of(client)
-        for index, (log_p, labels) in enumerate(client.map(_log_probabilities, member, len(names))):
-            first, total = (first, torch.logaddexp(total, log_p)) if index else (log_p, log_p)
+        for index, (log_p, labels) in enumerate(client.map(member, len(names))):
+            if index == 0:
+                first = total = log_p
+            else:
+                total = torch.logaddexp(total, log_p)
             rows.append(
                 {
                     "name": names[index],
@@ -73,10 +79,11 @@ def evaluate_ensemble(loaded: LoadedJob[EnsembleJob], launcher: Launcher) -> dic
 def _members(
     loaded: LoadedJob[EnsembleJob],
 ) -> tuple[list[str], Callable[[Client], Callable[[int], State]]]:
-    """Their names, and what makes a way to get each one's weights, once there are workers."""
+    """Returns the members' names, and a function from a client to a getter of their weights."""
     table = loaded.job.ensemble
     if table.curve:  # The very points that a sweep along it has.
-        builder, places = curve_recipe(loaded, table.curve, None), np.linspace(0, 1, table.points)
+        builder = builder_of_file(loaded, table.curve, None, axes=1)
+        places = np.linspace(0, 1, table.points)
 
         def along_the_curve(client: Client) -> Callable[[int], State]:
             subspace = builder.build(client)
@@ -91,6 +98,7 @@ def _members(
 
 
 def _add_to_mean(means: dict[str, Tensor], state: State, count: int) -> None:
+    """Updates the running mean of the weights with the `count`-th member."""
     for name, tensor in state.items():
         if isinstance(tensor, Tensor):
             mean = means.setdefault(name, widened(tensor).clone())
@@ -99,6 +107,7 @@ def _add_to_mean(means: dict[str, Tensor], state: State, count: int) -> None:
 
 
 def _scores(log_p: Tensor, labels: Tensor) -> dict[str, float]:
+    """The error rate and the NLL of these log-probabilities."""
     return {
         "error": float((log_p.argmax(1) != labels).double().mean()),
         "nll": float(-log_p.gather(1, labels[:, None]).mean()),
@@ -108,7 +117,7 @@ def _scores(log_p: Tensor, labels: Tensor) -> dict[str, float]:
 def _log_probabilities(
     worker: Worker, split: str, name: str, state: State, recompute: bool
 ) -> tuple[Tensor, Tensor]:
-    """One row for each label that counts, and those labels."""
+    """Returns a member's log-probabilities for each label that counts, and those labels."""
     replica, parts = worker.replica, []
     if not isinstance(classes := replica.objective.loss_score.call, ClassLoss):
         raise JobError("An ensemble needs class indices, with cross-entropy or NLL as its [loss].")

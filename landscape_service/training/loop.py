@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import Tree, UserBatch
 from landscape_service.core.errors import (
     JobError,
     LandscapeError,
@@ -35,6 +36,9 @@ _DIVERGED = 1e4  # Times the first loss, or 1 if that is larger.
 _CHECK_EVERY = 20
 _REPORT_SECONDS = 1.0
 
+Saved = dict[str, Tree]
+"""Contents that `torch.save` can write, by name."""
+
 
 class BatchLoss(nn.Module):
     """The model and its loss as one module, so that `functional_call` reaches both."""
@@ -47,10 +51,13 @@ class BatchLoss(nn.Module):
         share, count = self._objective.loss_share(
             self._objective.forward(batch.inputs), batch.targets
         )
-        return share / (count + (count == 0))
+        is_empty = count == 0  # Such a batch adds nothing, and must not divide by zero.
+        return share / (count + is_empty)
 
 
 class Method(Protocol):
+    """A way to train: what is trained, on which loss, at what rate, and what is saved."""
+
     tensors: dict[str, Tensor]
     """Those that are trained."""
     rate_key: str
@@ -62,10 +69,10 @@ class Method(Protocol):
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss, and what is minimised."""
 
-    def files(self, step: int) -> dict[str, Any]:
+    def files(self, step: int) -> Saved:
         """What is to be saved after this step."""
 
-    def final_files(self) -> dict[str, Any]: ...
+    def final_files(self) -> Saved: ...
 
     def outcome(self) -> tuple[str, dict[str, Tensor]]:
         """Some weights that show what was achieved, and what they are."""
@@ -73,16 +80,21 @@ class Method(Protocol):
 
 @dataclass(frozen=True)
 class Epochs:
+    """How many epochs there are, of how many steps, and how each is seeded."""
+
     count: int
     steps: int
     seed: int
 
-    def seeded(self, loader: Iterable[Any], epoch: int) -> Iterator[Any]:
+    def seeded(self, loader: Iterable[UserBatch], epoch: int) -> Iterator[UserBatch]:
+        """Seeds the generators for an epoch, and starts going through the loader."""
         seed_all(int(np.random.SeedSequence([self.seed, epoch + 1]).generate_state(1)[0]))
         return iterate(loader, "train")
 
-    def loader(self, call: Callable[[], Iterable[Any]], first_epoch: int) -> Iterable[Any]:
-        """As it would be after `first_epoch` epochs."""
+    def loader(
+        self, call: Callable[[], Iterable[UserBatch]], first_epoch: int
+    ) -> Iterable[UserBatch]:
+        """Makes the loader, as it would be after `first_epoch` epochs."""
         seed_all(self.seed)
         loader = call()
         if first_epoch and digest(next(self.seeded(loader, 0))) != digest(
@@ -97,7 +109,8 @@ class Epochs:
         return list(self.seeded(loader, 0)) if isinstance(loader, Iterator) else loader
 
 
-def require_repeatable(loader: Any, epochs: int) -> None:
+def require_repeatable(loader: object, epochs: int) -> None:
+    """Raises if the loader can be gone through only once, and there are several epochs."""
     if isinstance(loader, Iterator) and epochs > 1:
         raise JobError(
             f"data.train is a one-shot {type(loader).__name__}, which cannot serve {epochs} "
@@ -107,11 +120,11 @@ def require_repeatable(loader: Any, epochs: int) -> None:
 
 @dataclass
 class Update:
-    """What has happened since the last one."""
+    """What a worker reports of its training since its last report."""
 
     steps: int = 0
-    files: dict[str, Any] = field(default_factory=dict)
-    progress: dict[str, Any] | None = None
+    files: Saved = field(default_factory=dict)
+    progress: Saved | None = None
     """After an epoch, all that a resume needs."""
     message: str = ""
     is_last: bool = False
@@ -119,6 +132,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Training:
+    """All that a worker needs to train, besides the data."""
+
     method: Callable[[Objective], Method]
     momentum: float
     epochs: Epochs
@@ -128,22 +143,34 @@ class Training:
     """Of input. cuDNN's benchmark takes some time for each."""
 
 
-def start(worker: Worker, training: Training, loader: Iterable[Any], saved: Any) -> None:
-    worker.held = _reports(worker.replica, training, loader, saved)
+@dataclass(frozen=True)
+class _TrainingState:
+    """What a worker keeps between requests: the training, paused at its last update."""
+
+    updates: Iterator[Update]
+
+
+def start(
+    worker: Worker, training: Training, loader: Iterable[UserBatch], saved: Saved | None
+) -> None:
+    """Sets a worker up to train, from the beginning or from a `saved` epoch."""
+    worker.set_state(_TrainingState(_reports(worker.replica, training, loader, saved)))
 
 
 def advance(worker: Worker) -> Update:
-    update: Update = next(worker.held)
-    return update
+    """Trains until there is something to report."""
+    return next(worker.state(_TrainingState).updates)
 
 
-def _on_host(contents: Any) -> Any:
+def _on_host(contents: Tree) -> Tree:
+    """Copies every tensor to the host."""
     return tree.mapped(lambda tensor: tensor.detach().to("cpu", copy=True), contents)
 
 
 def _reports(
-    replica: Replica, training: Training, loader: Iterable[Any], saved: Any
+    replica: Replica, training: Training, loader: Iterable[UserBatch], saved: Saved | None
 ) -> Iterator[Update]:
+    """Trains, and yields an update about once a second and whenever there is something to save."""
     is_channels_last = takes_channels_last(replica, replica.splits["train"][0], training=True)
     # A resume goes on with the arithmetic that it began with.
     uses_tf32 = training.may_use_tf32 and (
@@ -164,12 +191,12 @@ def _reports(
     def kept() -> dict[str, Tensor]:
         return {f"buffer {name}": b for name, b in model.named_buffers()} | dict(method.tensors)
 
-    def progress(epoch: int) -> Any:
+    def progress(epoch: int) -> Tree:
         saved = {"tensors": kept(), "optimizer": optimizer.state_dict(), "limit": watch.limit}
         return _on_host({"epoch": epoch, "tf32": uses_tf32, **saved})
 
     @torch.enable_grad()
-    def take_step(step: int, batch: Any) -> None:
+    def take_step(step: int, batch: UserBatch) -> None:
         optimizer.param_groups[0]["lr"] = watch.rate = method.rate(step)
         optimizer.zero_grad()
         given = on_device(
@@ -253,6 +280,7 @@ class _Divergence:
             self.require_sound()
 
     def require_sound(self) -> None:
+        """Raises if a recent loss is huge, or a trained tensor is not finite."""
         if not self.losses or self.limit is None:
             return
         worst = float(torch.stack(self.losses[-_CHECK_EVERY:]).abs().max())

@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from landscape_service.alignment.matching import permuted
+from landscape_service.alignment.on_workers import align_to_model
 from landscape_service.console.progress import progress_display
+from landscape_service.core.aliases import StateValue, UserFunction
 from landscape_service.core.errors import RunError, as_job_error
 from landscape_service.job.data import fixed_data
 from landscape_service.job.identity import training_identity
@@ -24,7 +26,8 @@ from landscape_service.training.fge import FastGeometricEnsembling
 from landscape_service.training.folder import TrainingFolder, is_result, training_folder
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
-from landscape_service.workers.scheduler import Call, Computation
+from landscape_service.workers.pool import Request, request
+from landscape_service.workers.scheduler import Computation, Setup
 
 _FEW_SHAPES = 8
 
@@ -34,6 +37,7 @@ log = logging.getLogger(__name__)
 def run_training(
     loaded: LoadedJob[TrainJob], location: Location, launcher: Launcher, overwrite: bool
 ) -> None:
+    """Trains a curve or an ensemble's members into the folder at `location`, or resumes that."""
     job, loaders, ends = loaded.job, loaded.given.loaders, _load_ends(loaded)
     loaded.inputs.require_kept(
         lambda path: str(path.parent) == location.address and is_result(path.name)
@@ -61,7 +65,9 @@ def run_training(
         if ends:
             require_reachable(client, ends[0], ends[1], "The second end")
         is_aligned = isinstance(job.train, CurveTable) and job.train.align
-        orders = client.align(ends[1], moving, "the second end").orders if is_aligned else None
+        orders = (
+            align_to_model(client, ends[1], moving, "the second end").orders if is_aligned else None
+        )
         with training_folder(location, identity, overwrite) as folder:
             if orders:
                 ends[1] = permuted(ends[1], folder.kept_permutations(orders))
@@ -74,23 +80,19 @@ def run_training(
                 job.numerics.precision is None,
                 has_few_shapes,
             )
-            _follow(
-                client, client.bound(loop.start, training), epochs, loaders["train"].call, folder
-            )
+            _follow(client, training, loaders["train"].call, folder)
 
 
 def _follow(
-    client: Client,
-    start: Callable[..., None],
-    epochs: loop.Epochs,
-    make_loader: Callable[[], Any],
-    folder: TrainingFolder,
+    client: Client, training: loop.Training, make_loader: UserFunction, folder: TrainingFolder
 ) -> None:
+    """Lets a worker train, and saves and shows what it reports. A lost worker is replaced."""
+    epochs = training.epochs
     attempts: Counter[int] = Counter()
     with progress_display("steps") as progress:
 
-        def setup() -> Call:
-            """For the first worker, and for any that replaces it."""
+        def setup() -> Request[None]:
+            """Starts the first worker, or one that replaces it, from the last saved epoch."""
             first = saved["epoch"] if (saved := folder.progress()) else 0
             attempts[first] += 1
             if attempts[first] > client.retries + 1:
@@ -103,9 +105,10 @@ def _follow(
             progress.begin(first * epochs.steps, epochs.count * epochs.steps)
             with seeded(), as_job_error("Reading data.train"):
                 loader = epochs.loader(make_loader, first) if first < epochs.count else ()
-            return (partial(_with_arguments, start, loader, saved),)
+            return client.for_any_worker(request(loop.start, training, loader, saved))
 
-        computation, update = Computation(lambda _: (loop.advance,), setup), loop.Update()
+        computation = Computation(lambda _: request(loop.advance), Setup(setup))
+        update = loop.Update()
         while not update.is_last:
             update = client.once(computation)
             for name, contents in update.files.items():
@@ -118,12 +121,8 @@ def _follow(
             progress.show()
 
 
-def _with_arguments(start: Callable[..., None], loader: Any, saved: Any, worker: Any) -> None:
-    start(worker, loader, saved)
-
-
-def _load_ends(loaded: LoadedJob[TrainJob]) -> list[dict[str, Any]]:
-    """Those of a curve. The model is left at the first."""
+def _load_ends(loaded: LoadedJob[TrainJob]) -> list[dict[str, StateValue]]:
+    """Reads the two ends of a curve, and leaves the model at the first."""
     if not isinstance(table := loaded.job.train, CurveTable):
         return []
     given = [loaded.read_state(loaded.inputs.path(path)) for path in table.endpoints]
@@ -137,7 +136,7 @@ def _load_ends(loaded: LoadedJob[TrainJob]) -> list[dict[str, Any]]:
 
 
 def _trained_names(loaded: LoadedJob[TrainJob]) -> list[str]:
-    """FGE goes on with the user's own training, so by default it leaves frozen weights alone."""
+    """Names the parameters to train. By default FGE leaves frozen ones alone, as the user did."""
     names = list(loaded.origin())
     if loaded.job.train.kind == "fge" and loaded.job.model.vary is None:
         return [name for name in names if loaded.model.get_parameter(name).requires_grad] or names
@@ -145,8 +144,9 @@ def _trained_names(loaded: LoadedJob[TrainJob]) -> list[str]:
 
 
 def _method(
-    job: TrainJob, ends: list[dict[str, Any]], moving: list[str], epochs: loop.Epochs
+    job: TrainJob, ends: list[dict[str, StateValue]], moving: list[str], epochs: loop.Epochs
 ) -> Callable[[Objective], loop.Method]:
+    """Returns what makes the job's way of training, on a worker."""
     table = job.train
     common: dict[str, Any] = {"moving": moving, "weight_decay": table.weight_decay}
     if isinstance(table, CurveTable):

@@ -6,19 +6,21 @@ import os
 import traceback
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
-from typing import Any
 
 import ray
 import torch
 
 from landscape_service.core.errors import LandscapeError, RunError, user_traceback
 from landscape_service.evaluate.device import is_device_fault
+from landscape_service.workers.pool import Request
 from landscape_service.workers.transfer import Parcel, SentObjective, unpack
 from landscape_service.workers.worker import Worker, usable_gpu
 
 
 @dataclass(frozen=True)
 class ActorSettings:
+    """How an actor is to use its node."""
+
     threads: int
     wants_gpu: bool
     memory_share: float
@@ -28,11 +30,15 @@ class ActorSettings:
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception in an actor, as data."""
+
     error: LandscapeError
     is_device_fault: bool
 
 
 class Actor:
+    """One worker's process. The driver calls `greet`, `load` and then `run`, through `call`."""
+
     _worker: Worker
 
     def __init__(self) -> None:
@@ -40,7 +46,8 @@ class Actor:
         self._log = BufferingHandler(capacity=1000)
         logging.getLogger("landscape_service").addHandler(self._log)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: object) -> object:
+        """Runs one of the other methods, and returns its result or a `Failure`."""
         try:
             return getattr(self, method)(*args)
         except LandscapeError as error:
@@ -51,10 +58,11 @@ class Actor:
             return Failure(RunError(f"A worker failed:\n{story}"), is_fault)
 
     def greet(self) -> tuple[str, int]:
-        """Its node and its process, once it has been given a place."""
+        """Returns its node and its process, which shows that it has been given a place."""
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def load(self, sent: SentObjective, settings: ActorSettings) -> None:
+        """Puts a job's model on this actor's device."""
         if hasattr(self, "_worker"):  # It has served another member of a matrix.
             self._worker.close()
             del self._worker
@@ -68,9 +76,9 @@ class Actor:
         device = usable_gpu() if settings.wants_gpu else torch.device("cpu")
         self._worker = Worker(objective, device, settings.memory_share)
 
-    def run(self, function: Parcel, *args: Any) -> tuple[Any, float, list[str]]:
-        """The function's result, the seconds that it took, and warnings for the driver's log."""
-        result, seconds = self._worker.run(unpack(function), *args)
+    def run(self, function: Parcel, *args: object) -> tuple[object, float, list[str]]:
+        """Runs a request. Returns its result, its seconds, and warnings for the driver's log."""
+        result, seconds = self._worker.run(Request(unpack(function), args))
         warnings = [record.getMessage() for record in self._log.buffer]
         self._log.flush()
         return result, seconds, warnings

@@ -18,7 +18,7 @@ TOKEN_ADVICE = "Set RAY_AUTH_TOKEN to the cluster's token."
 
 
 def require_listening(address: str, default_port: int) -> None:
-    """Ray would retry a dead address for minutes."""
+    """Raises unless something listens at the address. Ray would retry for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         socket.create_connection((parts.hostname, parts.port or default_port), timeout=5).close()
@@ -52,6 +52,7 @@ def ray_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
 
 @contextmanager
 def connected(address: str, environment: Mapping[str, str | None]) -> Iterator[None]:
+    """Joins the cluster at `address`, with these environment variables set meanwhile."""
     if address.startswith(("http://", "https://", "ray://")):
         raise JobError(
             f"{address} is not a cluster's own address, such as 10.0.0.1:6379 or auto. To run "

@@ -23,6 +23,7 @@ _UNDER_WAY = re.compile(r"^(Path on|Resuming|Epoch|Evaluating|Finding)", re.MULT
 
 
 def entry_point(arguments: Sequence[str], python: str) -> str:
+    """The shell command that runs `landscape` with these arguments on a cluster's head."""
     defaults = [
         f'[ -n "${name}" ] || export {name}={shlex.quote(require_no_secret(value))}; '
         for name in _SETTINGS
@@ -34,6 +35,8 @@ def entry_point(arguments: Sequence[str], python: str) -> str:
 
 
 class JobsClient:
+    """Submits a job to a cluster's dashboard, and follows it."""
+
     def __init__(self, address: str) -> None:
         try:
             from ray.job_submission import JobSubmissionClient
@@ -52,6 +55,7 @@ class JobsClient:
 
     @contextmanager
     def _explained(self, kind: type[LandscapeError]) -> Iterator[None]:
+        """Around a call to the dashboard: reports its failure as an error of this `kind`."""
         logging.disable(logging.INFO)  # The client's modules each set their own level.
         try:
             # These would override the address that was asked for.
@@ -71,6 +75,7 @@ class JobsClient:
             logging.disable(logging.NOTSET)
 
     def submit(self, folder: Path, command: str) -> str:
+        """Uploads a folder and starts a command in it. Returns the job's name."""
         name = f"landscape-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         with self._explained(JobError):
             environment = {"working_dir": str(folder)}

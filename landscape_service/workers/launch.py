@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Launcher:
+    """Makes clients whose workers run in one place. Get one from `launcher`."""
+
     execution: Execution
     inline: bool
     address: str | None
@@ -34,6 +36,7 @@ class Launcher:
     shared_actors: SharedActors = field(default_factory=SharedActors)
 
     def client(self, objective: "Objective", most_workers: int) -> "Client":
+        """A client for this objective. Its workers start when it first needs them."""
         from landscape_service.workers.client import Client
 
         def start(objective: "Objective") -> "Pool":
@@ -48,6 +51,7 @@ class Launcher:
         return Client(objective, start, self.execution.retries, most_workers, may_grow)
 
     def _ray_pool(self, objective: "Objective") -> "Pool":
+        """Connects to the cluster, sizes the workers, and sends them the objective."""
         from landscape_service.objective.user_code import CodeBundle
         from landscape_service.workers import resources, sizing
         from landscape_service.workers.actor import ActorSettings
@@ -80,6 +84,7 @@ class Launcher:
         )
 
     def _shape_on_cluster(self, memory: int) -> "WorkerShape":
+        """Decides the CPUs and GPUs of a worker on a cluster that exists."""
         from landscape_service.workers.resources import WorkerShape, largest
 
         gpus = self.execution.gpus_per_worker
@@ -101,7 +106,7 @@ def _is_connected() -> bool:
 def launcher(
     execution: Execution, address: str | None, inline: bool, folder: Path | None
 ) -> Iterator[Launcher]:
-    """Uses `address`; else this process's own connection, if it has one; else an embedded Ray."""
+    """Opens a place for workers: `address`, else this process's cluster, else an embedded one."""
     if inline and address:
         raise JobError("--inline uses no cluster, so it cannot go with --address.")
     with ExitStack() as held:

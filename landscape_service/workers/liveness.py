@@ -4,7 +4,7 @@ import psutil
 
 
 def is_running(pid: int) -> bool:
-    """Computing or waiting, as opposed to stopped, or stuck in the kernel with no progress."""
+    """Whether a process computes or waits, and is neither stopped nor stuck in the kernel."""
     process = psutil.Process(pid)
     if process.status() == psutil.STATUS_DISK_SLEEP:
         return bool(process.cpu_percent(interval=1.0) > 1)

@@ -31,7 +31,10 @@ def shared_tensors(
     threads: int,
     held: ExitStack,
 ) -> tuple[dict[str, Tensor], list[int]]:
-    """Each is filled by whoever comes first. Also returns the checksums that `fill` gave."""
+    """Returns tensors like `like` that the node's workers share, and the checksums of `fill`.
+
+    Each is filled by whoever comes first.
+    """
     sizes = [8 * len(like), *(tensor.nbytes for tensor in like.values())]
     starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
     with scratch_space():
@@ -60,6 +63,7 @@ def shared_tensors(
 
 
 def _opened(prefix: str, length: int) -> IO[bytes]:
+    """Opens the nameless file that another worker holds under this prefix, or else makes it."""
     folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Or two that start together would each make one.

@@ -13,20 +13,25 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 
 
 def start_head(folder: str, **options: Any) -> None:
+    """Starts a cluster of one node, with its temporary files in `folder`."""
     ray.init(address="local", _temp_dir=folder, **options)
 
 
 def read_environment_again() -> None:
-    """Ray reads its settings and its token once, and would miss those of a second cluster."""
+    """Makes Ray read its settings and its token again, as a second cluster needs."""
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
 def import_time_settings(loopback_only: bool) -> Iterator[None]:
-    """Also keeps `uv run` from making Ray upload the working directory."""
+    """Overrides two settings that Ray reads as it is imported.
+
+    One keeps it on loopback, and one keeps `uv run` from uploading the working directory.
+    """
     before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
-    ray_constants.ENABLE_RAY_CLUSTER &= not loopback_only
+    if loopback_only:
+        ray_constants.ENABLE_RAY_CLUSTER = False
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     try:
         yield

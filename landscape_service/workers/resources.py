@@ -20,6 +20,7 @@ class WorkerShape:
         return f"{self.gpus:g} GPU and {self.cpus:g} CPU" if self.gpus else f"{self.cpus:g} CPU"
 
     def fitting(self, node: Mapping[str, float]) -> int:
+        """How many such workers a node with these resources has room for."""
         needs = {"CPU": self.cpus, "GPU": self.gpus}
         count = min(math.floor(node.get(k, 0) / need + 1e-6) for k, need in needs.items() if need)
         if self.memory and not self.gpus and "memory" in node:
@@ -28,12 +29,15 @@ class WorkerShape:
 
 
 def present_nodes() -> list[Mapping[str, float]]:
+    """The resources of each living node."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def largest(resource: str) -> float:
+    """The most of a resource on any one node."""
     return max(node.get(resource, 0) for node in present_nodes())
 
 
 def room(shape: WorkerShape) -> int:
+    """How many such workers the cluster has room for."""
     return sum(map(shape.fitting, present_nodes()))

@@ -14,11 +14,12 @@ _ACTIVATIONS_PER_INPUT = 30
 
 
 def published_bytes(objective: Objective) -> int:
+    """The memory of the model's tensors, in the dtypes that they were loaded in."""
     return weight_bytes(named_tensors(objective.model).values(), widened=False)
 
 
 def process_bytes(objective: Objective, activations: int | None = None) -> int:
-    """What one more CPU worker adds. The origin, directions and data are shared."""
+    """The memory that one more CPU worker adds. The origin, directions and data are shared."""
     if activations is None:
         largest_batch = max(tree.byte_count(batches[0]) for batches in objective.splits.values())
         activations = _ACTIVATIONS_PER_INPUT * min(largest_batch, 1 << 26)

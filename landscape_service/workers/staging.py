@@ -16,7 +16,7 @@ _ZIP_ENTRY_BYTES = 300
 
 
 def is_left_out(path: Path) -> bool:
-    """Hidden files, which hold secrets and ignore rules; environments; and stores."""
+    """Whether a path stays behind: a hidden file, an environment or a store."""
     if path.name.startswith(".") or path.name == "__pycache__":
         return True
     return any(
@@ -25,7 +25,10 @@ def is_left_out(path: Path) -> bool:
 
 
 def files_to_upload(folder: Path) -> list[Path]:
-    """Ray would drop what .gitignore names, which is usually the checkpoints."""
+    """Lists a job folder's files, and raises if they are too much.
+
+    Ray's own list would drop what .gitignore names, which is usually the checkpoints.
+    """
     sizes: dict[Path, int] = {}
     total = 0
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -47,6 +50,7 @@ def files_to_upload(folder: Path) -> list[Path]:
 
 @contextmanager
 def staged(folder: Path, files: list[Path]) -> Iterator[Path]:
+    """Copies these files of `folder` into a temporary folder, and yields that."""
     with tempfile.TemporaryDirectory(prefix="landscape-upload-") as copy:
         for file in files:
             target = copy / file.relative_to(folder)

@@ -3,13 +3,17 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from landscape_service.core.errors import JobError
+from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.replica import replica_of
 from landscape_service.objective.objective import Objective
+
+State = TypeVar("State")
+Result = TypeVar("Result")
 
 
 class Worker:
@@ -18,18 +22,33 @@ class Worker:
     def __init__(self, objective: Objective, device: torch.device, memory_share: float) -> None:
         self.resources = ExitStack()
         self.replica = self.resources.enter_context(replica_of(objective, device, memory_share))
-        self.held: Any = None
-        """What one function leaves for the next, such as an evaluator."""
-        self.kept: dict[str, Any] = {}
-        """What outlasts that, such as directions."""
+        self._state: object = None
+        self.subspaces: dict[str, Subspace] = {}
+        """Those that this worker has made itself, by key. They outlast any state."""
 
-    def run(self, function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-        """The function's result, and the seconds that it took."""
+    def set_state(self, state: object) -> None:
+        """Keeps what one request leaves for the next, such as an evaluator, and nothing else."""
+        self._state = state
+
+    def find_state(self, kind: type[State]) -> State | None:
+        """The state that the worker keeps, if it is of this kind."""
+        return self._state if isinstance(self._state, kind) else None
+
+    def state(self, kind: type[State]) -> State:
+        """The state that the worker keeps, which must be of this kind."""
+        assert isinstance(self._state, kind), "the worker has not been set up"
+        return self._state
+
+    def run(self, work: Callable[["Worker"], Result]) -> tuple[Result, float]:
+        """Runs a request. Returns its result, and the seconds that it took."""
         started = time.perf_counter()
-        return function(self, *args), time.perf_counter() - started
+        result = work(self)
+        return result, time.perf_counter() - started
 
     def close(self) -> None:
-        self.held, self.kept = None, {}
+        """Frees the worker's memory, and gives the model back as it was."""
+        self._state = None
+        self.subspaces = {}
         self.resources.close()
 
 

@@ -23,10 +23,9 @@ from transformers.pytorch_utils import Conv1D
 from landscape_service import JobError, open_directions, open_landscape, run, sweep
 from landscape_service.core import execution, scratch, subspace
 from landscape_service.core import stacks as stacks_module
-from landscape_service.job import drawing
 from landscape_service.objective.memory import free_memory
 from landscape_service.objective.vary import select
-from landscape_service.spaces import random
+from landscape_service.spaces import noise, random
 from landscape_service.store import directions
 from landscape_service.workers.node_memory import shared_tensors
 
@@ -34,10 +33,10 @@ from landscape_service.workers.node_memory import shared_tensors
 @pytest.fixture
 def as_large(monkeypatch):
     def lower():
-        for module in (scratch, stacks_module, directions, drawing):
+        for module in (scratch, stacks_module, directions, random):
             monkeypatch.setattr(module, "LARGE_BYTES", 0)
         monkeypatch.setitem(subspace._BLOCK_ENTRIES, "cpu", 5)
-        monkeypatch.setattr(random, "_BLOCK_ENTRIES", 7)
+        monkeypatch.setattr(noise, "_BLOCK_ENTRIES", 7)
 
     return lower
 
@@ -121,7 +120,7 @@ def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
 ):
     as_large()
     monkeypatch.setitem(subspace._BLOCK_ENTRIES, "cpu", 1 << 13)
-    monkeypatch.setattr(random, "_BLOCK_ENTRIES", 1 << 13)
+    monkeypatch.setattr(noise, "_BLOCK_ENTRIES", 1 << 13)
     monkeypatch.setattr("landscape_service.evaluate.replica.SMALL_TENSOR", 0)
     model, weights = half_mlp(0), 40 * 96 * 96
     paths = [half_mlp(seed).state_dict() for seed in range(kind == "merge", 3)]

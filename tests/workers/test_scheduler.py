@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from landscape_service import RunError
 from landscape_service.core.errors import WrongWorker
-from landscape_service.workers.pool import Done, Lost, Ready
-from landscape_service.workers.scheduler import Computation, Scheduler
+from landscape_service.workers.pool import Done, Lost, Ready, request
+from landscape_service.workers.scheduler import Computation, Scheduler, Setup
 from landscape_service.workers.tiling import Speed
 
 
@@ -28,7 +28,8 @@ class ScriptedPool:
     def starting(self):
         return self.size - len(self.queues)
 
-    def submit(self, worker, tile):
+    def submit(self, worker, work):
+        (tile,) = work.arguments
         self.queues[worker].append(tile)
         self.tiles += [(worker, tile)] if tile else []
         self.deepest = max(self.deepest, len(self.queues[worker]))
@@ -61,7 +62,11 @@ class ScriptedPool:
 
 def drive(pool, points, retries=2, group_starts=()):
     speed = Speed(pool.cost, 1, pool.fixed, group_starts)
-    computation = Computation(lambda tile: (tile,), lambda: (None,), lambda _: speed, pool.batches)
+    computation = Computation(
+        lambda tile: request(None, tile),
+        Setup(lambda: request(None, None), lambda _: speed),
+        pool.batches,
+    )
     delivered, whole = Counter(), sum(b * b + 1 for b in range(pool.batches))
     blocks = np.array_split(np.arange(points), 7)
     for cells, values in Scheduler(pool, retries, 99).run(computation, blocks, points):

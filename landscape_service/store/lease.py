@@ -13,10 +13,10 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import LandscapeError, RunError
 from landscape_service.store.location import Location
 
@@ -25,20 +25,24 @@ HEARTBEAT_SECONDS = 3.0
 EXPIRY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
-_given_up: list[dict[str, Any]] = []  # By this process, which an outage may keep from saying so.
+# The leases that this process has released. An outage may have kept it from removing their files.
+_given_up: list[dict[str, Json]] = []
 
 
 def _machine() -> str:
-    """Equal for processes that can see each other's ids, which containers cannot."""
+    """A name shared by processes that can see each other's ids, which containers cannot."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 
 
 @dataclass(frozen=True)
 class LeaseHolder:
+    """The process that holds a lease, as the lease's file describes it."""
+
     number: int
-    facts: dict[str, Any]
+    facts: dict[str, Json]
     heartbeat: float
+    """When the file was last written."""
 
     def __str__(self) -> str:
         return (
@@ -51,7 +55,7 @@ class LeaseHolder:
 
     @property
     def has_exited(self) -> bool:
-        """Known only on the holder's own machine."""
+        """Whether the holder is known to be gone, which only its own machine can tell."""
         if not self.is_local:
             return False
         if self.facts in _given_up:
@@ -65,29 +69,38 @@ class LeaseHolder:
 
     @property
     def is_active(self) -> bool:
+        """Whether the holder has not exited, and its heartbeat is recent."""
         return not self.has_exited and time.time() - self.heartbeat < EXPIRY_SECONDS
 
 
 def _key(folder: str, number: int) -> str:
+    """The key of the lease file with this number."""
     return f"{folder}/{number:08d}"
 
 
 def _numbers(location: Location, folder: str) -> list[int]:
+    """The numbers of the lease files that exist."""
     return [int(name) for name in location.names(folder) if name.isdigit()]
 
 
 def holder(location: Location, folder: str = FOLDER) -> LeaseHolder | None:
+    """The latest holder of the lease, active or not, or None if there is no lease file."""
     if not (numbers := _numbers(location, folder)):
         return None
-    key, facts = _key(folder, max(numbers)), {}
+    key = _key(folder, max(numbers))
+    facts = {}
     with suppress(ValueError):  # The holder may have died between creating and filling it.
         facts = json.loads(location.read(key) or b"")
     return LeaseHolder(max(numbers), facts, location.modified(key) or 0.0)
 
 
 class Lease:
+    """The right to write to a store. Creating one acquires it, or raises RunError."""
+
     def __init__(self, location: Location, folder: str = FOLDER) -> None:
-        self._location, self._folder, self._released = location, folder, threading.Event()
+        self._location = location
+        self._folder = folder
+        self._released = threading.Event()
         facts = {
             "host": socket.gethostname(),
             "machine": _machine(),
@@ -109,7 +122,7 @@ class Lease:
         self._beating.start()
 
     def _vacated(self) -> LeaseHolder | None:
-        """The last holder, once it is known to be gone."""
+        """Wait until the last holder is known to be gone, and return it. Raise if it is active."""
         first = holder(self._location, self._folder)
         if first is None or first.has_exited:
             return first
@@ -135,16 +148,19 @@ class Lease:
         )
 
     def check(self) -> None:
+        """Raise if another driver has taken the lease."""
         is_newest = max(_numbers(self._location, self._folder), default=0) == self._number
         if not is_newest or self._location.read(self._file) != self._content:
             raise RunError(f"Another driver has taken over {self._location}, so this one stops.")
 
     def _beat(self) -> None:
+        """Rewrite the lease's file at intervals, until the lease is released."""
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(LandscapeError, OSError):  # The next write reports it.
                 self._location.write(self._file, self._content, self.check)
 
     def release(self) -> None:
+        """Stop the heartbeat, and remove the lease's files unless it has been taken over."""
         self._released.set()
         self._beating.join()
         _given_up.append(json.loads(self._content))

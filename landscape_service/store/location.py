@@ -7,15 +7,17 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from landscape_service.core.errors import JobError, LandscapeError, RunError
 from landscape_service.store.urls import filesystem, is_url
 
 Guard = Callable[[], None]
+"""Raises if the writer has lost its lease."""
 
 
 class Location:
+    """The place of a store. Its files are named by keys, which are paths relative to it."""
+
     def __init__(self, address: str | os.PathLike[str]) -> None:
         text = os.fspath(address)
         self.remote = is_url(text)
@@ -34,6 +36,7 @@ class Location:
 
     @contextlib.contextmanager
     def _explained(self, doing: str) -> Iterator[None]:
+        """Turn a failure of the disk or the network into a RunError. `doing` is its verb."""
         try:
             yield
         except (FileNotFoundError, FileExistsError, LandscapeError):
@@ -70,10 +73,14 @@ class Location:
             ) from error
 
     def require_writable(self) -> None:
-        """By trying, since permissions do not tell of a read-only mount or a bucket's policy."""
+        """Refuse a place that cannot be written to.
+
+        It tries a write, since permissions do not tell of a read-only mount or a bucket's policy.
+        """
         try:
             if self.remote:
-                self.files.pipe_file(trial := self._path(f".{uuid.uuid4().hex}"), b"")
+                trial = self._path(f".{uuid.uuid4().hex}")
+                self.files.pipe_file(trial, b"")
                 self.files.rm_file(trial)
             else:
                 tempfile.TemporaryFile(dir=self._nearest()).close()
@@ -83,25 +90,30 @@ class Location:
             ) from error
 
     def _nearest(self) -> Path:
-        return next(p for p in (Path(self.address), *Path(self.address).parents) if p.exists())
+        """The local path if it exists, else its nearest ancestor that does."""
+        path = Path(self.address)
+        return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
     def read(self, key: str) -> bytes | None:
+        """A file's contents, or None if it is absent."""
         with self._explained("read"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return bytes(self.files.cat_file(self._path(key)))
         return None
 
     def names(self, key: str = "") -> list[str]:
+        """The sorted names in a folder. One that is absent has none."""
         with self._explained("list"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             paths = self.files.ls(self._path(key), detail=False)
             return sorted(name for path in paths if (name := path.rpartition("/")[2]))
         return []
 
     def modified(self, key: str) -> float | None:
+        """When a file was last written, in seconds since the epoch, or None if it is absent."""
         with self._explained("read"), contextlib.suppress(FileNotFoundError):
             return float(self.files.modified(self._path(key)).timestamp())
         return None
 
-    def write(self, key: str, data: Any, guard: Guard = lambda: None) -> None:
+    def write(self, key: str, data: bytes | memoryview, guard: Guard = lambda: None) -> None:
         """Replace a file, atomically and durably. `guard` may raise at the last moment."""
         with self._explained("write to"):
             if self.remote:
@@ -121,17 +133,19 @@ class Location:
                     file.write(data)
 
     def remove(self, key: str) -> None:
+        """Remove a file or a whole folder, if it exists."""
         with self._explained("write to"), contextlib.suppress(FileNotFoundError):
             self.files.rm(self._path(key), recursive=True)
 
     def remove_partial_files(self) -> None:
-        """Those that a killed writer left. An upload to S3 leaves none."""
+        """Remove the half-written files of a killed writer. An upload to S3 leaves none."""
         if not self.remote:
             for leftover in Path(self.address).rglob(f"*.{'[0-9a-f]' * 32}.partial"):
                 leftover.unlink(missing_ok=True)
 
 
-def _commit(path: Path, data: Any, guard: Guard) -> None:
+def _commit(path: Path, data: bytes | memoryview, guard: Guard) -> None:
+    """Write a local file under a temporary name, sync it, and rename it if `guard` allows."""
     _make_folder(path.parent)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -147,6 +161,7 @@ def _commit(path: Path, data: Any, guard: Guard) -> None:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder and its ancestors, durably."""
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -154,6 +169,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,57 +8,64 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
 from urllib.parse import quote
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, listed
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import FORMAT, ROOT, SUBGROUP, require_known_format
 
 _MARK = "landscape_matrix"
-_LONGEST_NAME = 200
-_MOST_CONSOLIDATED = 1000
-_INLINE: dict[str, Any] = {"kind": "inline", "must_understand": False}
+_LONGEST_NAME = 200  # A member's name is a folder's, whose length file systems limit.
+_HASH_DIGITS = 16
+_MOST_CONSOLIDATED = 1000  # With more members, the group keeps no copy of their metadata.
+_INLINE: dict[str, Json] = {"kind": "inline", "must_understand": False}
 
 Label = str | int | float | bool
 Labels = Mapping[str, Label]
-"""One member's, by dimension."""
+"""One member's label along each dimension."""
 
 
 @dataclass(frozen=True)
 class MatrixRecord:
-    """The group's attributes."""
+    """The attributes of a matrix's group."""
 
     dimensions: dict[str, list[Label]]
-    job: dict[str, Any] | None
+    job: dict[str, Json] | None
     job_folder: str | None
     outdated: Sequence[str] = ()
     """The members whose stores may be another job's. Readers leave them out."""
     superseded: Sequence[str] = ()
-    """Those of them that an interrupted `--overwrite` had yet to replace."""
+    """The outdated members that an interrupted `--overwrite` had yet to replace."""
     failed: Sequence[str] = ()
     """The members whose last run ended in an error."""
 
     def members(self) -> Iterator[Labels]:
+        """The labels of every member, with the last dimension changing fastest."""
         for labels in itertools.product(*self.dimensions.values()):
             yield dict(zip(self.dimensions, labels, strict=True))
 
     def current(self) -> Iterator[str]:
         """The names of the members that are not outdated."""
-        return itertools.filterfalse(
-            set(self.outdated).__contains__, map(member_name, self.members())
-        )
+        outdated = set(self.outdated)
+        names = map(member_name, self.members())
+        return (name for name in names if name not in outdated)
 
     def write(self, location: Location, with_members: bool = False) -> None:
-        """`with_members` adds a copy of their metadata, with which xarray need not search."""
+        """Write the group's `zarr.json`.
+
+        `with_members` adds a copy of the members' metadata, with which xarray need not search.
+        """
         attributes = {_MARK: FORMAT} | {key: json.dumps(v) for key, v in asdict(self).items()}
         group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-        if with_members and math.prod(map(len, self.dimensions.values())) <= _MOST_CONSOLIDATED:
+        size = math.prod(map(len, self.dimensions.values()))
+        if with_members and size <= _MOST_CONSOLIDATED:
             documents = dict(self._documents(location))
             group["consolidated_metadata"] = _INLINE | {"metadata": documents}
         location.write(ROOT, json.dumps(group).encode())
 
-    def _documents(self, location: Location) -> Iterator[tuple[str, Any]]:
+    def _documents(self, location: Location) -> Iterator[tuple[str, Json]]:
+        """The path and the `zarr.json` of each current member, and of the nodes inside it."""
         for name in self.current():
             with suppress(ValueError, KeyError):  # It has not begun, or is damaged.
                 root = json.loads(location.read(f"{name}/{ROOT}") or b"")
@@ -68,6 +75,7 @@ class MatrixRecord:
 
 
 def find_matrix(address: str | os.PathLike[str]) -> MatrixRecord | None:
+    """The record of the matrix at an address, or None if there is no matrix."""
     location = Location(address)
     if not location.remote and os.path.isfile(location.address):
         return None
@@ -83,14 +91,17 @@ def find_matrix(address: str | os.PathLike[str]) -> MatrixRecord | None:
 
 
 def require_matrix_place(location: Location) -> None:
-    if not find_matrix(location.address) and (
-        names := [n for n in location.names() if n[0] != "." and not n.endswith(".partial")]
-    ):
-        if SUBGROUP in names:
-            raise JobError(
-                f"{location} holds a single sweep, which a matrix never replaces. Choose another "
-                "output, or remove it."
-            )
+    """Refuse a place that holds anything but a matrix."""
+    if find_matrix(location.address):
+        return
+    visible = [name for name in location.names() if not name.startswith(".")]
+    names = [name for name in visible if not name.endswith(".partial")]
+    if SUBGROUP in names:
+        raise JobError(
+            f"{location} holds a single sweep, which a matrix never replaces. Choose another "
+            "output, or remove it."
+        )
+    if names:
         raise JobError(
             f"{location} is not a matrix, and is not empty ({listed(names, 4)}). It is left as it "
             "is, also with --overwrite. Choose another output."
@@ -98,11 +109,13 @@ def require_matrix_place(location: Location) -> None:
 
 
 def member_name(labels: Labels) -> str:
-    """Any text is safe in it, and it does not depend on the order of the keys."""
-    name = ",".join(f"{quote(k, '')}={quote(str(v), '')}" for k, v in sorted(labels.items()))
+    """The name of a member's folder. It escapes any text, and ignores the order of the keys."""
+    pairs = sorted(labels.items())
+    name = ",".join(f"{quote(key, safe='')}={quote(str(label), safe='')}" for key, label in pairs)
     if len(name) <= _LONGEST_NAME:
         return name
-    return f"{name[: _LONGEST_NAME - 17]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    ending = "-" + hashlib.sha256(name.encode()).hexdigest()[:_HASH_DIGITS]
+    return name[: _LONGEST_NAME - len(ending)] + ending
 
 
 def member_location(matrix: Location, labels: Labels) -> Location:
@@ -110,4 +123,5 @@ def member_location(matrix: Location, labels: Labels) -> Location:
 
 
 def described(labels: Labels) -> str:
+    """A member's labels for a message, such as `seed = 0, step = 100`."""
     return ", ".join(f"{name} = {label}" for name, label in labels.items())

@@ -15,17 +15,17 @@ from landscape_service.store.writable import Attachment
 NAME = "permutations"
 
 
-def as_attachment(each: Sequence[Mapping[str, Mapping[int, Integers]]]) -> Attachment:
-    flat = [
-        (n, k, dim, order)
-        for n, orders in enumerate(each)
-        for k, dims in orders.items()
-        for dim, order in dims.items()
-    ]
-    layout = [{"checkpoint": n, "name": k, "dim": dim, "length": len(o)} for n, k, dim, o in flat]
-    return Attachment(
-        np.concatenate([entry[-1] for entry in flat])[None], {"layout": json.dumps(layout)}
-    )
+def as_attachment(checkpoints: Sequence[Mapping[str, Mapping[int, Integers]]]) -> Attachment:
+    """Pack each checkpoint's orders, which are given by tensor and dimension, into one row."""
+    layout = []
+    orders = []
+    for number, tensors in enumerate(checkpoints):
+        for name, dimensions in tensors.items():
+            for dim, order in dimensions.items():
+                entry = {"checkpoint": number, "name": name, "dim": dim, "length": len(order)}
+                layout.append(entry)
+                orders.append(order)
+    return Attachment(np.concatenate(orders)[None], {"layout": json.dumps(layout)})
 
 
 def open_permutations(path: str | os.PathLike[str]) -> list[dict[str, dict[int, Integers]]]:
@@ -37,13 +37,15 @@ def open_permutations(path: str | os.PathLike[str]) -> list[dict[str, dict[int, 
 
 
 def read(store: Store) -> list[dict[str, dict[int, Integers]]]:
+    """The orders that `as_attachment` packed into a store."""
     if (array := store.attachment(NAME)) is None:
         raise JobError(f"{store.location} was not aligned, or its permutations are damaged.")
-    found: dict[int, dict[str, dict[int, Integers]]] = {}
+    checkpoints: dict[int, dict[str, dict[int, Integers]]] = {}
     start = 0
     for entry in json.loads(store.metadata.attributes(f"{SUBGROUP}/{NAME}")["layout"]):
-        order = array[0, start : (start := start + entry["length"])]
-        found.setdefault(entry["checkpoint"], {}).setdefault(entry["name"], {})[entry["dim"]] = (
-            order
-        )
-    return list(found.values())
+        stop = start + entry["length"]
+        tensors = checkpoints.setdefault(entry["checkpoint"], {})
+        dimensions = tensors.setdefault(entry["name"], {})
+        dimensions[entry["dim"]] = array[0, start:stop]
+        start = stop
+    return list(checkpoints.values())

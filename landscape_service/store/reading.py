@@ -3,18 +3,16 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from landscape_service.core.errors import JobError, RunError
-from landscape_service.core.grid import Floats
+from landscape_service.core.grid import Floats, Integers, Mask
 from landscape_service.core.provenance import mark_as_stored
 from landscape_service.core.space import Space, shared_by
 from landscape_service.store.location import Location
@@ -27,9 +25,9 @@ from landscape_service.store.matrix import (
 from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
 from landscape_service.store.store import Store, stores_of
 
-_LOAD_AT_ONCE_BYTES = 1 << 27
-_MOST_EIGENVALUES = 8192
-_OWN_ATTRIBUTES = (
+_LOAD_AT_ONCE_BYTES = 1 << 27  # A larger store's values are read when they are used.
+_MOST_EIGENVALUES = 8192  # On the axis that the densities of a matrix's members share.
+_MEMBER_ATTRIBUTES = (
     "fingerprints",
     "space",
     "estimate",
@@ -39,6 +37,11 @@ _OWN_ATTRIBUTES = (
     "better",
     "tf32_errors",
 )
+_UNSHARED_ATTRIBUTES = ("estimate", "fingerprints", "known_point", "tf32_errors")
+
+_Variables = dict[Hashable, xr.Variable]
+_MemberIndex = tuple[int, ...]
+"""A member's index along each dimension of its matrix."""
 
 
 def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -47,157 +50,214 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
     A matrix has a leading dimension for each of its keys. Every checksum is verified. The points of
     a damaged chunk count as not evaluated, with a warning, until the job is run again.
     """
-    matrix, location = find_matrix(path), Location(path)
-    dataset = _joined(matrix, location) if matrix else _dataset(Store.open(path))
+    matrix = find_matrix(path)
+    location = Location(path)
+    dataset = _matrix_dataset(matrix, location) if matrix else _store_dataset(Store.open(path))
     dataset.encoding["source"] = location.address
     return mark_as_stored(dataset)
 
 
-def _joined(matrix: MatrixRecord, location: Location) -> xr.Dataset:
-    """A member that has not begun, is outdated, or lacks a metric, is NaN there."""
-    shape, names = (
-        tuple(map(len, matrix.dimensions.values())),
-        list(map(member_name, matrix.members())),
-    )
-    arrays: dict[Any, tuple[Any, Any]] = {}
-    spectra: dict[Any, xr.Dataset] = {}
-    first, own, metrics = None, {}, dict[str, None]()
-    for place, (labels, store) in zip(np.ndindex(shape), stores_of(matrix, location), strict=True):
+def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:
+    """Join a matrix's members. One that has not begun, is outdated, or lacks a metric is NaN."""
+    shape = tuple(map(len, matrix.dimensions.values()))
+    variables: _Variables = {}
+    spectra: dict[_MemberIndex, xr.Dataset] = {}
+    member_attributes: dict[str, dict[str, str]] = {}
+    metrics: list[str] = []
+    first = None
+    for index, (labels, store) in zip(np.ndindex(shape), stores_of(matrix, location), strict=True):
         if not store:
             continue
-        member = _dataset(store)
-        first = member if first is None else first
+        member = _store_dataset(store)
+        if first is None:
+            first = member
         if store.grid != Header.of(first.attrs).grid:
             raise JobError(
                 f"The members of {location} have different axes: {described(labels)} is from "
                 "another job. Run the matrix with --overwrite."
             )
-        metrics |= dict.fromkeys(store.header.metrics)
-        own[member_name(labels)] = {k: v for k, v in member.attrs.items() if k in _OWN_ATTRIBUTES}
+        metrics += [metric for metric in store.header.metrics if metric not in metrics]
+        member_attributes[member_name(labels)] = {
+            key: value for key, value in member.attrs.items() if key in _MEMBER_ATTRIBUTES
+        }
         if SPECTRUM in member.dims:
-            spectra[place], member = member, member.drop_dims(SPECTRUM)
+            spectra[index] = member
+            member = member.drop_dims(SPECTRUM)
         for name, array in member.data_vars.items():
-            if name not in arrays:
+            if name not in variables:
                 blank = np.full(shape + array.shape, False if name == MASK else np.nan)
-                arrays[name] = (*matrix.dimensions, *array.dims), blank
-            arrays[name][1][place] = array.values
+                variables[name] = xr.Variable((*matrix.dimensions, *array.dims), blank)
+            variables[name].values[index] = array.values
     if first is None:
         raise JobError(f"No member of {location} has been started. Run or resume its job.")
-    coordinates: dict[Any, Any] = {**matrix.dimensions, **{n: first[n] for n in first[MASK].dims}}
-    spaces = [Space(**json.loads(each["space"])) for each in own.values()]
-    for axis, name in enumerate(first[MASK].dims):
-        if len({space.labels[axis] for space in spaces}) > 1:  # Each member has its own.
-            coordinates[name] = first[name].copy()
-            del coordinates[name].attrs["long_name"]
-    arrays |= _on_one_axis(spectra, tuple(matrix.dimensions), shape) if spectra else {}
-    coordinates["member"] = tuple(matrix.dimensions), np.reshape(names, shape)
-    common = {
-        key: value
-        for key, value in first.attrs.items()
-        if key not in ("estimate", "fingerprints", "known_point", "tf32_errors")
+    if spectra:
+        variables |= _densities_on_one_axis(spectra, tuple(matrix.dimensions), shape)
+    spaces = [Space(**json.loads(own["space"])) for own in member_attributes.values()]
+    coordinates: dict[Hashable, object] = dict(matrix.dimensions.items())
+    coordinates |= _shared_axes(first, spaces)
+    names = [member_name(labels) for labels in matrix.members()]
+    coordinates["member"] = xr.Variable(tuple(matrix.dimensions), np.reshape(names, shape))
+    shared = {key: value for key, value in first.attrs.items() if key not in _UNSHARED_ATTRIBUTES}
+    attributes = shared | _matrix_attributes(matrix, member_attributes, metrics, spaces)
+    return xr.Dataset(variables, coordinates, attributes)
+
+
+def _shared_axes(first: xr.Dataset, spaces: list[Space]) -> dict[Hashable, xr.DataArray]:
+    """The first member's axes, each without its label if the members' labels differ."""
+    axes = {name: first[name].copy() for name in first[MASK].dims}
+    for number, axis in enumerate(axes.values()):
+        if len({space.labels[number] for space in spaces}) > 1:
+            del axis.attrs["long_name"]
+    return axes
+
+
+def _matrix_attributes(
+    matrix: MatrixRecord,
+    member_attributes: Mapping[str, Mapping[str, str]],
+    metrics: list[str],
+    spaces: list[Space],
+) -> dict[str, str]:
+    """The attributes that describe a matrix as a whole, each a string of JSON."""
+    members = {
+        name: {**own, "tf32_errors": own.get("tf32_errors", "{}")}
+        for name, own in member_attributes.items()
     }
-    attributes = {"metrics": list(metrics), "members": own, "job": matrix.job}
-    attributes["space"] = asdict(shared_by(spaces))
-    errors = [json.loads(each.setdefault("tf32_errors", "{}")) for each in own.values()]
-    if any(errors):  # A mean over members has at most their largest.
-        attributes["tf32_errors"] = {m: max(each.get(m, 0) for each in errors) for m in metrics}
-    return xr.Dataset(
-        arrays, coordinates, common | {k: json.dumps(v) for k, v in attributes.items()}
-    )
+    attributes = {
+        "metrics": metrics,
+        "members": members,
+        "job": matrix.job,
+        "space": asdict(shared_by(spaces)),
+    }
+    tf32_errors = [json.loads(own["tf32_errors"]) for own in members.values()]
+    if any(tf32_errors):  # A mean over members has at most their largest.
+        attributes["tf32_errors"] = {
+            metric: max(errors.get(metric, 0) for errors in tf32_errors) for metric in metrics
+        }
+    return {key: json.dumps(value) for key, value in attributes.items()}
 
 
-def _on_one_axis(
-    spectra: dict[Any, xr.Dataset], dimensions: tuple[str, ...], shape: tuple[int, ...]
-) -> dict[Any, Any]:
-    """Each member's density has its own range. Beyond that it is zero."""
-    every = np.unique(np.concatenate([member[SPECTRUM] for member in spectra.values()]))
-    axis = np.union1d(every[:: len(every) // _MOST_EIGENVALUES + 1], every[-1])
-    arrays: dict[Any, Any] = {SPECTRUM: (SPECTRUM, axis)}
-    for place, member in spectra.items():
-        for name in (name for name, array in member.data_vars.items() if array.dims):
-            if name not in arrays:
-                arrays[name] = (*dimensions, SPECTRUM), np.full((*shape, len(axis)), np.nan)
-            arrays[name][1][place] = np.interp(axis, member[SPECTRUM], member[name], 0, 0)
-    return arrays
+def _densities_on_one_axis(
+    spectra: Mapping[_MemberIndex, xr.Dataset], dimensions: tuple[str, ...], shape: tuple[int, ...]
+) -> _Variables:
+    """Interpolate the members' densities onto one axis. Each is zero beyond its own range."""
+    eigenvalues = np.unique(np.concatenate([member[SPECTRUM] for member in spectra.values()]))
+    stride = len(eigenvalues) // _MOST_EIGENVALUES + 1
+    axis = np.union1d(eigenvalues[::stride], eigenvalues[-1])
+    variables: _Variables = {SPECTRUM: xr.Variable(SPECTRUM, axis)}
+    for index, member in spectra.items():
+        for name, density in member.data_vars.items():
+            if not density.dims:
+                continue
+            if name not in variables:
+                blank = np.full((*shape, len(axis)), np.nan)
+                variables[name] = xr.Variable((*dimensions, SPECTRUM), blank)
+            resampled = np.interp(axis, member[SPECTRUM], density, left=0, right=0)
+            variables[name].values[index] = resampled
+    return variables
 
 
-def _dataset(store: Store) -> xr.Dataset:
+def _store_dataset(store: Store) -> xr.Dataset:
+    """One store as a Dataset. What is damaged is left out, with a warning."""
     grid, metrics, state = store.grid, store.header.metrics, store.state
-    evaluated, sound, damaged = np.zeros(grid.shape, dtype=bool), set(), 0
-    for chunk in grid.chunks:
-        key = store.chunks(MASK).key(store.position(chunk))
-        if (mask := store.read_chunk(MASK, chunk)) is None:
-            damaged += store.location.modified(key) is not None and not store.is_sound(
-                [MASK], chunk
-            )
-        elif store.is_sound(metrics, chunk):
-            window = evaluated[grid.window(chunk)]
-            window[...] = mask.reshape(grid.chunk_shape)[: len(window), : window.shape[1]]
-            sound.add(chunk)
-        else:
-            damaged += bool(mask.any())
-    arrays = {metric: _Values(store, metric, sound, evaluated) for metric in metrics}
+    evaluated, sound_chunks, is_damaged = _verified_mask(store)
+    arrays = {metric: _LazyValues(store, metric, sound_chunks, evaluated) for metric in metrics}
     attributes = store.metadata.attributes()
     if state.tf32_errors:
         attributes["tf32_errors"] = json.dumps(state.tf32_errors)
-    if record := state.estimate:
-        names = list(map(estimate_of, metrics))
-        if not damaged and all(store.is_sound(names, chunk) for chunk in grid.chunks):
-            arrays |= {name: _Values(store, name, grid.chunks, None) for name in names}
-            attributes["estimate"] = json.dumps(record)
+    if state.estimate and not is_damaged:
+        names = [estimate_of(metric) for metric in metrics]
+        if all(store.is_sound(names, chunk) for chunk in grid.chunks):
+            arrays |= {name: _LazyValues(store, name, grid.chunks, None) for name in names}
+            attributes["estimate"] = json.dumps(state.estimate)
         else:
-            damaged = damaged or 1
-    if damaged:
+            is_damaged = True
+    if is_damaged:
         warnings.warn(
             f"{store.location} has damaged or missing chunks, whose values are left out. "
             "Run `landscape resume` on it to redo them.",
             stacklevel=3,
         )
-    shape = grid.shape[: len(grid.axes)]
-    variables: dict[str, Any] = {
+    variables: dict[str, object] = {
         name: xr.Variable(grid.dimensions, indexing.LazilyIndexedArray(array))
         for name, array in arrays.items()
     }
-    for name in store.spectral if evaluated.all() else ():
-        variables[name] = SPECTRUM, store.chunks(name).read((0,)), store.metadata.attributes(name)
-    coordinates: dict[str, Any] = {
+    if evaluated.all():
+        for name in store.spectral:
+            values = store.chunks(name).read((0,))
+            variables[name] = (SPECTRUM, values, store.metadata.attributes(name))
+    variables[MASK] = (grid.dimensions, evaluated.reshape(grid.shape[: len(grid.axes)]))
+    coordinates = {
         name: (name, axis.at(np.arange(axis.points)), store.metadata.attributes(name))
         for name, axis in zip(grid.dimensions, grid.axes, strict=True)
     }
-    variables[MASK] = grid.dimensions, evaluated.reshape(shape)
     dataset = xr.Dataset(variables, coordinates, attributes)
     return dataset.load() if dataset.nbytes <= _LOAD_AT_ONCE_BYTES else dataset
 
 
-class _Values(BackendArray):
-    def __init__(
-        self, store: Store, name: str, sound: Iterable[int], mask: NDArray[Any] | None
-    ) -> None:
-        self._store, self._name, self._sound, self._mask = store, name, set(sound), mask
-        self.shape, self.dtype = store.grid.shape[: len(store.grid.axes)], np.dtype(np.float64)
+def _verified_mask(store: Store) -> tuple[Mask, set[int], bool]:
+    """The points that are measured and sound, their chunks, and whether any chunk is damaged."""
+    grid = store.grid
+    evaluated = np.zeros(grid.shape, dtype=bool)
+    sound_chunks = set()
+    is_damaged = False
+    for chunk in grid.chunks:
+        mask = store.read_chunk(MASK, chunk)
+        if mask is None:
+            key = store.chunks(MASK).key(store.position(chunk))
+            exists = store.location.modified(key) is not None
+            # It is read again, since a live writer may have just created it.
+            if exists and not store.is_sound([MASK], chunk):
+                is_damaged = True
+        elif store.is_sound(store.header.metrics, chunk):
+            window = evaluated[grid.window(chunk)]
+            height, width = window.shape
+            window[...] = mask.reshape(grid.chunk_shape)[:height, :width]
+            sound_chunks.add(chunk)
+        elif mask.any():
+            is_damaged = True
+    return evaluated, sound_chunks, is_damaged
 
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+
+class _LazyValues(BackendArray):
+    """An array over the grid that reads its chunks when it is indexed.
+
+    It is NaN outside `sound_chunks`, and outside `mask` if there is one.
+    """
+
+    def __init__(
+        self, store: Store, name: str, sound_chunks: Iterable[int], mask: Mask | None
+    ) -> None:
+        self._store = store
+        self._name = name
+        self._sound_chunks = set(sound_chunks)
+        self._mask = mask
+        self.shape = store.grid.shape[: len(store.grid.axes)]
+        self.dtype = np.dtype(np.float64)
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> object:
         return indexing.explicit_indexing_adapter(
             key, self.shape, indexing.IndexingSupport.OUTER, self._read
         )
 
-    def _read(self, key: tuple[Any, ...]) -> Floats:
+    def _read(self, key: tuple[int | slice | Integers, ...]) -> Floats:
+        """The values at one index, slice or ascending array of indices for each axis."""
         grid = self._store.grid
-        wanted = [np.arange(n)[k] for n, k in zip(grid.shape, (*key, 0, 0), strict=False)]
+        row_key, column_key, *_ = (*key, 0, 0)  # An axis that is absent has only the index 0.
+        wanted = np.arange(grid.shape[0])[row_key], np.arange(grid.shape[1])[column_key]
         rows, columns = map(np.atleast_1d, wanted)
         result = np.full((len(rows), len(columns)), np.nan)
-        (height, width), across_count = grid.chunk_shape, grid.chunk_counts[1]
+        height, width = grid.chunk_shape
         column_groups = list(_grouped(columns, width))
         for down, at_rows in _grouped(rows, height):
             for across, at_columns in column_groups:
-                if (chunk := down * across_count + across) in self._sound:
-                    block = self._chunk(chunk)[rows[at_rows] % height][
-                        :, columns[at_columns] % width
-                    ]
-                    result[at_rows, at_columns] = block
+                chunk = down * grid.chunk_counts[1] + across
+                if chunk in self._sound_chunks:
+                    wanted_rows = self._chunk(chunk)[rows[at_rows] % height]
+                    result[at_rows, at_columns] = wanted_rows[:, columns[at_columns] % width]
         return result.reshape([len(index) for index in wanted if np.ndim(index)])
 
     def _chunk(self, chunk: int) -> Floats:
+        """One chunk's values in two dimensions, NaN where the mask is not set."""
         store = self._store
         if (values := store.read_chunk(self._name, chunk)) is None:
             raise RunError(f"{store.location} was removed or damaged after it was opened.")
@@ -208,8 +268,8 @@ class _Values(BackendArray):
         return block
 
 
-def _grouped(indices: NDArray[Any], length: int) -> Iterable[tuple[int, slice]]:
-    """Each stretch of ascending `indices` that lies in one chunk."""
+def _grouped(indices: Integers, length: int) -> Iterable[tuple[int, slice]]:
+    """Each stretch of ascending `indices` that lies in one chunk, after that chunk's number."""
     numbers, starts, counts = np.unique(indices // length, return_index=True, return_counts=True)
     for number, start, count in zip(numbers.tolist(), starts, counts, strict=True):
         yield number, slice(start, start + count)

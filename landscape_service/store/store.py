@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats, Mask
 from landscape_service.core.scratch import scratch_array
 from landscape_service.store import lease
-from landscape_service.store.chunks import Chunks
+from landscape_service.store.chunks import Chunks, StoredArray
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import (
     Labels,
@@ -27,6 +27,8 @@ from landscape_service.store.tallies import passes_on_subsets
 
 @dataclass(frozen=True)
 class Status:
+    """How far a sweep has come, as `landscape status` reports it."""
+
     points: int
     evaluated: int
     passes: float | None
@@ -35,29 +37,34 @@ class Status:
     shape: list[int]
     metrics: list[str]
     writer: str | None
-    plans: dict[str, Any]
+    plans: dict[str, Json]
     tf32_errors: dict[str, float]
-    estimate: dict[str, Any] | None
-    facts: dict[str, Any]
-    """The space's, such as eigenvalues."""
+    estimate: dict[str, Json] | None
+    facts: dict[str, Json]
+    """The space's facts, such as eigenvalues."""
     values: dict[str, float | None] | None
-    """Of a job with no grid."""
+    """The metrics of a job with no grid."""
 
 
 class Store:
+    """Reads one store's chunks, with its metadata as it was when the store was opened."""
+
     def __init__(self, location: Location, metadata: Metadata) -> None:
-        self.location, self.metadata = location, metadata
+        self.location = location
+        self.metadata = metadata
         self.header = Header.of(metadata.attributes())
         self.grid = self.header.grid
 
     @classmethod
     def find(cls, location: Location) -> "Store | None":
+        """The store at a location, or None if there is none."""
         location.require_reachable()
         metadata = Metadata.read(location)
         return Store(location, metadata) if metadata else None
 
     @classmethod
     def open(cls, address: str | os.PathLike[str]) -> "Store":
+        """The store at an address. If there is none, a JobError says what is there."""
         location = Location(address)
         is_file = not location.remote and os.path.isfile(location.address)
         if not is_file and (store := cls.find(location)):
@@ -80,13 +87,16 @@ class Store:
         return State.of(self.metadata.attributes(SUBGROUP))
 
     def chunks(self, name: str) -> Chunks:
+        """The chunk files of an array, which is taken for float64 if it is not declared yet."""
         document = self.metadata.array(name) or {"data_type": "float64"}
         return Chunks(self.location, name, np.dtype(document["data_type"]))
 
     def position(self, chunk: int) -> tuple[int, ...]:
+        """A chunk's index along each axis, from its number."""
         return divmod(chunk, self.grid.chunk_counts[1])[: len(self.grid.axes)]
 
-    def read_chunk(self, name: str, chunk: int) -> NDArray[Any] | None:
+    def read_chunk(self, name: str, chunk: int) -> StoredArray | None:
+        """One chunk of an array over the grid, flat, or None if it is missing or damaged."""
         return self.chunks(name).read(self.position(chunk), self.grid.chunk_size)
 
     def mask(self, chunk: int) -> Mask:
@@ -95,16 +105,17 @@ class Store:
         return np.zeros(self.grid.chunk_size, dtype=bool) if found is None else found
 
     def is_sound(self, names: Sequence[str], chunk: int) -> bool:
-        is_whole = all(self.chunks(name).is_sound((0,)) for name in self.spectral)
-        return is_whole and all(self.chunks(name).is_sound(self.position(chunk)) for name in names)
+        """Whether this chunk of each named array passes its checksum, as any spectrum must."""
+        if not all(self.chunks(name).is_sound((0,)) for name in self.spectral):
+            return False
+        return all(self.chunks(name).is_sound(self.position(chunk)) for name in names)
 
     @property
     def spectral(self) -> list[str]:
         """The arrays over the dimension `eigenvalue`, which belong to a grid's only point."""
-        arrays = {
-            name: self.metadata.array(name) or {}
-            for name in self.metadata.nodes * (not self.grid.axes)
-        }
+        if self.grid.axes:
+            return []
+        arrays = {name: self.metadata.array(name) or {} for name in self.metadata.nodes}
         return [
             name for name, array in arrays.items() if array.get("dimension_names") == [SPECTRUM]
         ]
@@ -118,11 +129,12 @@ class Store:
         values = [found for found in read if found is not None]
         return (mask, values) if len(values) == len(read) else None
 
-    def attachment(self, name: str) -> NDArray[Any] | None:
+    def attachment(self, name: str) -> StoredArray | None:
         """A two-dimensional array of the subgroup, or None if it is absent or damaged."""
         if (document := self.metadata.array(f"{SUBGROUP}/{name}")) is None:
             return None
-        chunks, (rows, length) = self.chunks(f"{SUBGROUP}/{name}"), document["shape"]
+        chunks = self.chunks(f"{SUBGROUP}/{name}")
+        rows, length = document["shape"]
         step = document["chunk_grid"]["configuration"]["chunk_shape"][1]
         array = scratch_array((rows, length), chunks.dtype)
         for row in range(rows):
@@ -133,6 +145,7 @@ class Store:
         return array
 
     def is_finished(self, evaluated: int) -> bool:
+        """Whether this many measured points fill the grid, or are those of its estimate."""
         estimate = self.state.estimate
         if self.state.estimate_pending:
             return False
@@ -155,9 +168,14 @@ class Store:
         )
 
     def _only_point(self) -> dict[str, float | None] | None:
-        if self.grid.axes or not (stored := self.measured(0)) or not stored[0][0]:
+        """The metrics of a job with no grid, once measured. One that is not finite is None."""
+        stored = None if self.grid.axes else self.measured(0)
+        if stored is None:
             return None
-        values = (float(array[0]) if np.isfinite(array[0]) else None for array in stored[1])
+        mask, arrays = stored
+        if not mask[0]:
+            return None
+        values = (float(array[0]) if np.isfinite(array[0]) else None for array in arrays)
         return dict(zip(self.header.metrics, values, strict=True))
 
     @property
@@ -165,6 +183,7 @@ class Store:
         return "curvature" in self.header.fingerprints
 
     def passes(self, evaluated: int) -> float:
+        """What this many measured points and the subsets have cost, in passes over all the data."""
         return round(evaluated + passes_on_subsets(self.location, len(self.header.metrics)), 2)
 
     def status(self) -> Status:
@@ -173,23 +192,23 @@ class Store:
         evaluated = sum(int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks)
         unfinished: Literal["running", "interrupted"] = "running" if writer else "interrupted"
         return Status(
-            self.grid.size,
-            evaluated,
-            None if self.has_curvature else self.passes(evaluated),
-            "complete" if self.is_finished(evaluated) else unfinished,
-            [axis.points for axis in self.grid.axes],
-            self.header.metrics,
-            writer,
-            self.state.plans,
-            self.state.tf32_errors or {},
-            self.state.estimate,
-            self.header.space.facts,
-            self._only_point(),
+            points=self.grid.size,
+            evaluated=evaluated,
+            passes=None if self.has_curvature else self.passes(evaluated),
+            state="complete" if self.is_finished(evaluated) else unfinished,
+            shape=[axis.points for axis in self.grid.axes],
+            metrics=self.header.metrics,
+            writer=writer,
+            plans=self.state.plans,
+            tf32_errors=self.state.tf32_errors or {},
+            estimate=self.state.estimate,
+            facts=self.header.space.facts,
+            values=self._only_point(),
         )
 
 
 def stores_of(matrix: MatrixRecord, location: Location) -> Iterator[tuple[Labels, Store | None]]:
-    """A member that has not begun, or is outdated, has none."""
+    """Each member's labels and store. One that has not begun, or is outdated, has None."""
     current = set(matrix.current())
     for labels in matrix.members():
         is_current = member_name(labels) in current

@@ -1,7 +1,6 @@
 """Addresses that may be remote."""
 
 import re
-from typing import Any
 from urllib.parse import urlsplit
 
 import fsspec
@@ -20,8 +19,11 @@ def is_url(address: str) -> bool:
 
 
 def require_no_secret(address: str) -> str:
-    """Addresses are logged and recorded in the store, so they may not carry credentials."""
-    if is_url(address) and ("@" in (parts := urlsplit(address)).netloc or parts.query):
+    """Return the address, unless it may carry credentials: addresses are logged and stored."""
+    if not is_url(address):
+        return address
+    parts = urlsplit(address)
+    if "@" in parts.netloc or parts.query:
         raise JobError(
             "A URL may not hold a password or a query, since it is logged and stored. Give "
             "credentials through the environment, such as AWS_ACCESS_KEY_ID."
@@ -29,9 +31,11 @@ def require_no_secret(address: str) -> str:
     return address
 
 
-def filesystem(address: str) -> Any:
+def filesystem(address: str) -> fsspec.AbstractFileSystem:
+    """The file system that serves a URL or a local path."""
     protocol = urlsplit(require_no_secret(address)).scheme if is_url(address) else "file"
+    options = _S3_OPTIONS if protocol == "s3" else {}
     try:
-        return fsspec.filesystem(protocol, **(_S3_OPTIONS if protocol == "s3" else {}))
+        return fsspec.filesystem(protocol, **options)
     except (ImportError, ValueError) as error:
         raise JobError(f"Cannot open {address}: {error}. S3 needs the `s3` extra.") from error

@@ -10,11 +10,11 @@ from landscape_service.store.tallies import Tallies, TallyRows
 from landscape_service.store.writable import WritableStore
 
 FLUSH_SECONDS = 1.0
-_FLUSH_POINTS = 1 << 21
+_FLUSH_POINTS = 1 << 21  # This many are written at once. Twice as many make `add` wait.
 
 
 class Writer:
-    """Results for one chunk that arrive within a second are written together."""
+    """A thread that writes results. Those that arrive within a second are written together."""
 
     def __init__(self, store: WritableStore) -> None:
         self._store = store
@@ -28,7 +28,10 @@ class Writer:
         self._thread.start()
 
     def add(self, cells: Integers, values: Floats) -> None:
-        """Blocks only while the disk is far behind."""
+        """Queue the values [cells, metrics] of some cells.
+
+        It blocks only while the disk is far behind.
+        """
         with self._changed:
             self._waiting.append((cells, values))
             self._unwritten += len(cells)
@@ -38,11 +41,13 @@ class Writer:
         self.check()
 
     def add_partial(self, tallies: Tallies, rows: TallyRows) -> None:
+        """Queue rows that were measured on a subset of the data."""
         with self._changed:
             self._partial.append((tallies, rows))
         self.check()
 
     def check(self) -> None:
+        """Raise the error that stopped the thread, if there was one."""
         if self._error:
             raise self._error
 
@@ -75,6 +80,7 @@ class Writer:
                 self._changed.notify_all()
 
     def _write(self, results: list[tuple[Integers, Floats]]) -> None:
+        """Store results, one chunk at a time."""
         by_chunk = defaultdict(list)
         for cells, values in results:
             for chunk, span in self._store.grid.runs(cells):

@@ -13,32 +13,41 @@ from rich.progress import Progress as Bar
 
 from landscape_service.console.units import duration
 
-_LINE_SECONDS = 10.0
-_RATE_SECONDS = 30.0
-_SILENT_SECONDS = 2.0
-_REMINDER_SECONDS = 20.0
+_LINE_SECONDS = 10.0  # Between plain lines.
+_RATE_SECONDS = 30.0  # The rate is averaged over this long.
+_SILENT_SECONDS = 2.0  # A shorter activity is not announced.
+_REMINDER_SECONDS = 20.0  # Between reminders of a long one.
 
 log = logging.getLogger(__name__)
-_outer = threading.Lock()
+_outer = threading.Lock()  # Held while `outer_progress` shows.
 
 
 class Progress:
+    """Counts finished work, and shows it with its rate and the time that is left."""
+
     def __init__(self, unit: str = "points", bar: Bar | None = None) -> None:
-        self._unit, self._bar = unit, bar
+        self._unit = unit
+        self._bar = bar
         self._task = bar.add_task("") if bar else None
-        self._done, self._total, self._stage = 0, 0, ""
-        self._counted = 0
+        self._done = 0
+        self._total = 0
+        self._stage = ""
+        self._counted = 0  # Over all stages, for the rate.
         self._history: deque[tuple[float, int]] = deque()
         self._last_line = time.monotonic()
 
     def begin(self, done: int, total: int, stage: str = "") -> None:
-        self._done, self._total, self._stage = done, total, stage
+        """Start a stage, of whose `total` units `done` are finished already."""
+        self._done = done
+        self._total = total
+        self._stage = stage
 
     def advance(self, count: int) -> None:
         self._done += count
         self._counted += count
 
     def show(self, workers: int | None = None) -> None:
+        """Update the bar, or log a line if one is due."""
         now = time.monotonic()
         if workers != 0:
             self._history.append((now, self._counted))
@@ -52,20 +61,25 @@ class Progress:
             self._print(self._text(workers), now)
 
     def _print(self, text: str, now: float) -> None:
+        """Log a line, unless the last one is recent."""
         if now - self._last_line > _LINE_SECONDS:
             self._last_line = now
             log.info("%s", text)
 
     def _text(self, workers: int | None) -> str:
+        """The line to show: the stage, the count, the rate, the time left and the workers."""
         parts = [self._stage, f"{self._done:,} of {self._total:,} {self._unit}"]
         if len(self._history) > 1:
-            (start, before), (end, after) = self._history[0], self._history[-1]
+            start, before = self._history[0]
+            end, after = self._history[-1]
             if after > before:
                 rate = (after - before) / (end - start)
-                parts.append(f"{rate:,.{0 if rate >= 100 else 2}f} {self._unit}/s")
-                parts.append(f"{duration(max(1, round((self._total - self._done) / rate)))} left")
+                decimals = 0 if rate >= 100 else 2
+                seconds_left = max(1, round((self._total - self._done) / rate))
+                parts.append(f"{rate:,.{decimals}f} {self._unit}/s")
+                parts.append(f"{duration(seconds_left)} left")
         if workers is not None:
-            parts.append(f"{workers} worker{'s' * (workers != 1)}")
+            parts.append("1 worker" if workers == 1 else f"{workers} workers")
         return ", ".join(filter(None, parts))
 
 
@@ -76,7 +90,8 @@ class _NotebookProgress(Progress):
 
     def _print(self, text: str, now: float) -> None:
         if now - self._last_line > 1:
-            self._last_line, self._width = now, max(self._width, len(text))
+            self._last_line = now
+            self._width = max(self._width, len(text))
             print(f"\r{text:<{self._width}}", end="", flush=True)
 
     def clear(self) -> None:
@@ -86,11 +101,13 @@ class _NotebookProgress(Progress):
 
 @contextmanager
 def progress_display(unit: str = "points") -> Iterator[Progress]:
+    """Show progress in the way that suits stderr: a bar, a notebook's line, or logged lines."""
     console = Console(stderr=True)
     if _outer.locked() or not (console.is_terminal or console.is_jupyter):
         yield Progress(unit)
     elif console.is_jupyter:
-        yield (line := _NotebookProgress(unit))
+        line = _NotebookProgress(unit)
+        yield line
         line.clear()
     else:
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
@@ -100,15 +117,16 @@ def progress_display(unit: str = "points") -> Iterator[Progress]:
 
 @contextmanager
 def outer_progress(unit: str) -> Iterator[Progress]:
-    """While it shows, any other is plain lines."""
+    """Show the progress of a whole run. Meanwhile any other progress is shown as plain lines."""
     with progress_display(unit) as progress, _outer:
         yield progress
 
 
 @contextmanager
 def announced(activity: str) -> Iterator[None]:
-    """Says what is going on if it takes over two seconds, and again while it lasts."""
-    is_over, started = threading.Event(), time.monotonic()
+    """Say what is going on if it takes over two seconds, and again while it lasts."""
+    is_over = threading.Event()
+    started = time.monotonic()
 
     def report() -> None:
         if is_over.wait(_SILENT_SECONDS):

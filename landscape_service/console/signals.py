@@ -10,6 +10,7 @@ from landscape_service.core.errors import Interrupted
 
 @contextmanager
 def interruptible() -> Iterator[None]:
+    """Raise `Interrupted` on SIGINT or SIGTERM. Outside the main thread it does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

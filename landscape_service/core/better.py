@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+
+from landscape_service.core.aliases import Json
 
 _BY_ENDING = {"loss": "lower", "accuracy": "higher"}
 
 
-def better_of(attributes: Mapping[str, Any]) -> dict[str, str]:
-    """From a store's attributes. The first release kept none, and went by these two names."""
+def better_of(attributes: Mapping[str, Json]) -> dict[str, str]:
+    """Read from a store's attributes whether "higher" or "lower" is better for each metric.
+
+    The first release stored no such attribute, and went by the ending of a metric's name.
+    """
     if "better" in attributes:
         return dict(json.loads(attributes["better"]))
     endings = {name: name.rpartition("_")[2] for name in json.loads(attributes["metrics"])}

@@ -12,7 +12,9 @@ CurveKind = Literal["bezier", "polychain"]
 
 def blend(kind: CurveKind, nodes: int, t: Floats) -> Floats:
     """The share of each node (first end, bends, second end) in the points at `t`, as rows."""
-    last, node, t = nodes - 1, np.arange(nodes), t[:, None]
+    last = nodes - 1
+    node = np.arange(nodes)
+    t = t[:, None]
     if kind == "bezier":
         binomials = np.array([math.comb(last, k) for k in range(nodes)], dtype=float)
         return np.asarray(binomials * t**node * (1 - t) ** (last - node))

@@ -63,7 +63,7 @@ def as_job_error(action: str, advice: str = "") -> Iterator[None]:
 
 @contextmanager
 def scratch_space() -> Iterator[None]:
-    """Around the use of temporary files."""
+    """Report a disk that fills up with temporary files as a RunError."""
     try:
         yield
     except OSError as error:
@@ -84,6 +84,7 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def require_exists(path: Path) -> None:
+    """Refuse a path that does not exist, and suggest a similar name beside it."""
     if not path.exists():
         neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
         advice = suggest(path.name, neighbours) if neighbours else "Check the path."
@@ -91,6 +92,7 @@ def require_exists(path: Path) -> None:
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
+    """Join names for a message: the first `most`, and how many more there are."""
     everything = list(names)
     rest = f" and {len(everything) - most} more" if len(everything) > most else ""
     return ", ".join(everything[:most]) + rest

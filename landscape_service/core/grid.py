@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +17,18 @@ from numpy.typing import NDArray
 from landscape_service.core.errors import JobError
 
 Integers = NDArray[np.int64]
-Floats = NDArray[np.floating[Any]]
+Floats = NDArray[np.floating]
 Mask = NDArray[np.bool_]
 
 MAX_POINTS = 2_000_000_000
 SAME_PLACE = 1e-6
-"""Of a step. Coordinates that are closer differ only by rounding."""
+"""A fraction of a step. Coordinates that are closer than this differ only by rounding."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """Evenly spaced coordinates from `min` to `max`, both included."""
+
     min: float
     max: float
     points: int
@@ -38,7 +39,7 @@ class Axis:
         return abs(self.max - self.min) / (self.points - 1) if self.points > 1 else 0.0
 
     def has_node(self, at: float) -> bool:
-        """Whether one of its points lies there."""
+        """Whether one of the axis's points lies at this coordinate."""
         index = np.clip(round((at - self.min) / (self.step or 1)), 0, self.points - 1)
         return bool(abs(self.at(np.array(index)) - at) <= SAME_PLACE * self.step)
 
@@ -52,6 +53,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Grid:
+    """The points of up to two axes, and their division into storage chunks."""
+
     axes: tuple[Axis, ...]
 
     def __post_init__(self) -> None:
@@ -73,6 +76,7 @@ class Grid:
 
     @cached_property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and columns. An axis that is absent counts as 1."""
         rows, columns, *_ = *(axis.points for axis in self.axes), 1, 1
         return rows, columns
 
@@ -82,11 +86,12 @@ class Grid:
 
     @cached_property
     def chunk_shape(self) -> tuple[int, int]:
-        """Powers of two, as square as the grid allows."""
-        budget = 18 if self.size > 1 << 22 else 16
-        rows, columns = ((length - 1).bit_length() for length in self.shape)
-        columns = min(columns, max(budget // 2, budget - rows))
-        return 1 << min(rows, budget - columns), 1 << columns
+        """A chunk's height and width: powers of two, as square as the grid allows."""
+        chunk_bits = 18 if self.size > 1 << 22 else 16  # A large grid has larger chunks.
+        row_bits, column_bits = ((length - 1).bit_length() for length in self.shape)
+        width_bits = min(column_bits, max(chunk_bits // 2, chunk_bits - row_bits))
+        height_bits = min(row_bits, chunk_bits - width_bits)
+        return 1 << height_bits, 1 << width_bits
 
     @property
     def chunk_size(self) -> int:
@@ -94,21 +99,27 @@ class Grid:
 
     @cached_property
     def chunk_counts(self) -> tuple[int, int]:
-        return -(-self.shape[0] // self.chunk_shape[0]), -(-self.shape[1] // self.chunk_shape[1])
+        """How many chunks there are down and across."""
+        rows, columns = self.shape
+        height, width = self.chunk_shape
+        return math.ceil(rows / height), math.ceil(columns / width)
 
     @property
     def chunks(self) -> range:
+        """The numbers of all the chunks."""
         return range(math.prod(self.chunk_counts))
 
     def window(self, chunk: int) -> tuple[slice, slice]:
         """The rows and columns that a chunk covers."""
-        (down, across), (height, width) = divmod(chunk, self.chunk_counts[1]), self.chunk_shape
+        down, across = divmod(chunk, self.chunk_counts[1])
+        height, width = self.chunk_shape
         return (
             slice(down * height, min((down + 1) * height, self.shape[0])),
             slice(across * width, min((across + 1) * width, self.shape[1])),
         )
 
     def points_in(self, chunk: int) -> int:
+        """How many of a chunk's cells lie inside the grid."""
         return math.prod(int(span.stop - span.start) for span in self.window(chunk))
 
     def cells(self, rows: Integers, columns: Integers) -> Integers:
@@ -118,6 +129,7 @@ class Grid:
         return down + (columns // width * self.chunk_size + columns % width)
 
     def indices(self, cells: Integers) -> tuple[Integers, Integers]:
+        """The row and the column of each cell. Shifts and masks divide by the powers of two."""
         height, width = self.chunk_shape
         chunk = cells >> (self.chunk_size.bit_length() - 1)
         down = chunk // self.chunk_counts[1]
@@ -126,24 +138,28 @@ class Grid:
         return down * height + row, across * width + (cells & (width - 1))
 
     def coordinates(self, cells: Integers) -> Floats:
-        """One row per cell, one column per axis."""
+        """The coordinates of cells, with one row per cell and one column per axis."""
         along = [axis.at(i) for axis, i in zip(self.axes, self.indices(cells), strict=False)]
         return np.stack(along).T if along else np.empty((len(cells), 0))
 
     def runs(self, cells: Integers) -> Iterator[tuple[int, slice]]:
-        """Each stretch of `cells` that lies in one chunk, with that chunk."""
+        """Each stretch of `cells` that lies in one chunk, after that chunk's number."""
+        if not len(cells):
+            return
         chunk = cells >> (self.chunk_size.bit_length() - 1)
-        edges = [0, *(np.flatnonzero(chunk[1:] != chunk[:-1]) + 1).tolist(), len(cells)]
-        for start, stop in zip(edges, edges[1:] if len(cells) else [], strict=False):
+        changes = np.flatnonzero(chunk[1:] != chunk[:-1]) + 1
+        for start, stop in itertools.pairwise([0, *changes.tolist(), len(cells)]):
             yield int(chunk[start]), slice(start, stop)
 
     def describe(self, cell: int) -> str:
+        """A cell's place for a message, such as `x = 0.5, y = -1`."""
         point = self.coordinates(np.array([cell]))[0]
         parts = (f"{n} = {v:.10g}" for n, v in zip(self.dimensions, point, strict=True))
         return ", ".join(parts) or "the model's own weights"
 
 
 def require_size(points: int) -> None:
+    """Refuse a grid with too many points."""
     if points > MAX_POINTS:
         raise JobError(
             f"The grid has {points:,} points, and the limit is {MAX_POINTS:,}. Use fewer points."
@@ -153,10 +169,12 @@ def require_size(points: int) -> None:
 def level_with(shape: tuple[int, ...], nodes: int) -> int:
     """The number of the first level that has this many nodes along each axis, or all of them."""
     least = np.minimum(shape, nodes)
-    return next(i for i, kept in enumerate(levels(shape)) if (list(map(len, kept)) >= least).all())
+    sizes = (list(map(len, level)) for level in levels(shape))
+    return next(number for number, size in enumerate(sizes) if (size >= least).all())
 
 
 def nodes_with(shape: tuple[int, ...], nodes: int) -> tuple[Integers, ...]:
+    """The indices on each axis of the level that `level_with` chooses."""
     return next(itertools.islice(levels(shape), level_with(shape, nodes), None))
 
 

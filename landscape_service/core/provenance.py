@@ -8,29 +8,36 @@ import numpy as np
 import xarray as xr
 
 _KEY = "landscape"
-_MOST_COMPARED = 33  # Along each dimension.
+_MOST_COMPARED = 33  # Values along each axis that are kept, to detect an edit in place.
 
 
-class _Mask(np.ndarray[Any, Any]):
-    """NumPy refuses to subtract booleans, which would fail the difference of two results."""
+class _Mask(np.ndarray[tuple[int, ...], np.dtype[np.bool_]]):
+    """A mask whose difference with another holds the points that both have.
+
+    NumPy refuses to subtract booleans, which would fail the difference of two results.
+    """
 
     def __sub__(self, other: Any) -> Any:
-        return self & other if np.result_type(self, other) == np.bool_ else np.asarray(self) - other
+        if np.result_type(self, other) == np.bool_:
+            return self & other
+        return np.asarray(self) - other
 
 
 @dataclass(frozen=True)
 class _Original:
+    """What a variable was when it was read from its store. All of its copies share this."""
+
     values: xr.DataArray
-    """Some of them."""
+    """A sample of its values."""
     context: xr.Dataset
-    """The mask and the attributes."""
+    """The store's mask and attributes."""
 
     def __deepcopy__(self, _: object) -> "_Original":
         return self
 
 
 def mark_as_stored(dataset: xr.Dataset) -> xr.Dataset:
-    """In each variable's encoding, which selections keep and arithmetic drops."""
+    """Note each variable's origin in its encoding, which selections keep and arithmetic drops."""
     dataset["evaluated"].data = dataset["evaluated"].values.view(_Mask)
     context = dataset[["evaluated"]]
     for name, array in dataset.drop_vars("evaluated").data_vars.items():
@@ -39,10 +46,11 @@ def mark_as_stored(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def with_context(array: xr.DataArray) -> xr.Dataset:
-    """With the mask and the attributes of its store, if it is as it was stored."""
+    """The array as a Dataset, with its store's mask and attributes if it is as it was stored."""
     name = "value" if array.name is None or array.name in array.coords else str(array.name)
     dataset = array.to_dataset(name=name)
-    if not (isinstance(original := array.encoding.get(_KEY), _Original) and is_as_stored(array)):
+    original = array.encoding.get(_KEY)
+    if not isinstance(original, _Original) or not is_as_stored(array):
         return dataset
     mask = original.context["evaluated"]
     with suppress(KeyError):  # It has coordinates that the store has not.
@@ -52,7 +60,7 @@ def with_context(array: xr.DataArray) -> xr.Dataset:
 
 
 def _thinned(array: xr.DataArray) -> xr.DataArray:
-    """From the middle of a large grid, so that few of its chunks are read."""
+    """A sample of an array's values. It is from the middle of a large grid, to read few chunks."""
     spans = {}
     for name, length in array.sizes.items():
         margin = max(length - _MOST_COMPARED**2, 0) // 2
@@ -62,16 +70,21 @@ def _thinned(array: xr.DataArray) -> xr.DataArray:
 
 
 def is_as_stored(array: xr.DataArray) -> bool:
-    """An edit in place keeps the encoding, so some values are compared too."""
-    if not isinstance(original := array.encoding.get(_KEY), _Original):
+    """Whether an array holds a store's values, or a selection of them, unchanged.
+
+    An edit in place keeps the encoding, so some values are compared too.
+    """
+    original = array.encoding.get(_KEY)
+    if not isinstance(original, _Original):
         return "compressors" in array.encoding  # Opened by xarray itself.
-    known = original.values
-    if not all(d in array.coords and array[d].dims in ((), (d,)) for d in known.dims):
+    sample = original.values
+    if not all(dim in array.coords and array[dim].dims in ((), (dim,)) for dim in sample.dims):
         return False
-    now = array.reset_coords(
-        [c for c in array.coords if c not in {*known.dims, *array.dims}], drop=True
-    )
-    now = now.expand_dims([d for d in known.dims if d not in now.dims])
-    shared = {d: np.intersect1d(known[d], now[d]) for d in known.dims}
-    ours, theirs = (each.drop_duplicates(...).sel(shared) for each in (now, known))
-    return bool(((ours == theirs) | (ours.isnull() & theirs.isnull())).all())
+    unrelated = [name for name in array.coords if name not in {*sample.dims, *array.dims}]
+    current = array.reset_coords(unrelated, drop=True)
+    current = current.expand_dims([dim for dim in sample.dims if dim not in current.dims])
+    shared = {dim: np.intersect1d(sample[dim], current[dim]) for dim in sample.dims}
+    now = current.drop_duplicates(...).sel(shared)
+    before = sample.drop_duplicates(...).sel(shared)
+    is_same = (now == before) | (now.isnull() & before.isnull())
+    return bool(is_same.all())

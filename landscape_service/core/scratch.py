@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,11 @@ from landscape_service.core.errors import scratch_space
 LARGE_BYTES = 100_000_000
 """Past this, an origin and its directions are never copied as a whole."""
 
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
-def scratch_array(shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """A large one lies in a temporary file, which the system can page out."""
+
+def scratch_array(shape: tuple[int, int], dtype: np.dtype[_Scalar]) -> NDArray[_Scalar]:
+    """An uninitialised array. A large one lies in a temporary file, which can be paged out."""
     if (length := math.prod(shape) * dtype.itemsize) <= LARGE_BYTES:
         return np.empty(shape, dtype)
     with scratch_space(), tempfile.TemporaryFile() as file:

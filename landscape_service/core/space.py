@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.curves import CurveKind, blend
 from landscape_service.core.grid import Floats
 
@@ -21,23 +22,23 @@ BY_DIFFERENCES = (
 
 @dataclass(frozen=True)
 class Space:
-    """Plain data, stored as JSON."""
+    """A description of a slice of weight space, as plain data that is stored as JSON."""
 
     kind: str
     labels: list[str]
-    """One per axis."""
+    """The label of each axis."""
     centre: list[float]
     """Where the model's own weights lie."""
-    landmarks: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `name`, `x`, and `y` on a plane; some have more facts."""
+    landmarks: list[dict[str, Json]] = field(default_factory=list)
+    """Points to mark. Each has `name`, `x`, and `y` on a plane; some have more facts."""
     paths: dict[str, list[list[float]]] = field(default_factory=dict)
     """Lines to draw on a plane, by name."""
     isometric: bool = False
     """Whether a step means the same on both axes."""
     curve: CurveKind | None = None
-    """Set where x runs along a curve, whose nodes after the first are the directions."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    measured: list[dict[str, Any]] = field(default_factory=list)
+    """The curve that x runs along, if any. Its nodes after the first are the directions."""
+    facts: dict[str, Json] = field(default_factory=dict)
+    measured: list[dict[str, Json]] = field(default_factory=list)
     """The centre and the checkpoints, where the grid does not measure them. Each has its
     coordinates as `at`, and each metric under `values`.
     """
@@ -61,7 +62,7 @@ class Space:
 
 
 def shared_by(spaces: Sequence[Space]) -> Space:
-    """What is true of all of these, such as the members of a matrix."""
+    """A space with only what is true of all of these, such as the members of a matrix."""
     first = spaces[0]
 
     def common(values: Sequence[Value], otherwise: Value) -> Value:
@@ -73,24 +74,27 @@ def shared_by(spaces: Sequence[Space]) -> Space:
         return common(own, common(without_figures, "xy"[axis]))
 
     return Space(
-        common([space.kind for space in spaces], "unknown"),
-        list(map(label, range(len(first.labels)))),
-        common([space.centre for space in spaces], [math.nan] * len(first.centre)),
-        common([space.landmarks for space in spaces], []),
-        common([space.paths for space in spaces], {}),
-        all(space.isometric for space in spaces),
-        common([space.curve for space in spaces], None),
-        {k: v for k, v in first.facts.items() if all(s.facts.get(k) == v for s in spaces)},
+        kind=common([space.kind for space in spaces], "unknown"),
+        labels=[label(axis) for axis in range(len(first.labels))],
+        centre=common([space.centre for space in spaces], [math.nan] * len(first.centre)),
+        landmarks=common([space.landmarks for space in spaces], []),
+        paths=common([space.paths for space in spaces], {}),
+        isometric=all(space.isometric for space in spaces),
+        curve=common([space.curve for space in spaces], None),
+        facts={
+            key: fact
+            for key, fact in first.facts.items()
+            if all(space.facts.get(key) == fact for space in spaces)
+        },
     )
 
 
-def describe_alignment(facts: dict[str, Any]) -> str:
-    pinned = (
-        f" {count} group(s) failed verification, and stay."
-        if (count := facts["pinned_groups"])
-        else ""
-    )
-    return (
+def describe_alignment(facts: dict[str, Json]) -> str:
+    """Say what aligning one checkpoint achieved."""
+    text = (
         f"Aligned {facts['name']}: {facts['share']:.1%} of the weights could be permuted, and "
         f"the distance fell from {facts['distance_before']:.4g} to {facts['distance_after']:.4g}."
-    ) + pinned
+    )
+    if facts["pinned_groups"]:
+        text += f" {facts['pinned_groups']} group(s) failed verification, and stay."
+    return text

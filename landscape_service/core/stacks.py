@@ -5,15 +5,12 @@ A small stack is one tensor. A large one is a tuple of terms, each as compact as
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from types import EllipsisType
 
 import torch
 from torch import Tensor
 
 from landscape_service.core.scratch import LARGE_BYTES
-from landscape_service.core.tensors import wide, widened
-
-RowIndex = slice | EllipsisType
+from landscape_service.core.tensors import RowIndex, wide, widened
 
 
 @dataclass(frozen=True)
@@ -22,9 +19,10 @@ class ScaledNoise:
 
     values: Tensor
     scale: Tensor
-    """It broadcasts against `values`."""
+    """The scales, which broadcast against `values`."""
 
     def scale_of(self, rows: RowIndex) -> Tensor:
+        """The scales that broadcast against these rows of `values`."""
         return self.scale[rows] if self.scale.ndim and len(self.scale) > 1 else self.scale
 
 
@@ -64,7 +62,7 @@ def placed(term: Term, place: Callable[[Tensor], Tensor], device: torch.device) 
 
 
 def dtype_of(stack: Stack) -> torch.dtype:
-    """The dtype in which its weights are formed."""
+    """The dtype in which a stack's weights are formed."""
     return wide(stack[0].dtype)
 
 
@@ -74,8 +72,8 @@ def formed_rows(
     """Some rows of origin + coefficients @ directions, on the device of the coefficients."""
 
     def fetched(values: Tensor) -> Tensor:
-        is_locked = values.device != coefficients.device and values.is_pinned()
-        return values[rows].to(coefficients.device, non_blocking=is_locked)
+        is_pinned = values.device != coefficients.device and values.is_pinned()
+        return values[rows].to(coefficients.device, non_blocking=is_pinned)
 
     origin = fetched(stack[0])
     total = origin.to(dtype_of(stack), copy=True)
@@ -103,6 +101,7 @@ def as_tensor(stack: Stack, device: torch.device | None = None) -> Tensor:
 
 
 def as_terms(stack: Stack) -> LargeStack:
+    """A stack in the form of a large one: a tuple of terms."""
     if isinstance(stack, tuple):
         return stack
     origin, *directions = stack.unbind()
@@ -110,16 +109,17 @@ def as_terms(stack: Stack) -> LargeStack:
 
 
 def dense_bytes(stacks: Mapping[str, Stack]) -> int:
-    """The memory that they would take as tensors."""
+    """The memory that the stacks would take as tensors."""
     return sum(len(s) * s[0].numel() * dtype_of(s).itemsize for s in stacks.values())
 
 
 def held_bytes(stacks: Mapping[str, Stack]) -> int:
-    """The memory that they take as they are."""
+    """The memory that the stacks take as they are."""
     return sum(values_of(term).nbytes for stack in stacks.values() for term in stack)
 
 
 def as_tensors_if_small(stacks: Mapping[str, Stack]) -> dict[str, Stack]:
+    """The stacks as tensors if together they are small, and otherwise all as tuples of terms."""
     if dense_bytes(stacks) > LARGE_BYTES:
         return {name: as_terms(stack) for name, stack in stacks.items()}
     return {name: as_tensor(stack) for name, stack in stacks.items()}

@@ -10,21 +10,21 @@ from landscape_service.core.grid import Floats, Mask
 
 @dataclass(frozen=True)
 class Tally:
-    """Tallies of the same points on different batches add up."""
+    """The metrics' totals at some points. Tallies of the same points on other batches add up."""
 
     totals: Floats
-    """[points, columns]"""
+    """One row for each point, and one column for each metric."""
     counts: Floats
     """How many items each total covers. One row serves if all points have the same."""
     is_mean: Mask
-    """For each column. The others are sums."""
+    """Whether each column is a mean. The others are sums."""
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.totals + other.totals, self.counts + other.counts, self.is_mean)
 
     @classmethod
     def stacked(cls, tallies: Sequence["Tally"]) -> "Tally":
-        """Of different points on the same batches."""
+        """Join the tallies of different points on the same batches."""
         if len(tallies) == 1:
             return tallies[0]
         counts = tallies[0].counts[:1]
@@ -35,4 +35,5 @@ class Tally:
     @property
     @np.errstate(all="ignore")
     def values(self) -> Floats:
+        """The metrics at each point: the totals, over their counts where they are means."""
         return np.asarray(self.totals / np.where(self.is_mean, self.counts, 1))

@@ -1,19 +1,26 @@
 """A model's tensors: finding them, and going through large ones a little at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.torch_internals import BatchNorm
 
-Blocks = Iterator[tuple[Any, Tensor]]
-"""Some rows of a tensor, and their values."""
+RowIndex = slice | EllipsisType
+"""Some rows of a tensor, or all of it."""
+
+Blocks = Iterator[tuple[RowIndex, Tensor]]
+"""A tensor in pieces: some of its rows at a time, and their values."""
+
+BatchNormLayer: TypeAlias = Any
+"""One of torch's BatchNorm layers, or a scripted one, whose attributes have no static type."""
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers. A tied tensor appears once, under its first name."""
+    """A model's parameters and buffers. A tied tensor appears once, under its first name."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
@@ -23,16 +30,17 @@ def is_extra_state(name: str) -> bool:
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """Half precision as float32, in which a small step is not rounded away."""
+    """The dtype to compute in: float32 for half precision, which would round a small step away."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """The tensor in its `wide` dtype, copied only if that differs."""
     return tensor if wide(tensor.dtype) == tensor.dtype else tensor.float()
 
 
 def kind_of(module: nn.Module) -> str:
-    """The name of its class, or of the one that it was scripted from."""
+    """The name of a module's class, or of the class that it was scripted from."""
     return (
         module.original_name
         if isinstance(module, torch.jit.ScriptModule)
@@ -40,20 +48,22 @@ def kind_of(module: nn.Module) -> str:
     )
 
 
-def batchnorm_layers(model: nn.Module) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if (
-            isinstance(module, BatchNorm)
-            or (isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in kind_of(module))
-        )
-        and getattr(module, "running_mean", None) is not None
-        and getattr(module, "track_running_stats", True)
-    }
+def batchnorm_layers(model: nn.Module) -> dict[str, BatchNormLayer]:
+    """The BatchNorm layers that keep running statistics, by name."""
+    return {name: module for name, module in model.named_modules() if _keeps_statistics(module)}
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Whether a module is a BatchNorm layer, scripted or not, with running statistics."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in kind_of(module)
+    if not (is_scripted or isinstance(module, BatchNorm)):
+        return False
+    has_mean = getattr(module, "running_mean", None) is not None
+    return has_mean and bool(getattr(module, "track_running_stats", True))
 
 
 def statistics_names(model: nn.Module, layers: Iterable[str] | None = None) -> list[str]:
+    """The names of the running means and variances of these BatchNorm layers, or of all."""
     return [
         f"{layer}.{statistic}".removeprefix(".")
         for layer in (batchnorm_layers(model) if layers is None else layers)
@@ -62,30 +72,36 @@ def statistics_names(model: nn.Module, layers: Iterable[str] | None = None) -> l
 
 
 def as_vector(tensor: Tensor) -> Tensor:
-    """Flat and real."""
+    """A tensor as a flat, real vector. A complex entry becomes two."""
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
 def vector_like(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    """Zeros for `as_vector` of them all, in float32 at least, that take no memory."""
-    reals = [(t.numel() * (1 + t.is_complex()), t.dtype.to_real()) for t in tensors]
-    dtype = torch.float64 if any(real == torch.float64 for _, real in reals) else torch.float32
-    return torch.zeros((), dtype=dtype, device=device).expand(sum(size for size, _ in reals))
+    """A vector of zeros as long as `as_vector` of all the tensors, which takes no memory.
+
+    It is float64 if any of them has double precision, and otherwise float32.
+    """
+    length = 0
+    dtype = torch.float32
+    for tensor in tensors:
+        length += 2 * tensor.numel() if tensor.is_complex() else tensor.numel()
+        if tensor.dtype.to_real() == torch.float64:
+            dtype = torch.float64
+    return torch.zeros((), dtype=dtype, device=device).expand(length)
 
 
 def from_vector(vector: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of joining `as_vector` of each tensor."""
+    """Split a vector into tensors shaped as in `like`. It undoes joining their `as_vector`."""
     parts = vector.split([as_vector(tensor).numel() for tensor in like.values()])
-    return {
-        name: (torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part)
-        .reshape(tensor.shape)
-        .to(wide(tensor.dtype))
-        for (name, tensor), part in zip(like.items(), parts, strict=True)
-    }
+    tensors = {}
+    for (name, tensor), part in zip(like.items(), parts, strict=True):
+        values = torch.complex(part[::2], part[1::2]) if tensor.is_complex() else part
+        tensors[name] = values.reshape(tensor.shape).to(wide(tensor.dtype))
+    return tensors
 
 
-def row_blocks(tensor: Tensor, entries: int = 1 << 22) -> list[Any]:
-    """Indices that cut it into pieces of about this size."""
+def row_blocks(tensor: Tensor, entries: int = 1 << 22) -> list[RowIndex]:
+    """Indices that cut a tensor, between rows, into pieces of about this many entries."""
     if tensor.numel() <= entries:
         return [...]
     step = max(1, entries * len(tensor) // tensor.numel())
@@ -97,7 +113,9 @@ def is_zero(tensor: Tensor) -> bool:
 
 
 def write(tensor: Tensor, value: Tensor | Blocks) -> None:
-    for rows, block in [(..., value)] if isinstance(value, Tensor) else value:
+    """Copy values, whole or in blocks, into a tensor without autograd seeing it."""
+    blocks: Blocks = iter([(..., value)]) if isinstance(value, Tensor) else value
+    for rows, block in blocks:
         if tensor.layout == torch.strided:
             tensor.data[rows].copy_(block)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import torch
@@ -15,6 +15,7 @@ import xarray as xr
 from torch import nn
 
 from landscape_service.checkpoints.module_settings import require_same_function
+from landscape_service.core.aliases import Json, StateValue, Tree, UserBatch, UserFunction
 from landscape_service.core.errors import JobError, scratch_space
 from landscape_service.job.data import Loader
 from landscape_service.job.file import JobFile
@@ -27,9 +28,14 @@ from landscape_service.objective.scores import own_loss
 from landscape_service.store.matrix import Labels
 from landscape_service.torch_internals import uncompiled
 
-Function = Callable[[Any, Any], Any]
-Data = Iterable[Any] | Mapping[str, Iterable[Any]]
-Checkpoint = str | os.PathLike[str] | nn.Module | Mapping[str, Any]
+Keyword: TypeAlias = Any
+"""A value that the user passed for a job's key: plain data, or live objects. The job checks it."""
+
+Function = UserFunction
+"""A loss or a metric, of outputs and targets, or a measure, of the model and a batch."""
+Data = Iterable[UserBatch] | Mapping[str, Iterable[UserBatch]]
+"""One split's batches, or those of each split by name."""
+Checkpoint = str | os.PathLike[str] | nn.Module | Mapping[str, StateValue]
 Keys = Key | Sequence[Key] | None
 
 CALL = {"call": "builtins:object"}  # The objects themselves take the place of each call.
@@ -41,30 +47,33 @@ class CheckpointFolder:
 
     folder: Path
     models: Sequence[nn.Module] = ()
-    """Those that will take the checkpoints' weights."""
+    """The models that will take the checkpoints' weights."""
 
-    def file(self, checkpoint: Any, name: str) -> Any:
+    def file(self, checkpoint: object, name: str) -> Json:
+        """Save a module or a state dict, and return its path. Anything else is made `plain`."""
         if isinstance(checkpoint, nn.Module):
             for model in self.models:
                 require_same_function(uncompiled(checkpoint), uncompiled(model), name)
             checkpoint = uncompiled(checkpoint).state_dict()
         if not isinstance(checkpoint, Mapping):
             return plain(checkpoint)
-        path = self.folder / str(len(os.listdir(self.folder))) / quote(name, " ()[],=+")[:200]
-        path.parent.mkdir()
+        own_folder = self.folder / str(len(os.listdir(self.folder)))  # Names may repeat.
+        own_folder.mkdir()
+        path = own_folder / quote(name, safe=" ()[],=+")[:200]
         with scratch_space(), path.open("wb") as file:
             torch.save(dict(checkpoint), file)
         return str(path)
 
-    def files(self, checkpoints: Any) -> Any:
-        """A dict names them."""
+    def files(self, checkpoints: object) -> Json:
+        """Apply `file` to a list of checkpoints, or to a dict, whose keys name them."""
         if isinstance(checkpoints, Mapping):
             return [self.file(each, str(name)) for name, each in checkpoints.items()]
         if isinstance(checkpoints, list | tuple):
             return [self.file(each, f"checkpoint {n}") for n, each in enumerate(checkpoints, 1)]
         return plain(checkpoints)
 
-    def table(self, table: Mapping[str, Any]) -> dict[str, Any]:
+    def table(self, table: Mapping[str, object]) -> dict[str, Json]:
+        """A table as a job file would have it, with its checkpoints saved as files."""
         return {
             key: self.files(value) if key in ("paths", "endpoints") else plain(value)
             for key, value in table.items()
@@ -73,6 +82,8 @@ class CheckpointFolder:
 
 @dataclass(frozen=True)
 class LiveJob:
+    """A call of `sweep()` as a job. `objects` gives a member's live objects from its labels."""
+
     file: JobFile[SweepJob]
     matrix: Matrix | None
     objects: Callable[[Labels], UserObjects]
@@ -83,30 +94,38 @@ _JOBS: dict[str, Callable[[CheckpointFolder], LiveJob]] = {}
 
 
 def remember(dataset: xr.Dataset, job: Callable[[CheckpointFolder], LiveJob]) -> None:
-    """For as long as the result lives. It holds only a key, so that it can still be pickled."""
-    _JOBS[key := uuid.uuid4().hex] = job
+    """Keep the job of a result for as long as the result lives.
+
+    The result holds only a key, so that it can still be pickled.
+    """
+    key = uuid.uuid4().hex
+    _JOBS[key] = job
     dataset.encoding["live"] = key
     weakref.finalize(dataset, _JOBS.pop, key)
 
 
 def remembered(dataset: xr.Dataset) -> Callable[[CheckpointFolder], LiveJob] | None:
+    """The job that `remember` kept for a result, if there is one."""
     return _JOBS.get(dataset.encoding.get("live", ""))
 
 
 def loaders_of(data: Data, default: str = "data") -> dict[str, Loader]:
-    given = data if isinstance(data, Mapping) else dict.fromkeys(splits_of(data) or [default], data)
-    return {name: Loader(partial(loader_of, each, name)) for name, each in given.items()}
+    """A loader for each split. Data that names no splits is the split `default`."""
+    if not isinstance(data, Mapping):
+        data = dict.fromkeys(splits_of(data) or [default], data)
+    return {split: Loader(partial(loader_of, source, split)) for split, source in data.items()}
 
 
 def document_of(
     splits: Iterable[str],
-    checkpoint: Any = None,
+    checkpoint: str | None = None,
     checkpoint_key: str | None = None,
     vary: Sequence[str] | None = None,
     state: State | None = None,
     inputs: Keys = None,
     targets: Keys = None,
-) -> dict[str, Any]:
+) -> dict[str, Json]:
+    """The `model` and `data` tables of a job whose calls are replaced by live objects."""
     model = {
         "checkpoint": checkpoint,
         "checkpoint_key": checkpoint_key,
@@ -117,7 +136,8 @@ def document_of(
     return {"model": CALL | plain(model), "data": dict.fromkeys(splits, CALL | keys)}
 
 
-def execution_of(table: Mapping[str, Any] | None, **keywords: Any) -> dict[str, Any]:
+def execution_of(table: Mapping[str, object] | None, **keywords: float | None) -> dict[str, Json]:
+    """The `execution` table, overridden by the keywords that are not None."""
     return dict(table or {}) | {key: value for key, value in keywords.items() if value is not None}
 
 
@@ -128,36 +148,45 @@ def scoring_of(
     gradients: bool = False,
     combine: Combine | Mapping[str, Combine] | None = None,
 ) -> Scoring:
-    rules = (
-        dict(combine)
-        if isinstance(combine, Mapping)
-        else {"measure" if measure else "loss": combine}
-    )
+    """Gather the user's functions, each with its rule for combining batches.
+
+    A single rule is for the measure if there is one, and otherwise for the loss.
+    """
+    rules: Mapping[str, Combine | None]
+    if isinstance(combine, Mapping):
+        rules = dict(combine)
+    else:
+        rules = {"measure" if measure else "loss": combine}
     if unknown := rules.keys() - {"loss", "measure", *(metrics or ())}:
         raise JobError(
             f"`combine` names '{unknown.pop()}', which is not loss, measure or one of `metrics`."
         )
     if loss is None and rules.get("loss") and not measure:
         loss = own_loss
-    functions = ({} if loss is None else {"loss": loss}) | dict(metrics or {})
-    rule = rules.get("measure", None if loss else rules.get("loss"))
+    functions = {} if loss is None else {"loss": loss}
+    functions.update(metrics or {})
+    measure_rule = rules.get("measure", None if loss else rules.get("loss"))
     return Scoring(
         {name: metric_of(function, rules.get(name)) for name, function in functions.items()},
-        None if measure is None else metric_of(measure, rule),
+        None if measure is None else metric_of(measure, measure_rule),
         gradients,
     )
 
 
 def objects_of(
-    model: Any, loaders: Mapping[str, Loader], scoring: Scoring, directions: Any = None
+    model: object,
+    loaders: Mapping[str, Loader],
+    scoring: Scoring,
+    directions: Sequence[Tree] | None = None,
 ) -> UserObjects:
+    """Bundle the live objects, and refuse a model that is not a module."""
     if not isinstance(model, nn.Module):
         raise JobError(f"A model is a torch.nn.Module, not a {type(model).__name__}.")
     return UserObjects(uncompiled(model), loaders, scoring, directions)
 
 
-def plain(value: Any) -> Any:
-    """As it would be read from a job file."""
+def plain(value: object) -> Json:
+    """A value as it would be read from a job file: dicts, lists, text and numbers."""
     if isinstance(value, Mapping):
         return {key: plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple | range):

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 from torch import nn
@@ -16,17 +15,19 @@ from landscape_service.api.live import (
     Data,
     Function,
     Keys,
+    Keyword,
     LiveJob,
     plain,
 )
 from landscape_service.api.running import run_file, run_matrix
+from landscape_service.core.aliases import Json, Tree
 from landscape_service.core.errors import JobError
 from landscape_service.job.file import job_file
 from landscape_service.job.loading import UserObjects
 from landscape_service.job.matrix import Dimension, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.objective import Better, Combine, State
-from landscape_service.store.matrix import Label
+from landscape_service.store.matrix import Label, Labels
 from landscape_service.store.reading import open_landscape
 
 AxisRange = tuple[float, float, int] | int
@@ -39,10 +40,10 @@ def sweep(
     *,
     x: AxisRange | None = (-1.0, 1.0, 25),
     y: AxisRange | None = (-1.0, 1.0, 25),
-    space: Mapping[str, Any] | None = None,
-    directions: Sequence[Any] | None = None,
-    matrix: Mapping[str, Any] | None = None,
-    curvature: Mapping[str, Any] | None = None,
+    space: Mapping[str, Keyword] | None = None,
+    directions: Sequence[Tree] | None = None,
+    matrix: Mapping[str, Keyword] | None = None,
+    curvature: Mapping[str, Json] | None = None,
     checkpoint: Checkpoint | None = None,
     checkpoint_key: str | None = None,
     vary: Sequence[str] | None = None,
@@ -55,13 +56,13 @@ def sweep(
     gradients: bool = False,
     combine: Combine | Mapping[str, Combine] | None = None,
     tolerance: float | None = None,
-    numerics: Mapping[str, Any] | None = None,
+    numerics: Mapping[str, Json] | None = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     gpus_per_worker: float | None = None,
     address: str | None = None,
-    execution: Mapping[str, Any] | None = None,
+    execution: Mapping[str, Json] | None = None,
 ) -> xr.Dataset:
     """Sweep a model that is in memory, and leave it as it was.
 
@@ -87,20 +88,25 @@ def sweep(
     loaders = live.loaders_of(loader)
     scoring = live.scoring_of(loss, metrics, measure, gradients, combine)
     models = model if isinstance(model, Mapping) else {"": model}
-    objects: dict[Any, UserObjects] = {
-        k: live.objects_of(m, loaders, scoring, directions) for k, m in models.items()
+    objects: dict[Label, UserObjects] = {
+        name: live.objects_of(module, loaders, scoring, directions)
+        for name, module in models.items()
     }
     if not objects:
         raise JobError("The dict of models is empty.")
     keys = checkpoint_key, vary, state, inputs, targets
     resources = live.execution_of(execution, workers=workers, gpus_per_worker=gpus_per_worker)
 
+    def objects_at(labels: Labels) -> UserObjects:
+        return objects[labels["model"] if isinstance(model, Mapping) else ""]
+
     def job(scratch: CheckpointFolder) -> LiveJob:
-        lists, labels = _lists(matrix or {}, scratch)
-        document = live.document_of(loaders, scratch.file(checkpoint, "checkpoint"), *keys) | {
-            "space": scratch.table(space or {})
-            if directions is None
-            else {"kind": "file", "paths": []},
+        """These arguments as a job, with its checkpoints in `scratch`. `save` calls it again."""
+        lists, labels = _matrix_lists(matrix or {}, scratch)
+        document = live.document_of(loaders, scratch.file(checkpoint, "checkpoint"), *keys)
+        given_space = space if directions is None else {"kind": "file", "paths": []}
+        document |= {
+            "space": scratch.table(given_space or {}),
             "better": dict(better or {}),
             "grid": {"x": _axis(x), "y": _axis(y), "tolerance": tolerance},
             "curvature": plain(curvature),
@@ -112,29 +118,31 @@ def sweep(
         file = job_file(document, SweepJob, "sweep()", Path.cwd(), "sweep")
         by_model = [Dimension("model", None, objects)] if isinstance(model, Mapping) else []
         members = matrix_of(file, by_model, labels) if lists or by_model else None
-        return LiveJob(
-            file, members, lambda at: objects[at["model"] if by_model else ""], bool(output)
-        )
+        return LiveJob(file, members, objects_at, has_output=bool(output))
 
+    inline = resources.get("workers") is None and address is None
+    modules = [each.model for each in objects.values()]
     with tempfile.TemporaryDirectory() as folder:
-        made, how = (
-            job(CheckpointFolder(Path(folder), [each.model for each in objects.values()])),
-            (address, resources.get("workers") is None and address is None, overwrite),
-        )
+        made = job(CheckpointFolder(Path(folder), modules))
         if made.matrix:
-            location = run_matrix(made.matrix, *how, made.objects, made.has_output)
+            location = run_matrix(
+                made.matrix, address, inline, overwrite, made.objects, made.has_output
+            )
         else:
-            location = run_file(made.file, *how, made.objects({}), made.has_output)
+            location = run_file(
+                made.file, address, inline, overwrite, made.objects({}), made.has_output
+            )
         dataset = open_landscape(location.address)
         if not output:
-            del dataset.load().encoding["source"]
+            dataset.load()  # The store is about to be removed.
+            del dataset.encoding["source"]
     live.remember(dataset, job)
     return dataset
 
 
-def _lists(
-    matrix: Mapping[str, Any], scratch: CheckpointFolder
-) -> tuple[dict[str, Any], dict[str, list[Label]]]:
+def _matrix_lists(
+    matrix: Mapping[str, Keyword], scratch: CheckpointFolder
+) -> tuple[dict[str, Json], dict[str, list[Label]]]:
     """Each key's values as a job file would have them, and the labels of those that have any."""
     lists, labels = {}, {}
     for key, given in matrix.items():
@@ -143,10 +151,10 @@ def _lists(
         is_labelled = isinstance(given, Mapping) and "." in key
         values = list(given.values()) if is_labelled else given
         if key in ("model.checkpoint", "space.paths") and isinstance(values, list | tuple):
-            save = (
-                scratch.files if key == "space.paths" else lambda v: scratch.file(v, "checkpoint")
-            )
-            lists[key] = list(map(save, values))
+            if key == "space.paths":
+                lists[key] = [scratch.files(paths) for paths in values]
+            else:
+                lists[key] = [scratch.file(checkpoint, "checkpoint") for checkpoint in values]
             if str(scratch.folder) in str(lists[key]):  # These names would differ in each run.
                 labels[key] = list[Label](range(len(values)))
         else:
@@ -156,7 +164,8 @@ def _lists(
     return lists, labels
 
 
-def _axis(given: Any) -> dict[str, Any] | None:
+def _axis(given: AxisRange | None) -> dict[str, Json] | None:
+    """An axis as its table in a job file."""
     if given is None:
         return None
     if isinstance(given, int):

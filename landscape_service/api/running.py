@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from landscape_service.console.signals import interruptible
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.job.fetching import inputs_of
 from landscape_service.job.file import JobFile, Kind, job_file, read_job, with_changes
@@ -35,7 +36,7 @@ def run(
     workers: int | None = None,
     address: str | None = None,
     inline: bool = False,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Json] | None = None,
     overwrite: bool = False,
 ) -> "xr.Dataset":
     """Run a job file, or continue it if its store exists, and return the result.
@@ -50,16 +51,18 @@ def run(
 
 
 def changes(
-    settings: Mapping[str, Any], output: Place | None, workers: int | None
-) -> dict[str, Any]:
+    settings: Mapping[str, Json], output: Place | None, workers: int | None
+) -> dict[str, Json]:
+    """The changes to a job's keys: `settings`, and `output` and `workers` where they are given."""
     flags = {"output": output, "execution.workers": workers}
     return {**settings, **{key: value for key, value in flags.items() if value is not None}}
 
 
 @contextmanager
 def _workers(
-    file: JobFile[Any], address: str | None, inline: bool, is_live: bool
+    file: JobFile[Kind], address: str | None, inline: bool, is_live: bool
 ) -> Iterator[Launcher]:
+    """Start what runs the job's workers, and enter the job's workspace."""
     folder = None if is_live else file.folder
     with launcher(file.job.execution.plain(), address, inline, folder) as workers:
         # Imported here, so that torch loads while the cluster starts.
@@ -77,7 +80,7 @@ def loaded_with_workers(
     live: "UserObjects | None" = None,
     needs_values: bool = True,
 ) -> Iterator[tuple["LoadedJob[Kind]", Launcher]]:
-    """What is wrong with the job's files is found before Ray starts."""
+    """Load a job and start its launcher. Faults in the job's files are found before Ray starts."""
     with (
         interruptible(),
         inputs_of(file) as inputs,
@@ -97,7 +100,9 @@ def run_matrix(
     live: "Live | None" = None,
     has_output: bool = True,
 ) -> Location:
-    require_matrix_place(location := Location(matrix.file.output()))
+    """Run or continue every member of a matrix, and return where it is stored."""
+    location = Location(matrix.file.output())
+    require_matrix_place(location)
     location.require_writable()
     matrix.require_inputs()
     with interruptible(), _workers(matrix.file, address, inline, bool(live)) as workers:
@@ -115,6 +120,7 @@ def run_file(
     live: "UserObjects | None" = None,
     has_output: bool = True,
 ) -> Location:
+    """Run or continue a sweep or a matrix, and return where it is stored."""
     if file.matrix:
         return run_matrix(matrix_of(file), address, inline, overwrite)
     location = Location(file.output())
@@ -137,20 +143,22 @@ def run_file(
 
 
 def recorded_job(
-    path: Place, folder: Place | None, settings: Mapping[str, Any]
+    path: Place, folder: Place | None, settings: Mapping[str, Json]
 ) -> JobFile[SweepJob]:
     """The job that last ran on a store, with that store as its output."""
     location = Location(path)
     if matrix := find_matrix(path):
-        document, recorded = matrix.job, matrix.job_folder
+        document = matrix.job
+        recorded_folder = matrix.job_folder
     else:
         store = Store.open(path)
-        document, recorded = store.state.job or store.header.job, store.state.job_folder
+        document = store.state.job or store.header.job
+        recorded_folder = store.state.job_folder
     if document is None:
         raise JobError(
             f"{location} was made by sweep(), from live objects. Call sweep() again to resume it."
         )
-    home = Path(folder or recorded or "").expanduser()
+    home = Path(folder or recorded_folder or "").expanduser()
     if not (folder or home.is_absolute()) or not home.is_dir():
         raise JobError(
             f"The job's folder {home} is not there. Name it with --job-dir, or, for a submitted "

@@ -2,8 +2,8 @@
 
 import os
 from dataclasses import asdict, dataclass
-from typing import Any
 
+from landscape_service.core.aliases import Json
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import Labels, find_matrix, member_name
 from landscape_service.store.store import Status, Store, stores_of
@@ -11,27 +11,31 @@ from landscape_service.store.store import Status, Store, stores_of
 
 @dataclass(frozen=True)
 class MatrixStatus:
+    """The status of each member of a matrix, and the names of the outdated and failed ones."""
+
     members: list[tuple[Labels, Status | None]]
-    """One that has not begun, or is outdated, has no status."""
+    """A member that has not begun, or is outdated, has no status."""
     outdated: frozenset[str]
     failed: frozenset[str]
 
-    def _member(self, labels: Labels, status: Status | None) -> dict[str, Any]:
-        found = {"labels": labels, **(asdict(status) if status else {"state": "not begun"})}
-        if member_name(labels) in self.outdated:
-            return found | {"state": "outdated"}
-        is_stopped = found["state"] in ("not begun", "interrupted")
-        return (
-            found | {"state": "failed"}
-            if is_stopped and member_name(labels) in self.failed
-            else found
-        )
+    def _member(self, labels: Labels, status: Status | None) -> dict[str, Json]:
+        """One member as JSON, whose state also tells whether it is outdated or has failed."""
+        member: dict[str, Json] = {"labels": labels}
+        member |= asdict(status) if status else {"state": "not begun"}
+        name = member_name(labels)
+        if name in self.outdated:
+            member["state"] = "outdated"
+        elif name in self.failed and member["state"] in ("not begun", "interrupted"):
+            member["state"] = "failed"
+        return member
 
     @property
     def complete(self) -> int:
-        return sum(bool(status and status.state == "complete") for _, status in self.members)
+        """The number of members that are complete."""
+        return sum(1 for _, status in self.members if status and status.state == "complete")
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Json]:
+        """The totals and every member, as `status --json` prints them."""
         begun = [status for _, status in self.members if status]
         costs = [status.passes for status in begun if status.passes is not None]
         unfinished = "running" if any(status.writer for status in begun) else "interrupted"

@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from landscape_service.api import live
-from landscape_service.api.live import CheckpointFolder, Data, Function
+from landscape_service.api.live import CheckpointFolder, Data, Function, Keyword
 from landscape_service.api.running import Place, loaded_with_workers
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.job.file import JobFile, Kind, job_file, read_job, with_changes
 from landscape_service.job.loading import UserObjects
@@ -23,8 +23,8 @@ from landscape_service.training.ensemble import evaluate_ensemble
 from landscape_service.training.folder import require_training_folder
 from landscape_service.training.train import run_training
 
-_OF_THE_MODEL = ("checkpoint", "checkpoint_key", "vary", "state", "inputs", "targets")
-_OF_THE_SCORING = ("metrics", "measure", "gradients", "combine")
+_MODEL_KEYWORDS = ("checkpoint", "checkpoint_key", "vary", "state", "inputs", "targets")
+_SCORING_KEYWORDS = ("metrics", "measure", "gradients", "combine")
 
 
 def train(
@@ -33,9 +33,9 @@ def train(
     loss: Function | None = None,
     *,
     address: str | None = None,
-    settings: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Json] | None = None,
     overwrite: bool = False,
-    **keys: Any,
+    **keys: Keyword,
 ) -> str:
     """Train a curve or collect a fast geometric ensemble, or go on doing so. Returns the output.
 
@@ -63,9 +63,9 @@ def ensemble(
     loader: Data | None = None,
     *,
     address: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    **keys: Any,
-) -> dict[str, Any]:
+    settings: Mapping[str, Json] | None = None,
+    **keys: Keyword,
+) -> dict[str, Json]:
     """Evaluate an ensemble of checkpoints, or of points on a curve.
 
     `job` is a job file, or a model with its `loader`. A model takes the keys of `[ensemble]` as
@@ -74,16 +74,17 @@ def ensemble(
     """
     loss = keys.pop("loss", nn.CrossEntropyLoss()) if isinstance(job, nn.Module) else None
     with _job(EnsembleJob, "ensemble", job, loader, loss, settings, keys) as (file, objects):
-        if location := Location(file.output()) if file.job.output else None:
+        location = Location(file.output()) if file.job.output else None
+        if location:
             if Store.find(location):
                 raise JobError(f"{location} is a sweep's store. Choose another output, or none.")
             location.require_writable()
         inline = not (address or file.job.execution.workers)
         with loaded_with_workers(file, address, inline, objects) as (loaded, launcher):
-            found = evaluate_ensemble(loaded, launcher)
+            report = evaluate_ensemble(loaded, launcher)
     if location:
-        location.write("ensemble.json", json.dumps(found, indent=2).encode())
-    return found
+        location.write("ensemble.json", json.dumps(report, indent=2).encode())
+    return report
 
 
 @contextmanager
@@ -93,9 +94,13 @@ def _job(
     job: Place | nn.Module,
     loader: Data | None,
     loss: Function | None,
-    settings: Mapping[str, Any] | None,
-    keys: dict[str, Any],
+    settings: Mapping[str, Json] | None,
+    keys: dict[str, Keyword],
 ) -> Iterator[tuple[JobFile[Kind], UserObjects | None]]:
+    """Read a job file, or make a job of a live model and `keys`, and yield it with its objects.
+
+    A job file has no live objects. The keys that belong nowhere else go to the job's `table`.
+    """
     if not isinstance(job, nn.Module):
         if keys or loader is not None:
             raise JobError("A job file has its own data and keys. Change them with `settings`.")
@@ -104,20 +109,25 @@ def _job(
     if loader is None:
         raise JobError("A model needs a `loader`: its batches, or a dict of splits.")
     loaders = live.loaders_of(loader, "train")
-    scoring = live.scoring_of(loss, **{k: keys.pop(k) for k in _OF_THE_SCORING if k in keys})
-    own = {key: keys.pop(key) for key in _OF_THE_MODEL if key in keys}
-    resources = {key: keys.pop(key, None) for key in ("workers", "gpus_per_worker")}
+    scoring = live.scoring_of(loss, **_popped(keys, _SCORING_KEYWORDS))
+    model_keys = _popped(keys, _MODEL_KEYWORDS)
+    resources = _popped(keys, ("workers", "gpus_per_worker"))
     with tempfile.TemporaryDirectory() as folder:
-        scratch, output = CheckpointFolder(Path(folder), [job]), keys.pop("output", None)
-        own["checkpoint"] = scratch.file(own.get("checkpoint"), "checkpoint")
-        document = live.document_of(loaders, **own) | {
+        scratch = CheckpointFolder(Path(folder), [job])
+        output = keys.pop("output", None)
+        model_keys["checkpoint"] = scratch.file(model_keys.get("checkpoint"), "checkpoint")
+        document = live.document_of(loaders, **model_keys) | {
             "output": output and os.fspath(output),
             "numerics": dict(keys.pop("numerics", {})),
             "execution": live.execution_of(keys.pop("execution", None), **resources),
             "metrics": dict.fromkeys(scoring.metrics.keys() - {"loss"}, live.CALL),
             table: scratch.table(keys),
         }
-        file = job_file(
-            with_changes(document, settings or {}), kind, f"{table}()", Path.cwd(), table
-        )
+        document = with_changes(document, settings or {})
+        file = job_file(document, kind, f"{table}()", Path.cwd(), table)
         yield file, live.objects_of(job, loaders, scoring)
+
+
+def _popped(keys: dict[str, Keyword], names: tuple[str, ...]) -> dict[str, Keyword]:
+    """Remove those of `names` that are in `keys`, and return them with their values."""
+    return {name: keys.pop(name) for name in names if name in keys}

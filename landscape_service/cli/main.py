@@ -4,7 +4,6 @@ import atexit
 import gc
 import logging
 import sys
-from typing import Any
 
 import click
 
@@ -13,14 +12,19 @@ from landscape_service.core.errors import LandscapeError
 
 
 class _ToStderr(logging.Handler):
+    """Prints log records to whatever `sys.stderr` is at the time."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, since a progress bar redirects it.
         print(self.format(record), file=sys.stderr, flush=True)
 
 
 class _Commands(click.Group):
-    def invoke(self, context: click.Context) -> Any:
-        logger, handler = logging.getLogger("landscape_service"), _ToStderr()
+    """Runs a command with logging on, and turns an error into a message and an exit status."""
+
+    def invoke(self, context: click.Context) -> object:
+        logger = logging.getLogger("landscape_service")
+        handler = _ToStderr()
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
@@ -36,6 +40,7 @@ class _Commands(click.Group):
             logger.propagate = True
 
     def list_commands(self, context: click.Context) -> list[str]:
+        """The commands in the order in which they were added, where click would sort them."""
         return list(self.commands)
 
 

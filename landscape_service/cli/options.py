@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from typing import Any
 
 import click
 
@@ -26,6 +25,6 @@ job_dir = click.option("--job-dir", metavar="FOLDER", help="Where the job's file
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def results_only() -> contextlib.AbstractContextManager[Any]:
-    """Keeps what the user's code prints out of stdout."""
+def results_only() -> contextlib.AbstractContextManager[object]:
+    """Keep what the user's code prints out of stdout, by sending it to stderr."""
     return contextlib.redirect_stdout(sys.stderr)

@@ -19,6 +19,8 @@ from landscape_service.report.tables import (
 if TYPE_CHECKING:
     import xarray as xr
 
+    from landscape_service.store.store import Status
+
 
 @click.command()
 @options.store
@@ -27,33 +29,39 @@ def status(store: str, as_json: bool) -> None:
     """Say how far a sweep has come."""
     from landscape_service.api.status import MatrixStatus, status_of
 
-    if isinstance(found := status_of(store), MatrixStatus):
-        click.echo(
-            json.dumps(found.as_json(), indent=2) if as_json else describe_matrix(found.as_json())
-        )
-        return
-    if as_json:
-        click.echo(json.dumps(asdict(found), indent=2))
-        return
+    progress = status_of(store)
+    if isinstance(progress, MatrixStatus):
+        document = progress.as_json()
+        click.echo(json.dumps(document, indent=2) if as_json else describe_matrix(document))
+    elif as_json:
+        click.echo(json.dumps(asdict(progress), indent=2))
+    else:
+        _echo_status(progress)
+
+
+def _echo_status(status: "Status") -> None:
+    shape = " x ".join(map(str, status.shape)) or "1"
     click.echo(
-        f"{found.state}: {found.evaluated:,} of {found.points:,} points measured "
-        f"({found.evaluated / found.points:.2%} of {' x '.join(map(str, found.shape)) or 1})"
+        f"{status.state}: {status.evaluated:,} of {status.points:,} points measured "
+        f"({status.evaluated / status.points:.2%} of {shape})"
     )
-    if found.passes is not None:
-        beside = ", beside the directions" if "eigenvalues" in found.facts else ""
-        click.echo(f"Cost: {found.passes:,.0f} passes over the data{beside}")
-    click.echo(f"Metrics: {', '.join(found.metrics)}")
-    if found.writer:
-        click.echo(f"Writer: {found.writer}")
-    for hardware, choice in found.plans.items():
+    if status.passes is not None:
+        beside = ", beside the directions" if "eigenvalues" in status.facts else ""
+        click.echo(f"Cost: {status.passes:,.0f} passes over the data{beside}")
+    click.echo(f"Metrics: {', '.join(status.metrics)}")
+    if status.writer:
+        click.echo(f"Writer: {status.writer}")
+    for hardware, choice in status.plans.items():
         click.echo(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
-    if errors := [f"{error:.2g} in {name}" for name, error in found.tf32_errors.items()]:
-        click.echo(f"TF32 was used. Its largest measured relative error: {', '.join(errors)}")
-    for text in describe_outcome(found):
+    if status.tf32_errors:
+        errors = ", ".join(f"{error:.2g} in {name}" for name, error in status.tf32_errors.items())
+        click.echo(f"TF32 was used. Its largest measured relative error: {errors}")
+    for text in describe_outcome(status):
         click.echo(text)
 
 
 def _open(store: str) -> "xr.Dataset":
+    """Open a store, and print any warning as a plain line."""
     from landscape_service.store.reading import open_landscape
 
     with warnings.catch_warnings(record=True) as caught:
@@ -63,12 +71,20 @@ def _open(store: str) -> "xr.Dataset":
     return dataset
 
 
+def _parse_selection(
+    _context: click.Context, _parameter: click.Parameter, words: tuple[str, ...]
+) -> dict[str, str]:
+    """Turn each DIMENSION=LABEL into an entry of a dict."""
+    parts = (word.partition("=") for word in words)
+    return {dimension: label for dimension, _, label in parts}
+
+
 _metric = click.option("--metric", help="Such as test_accuracy. By default the first split's loss.")
 _select = click.option(
     "--select",
     multiple=True,
     metavar="DIMENSION=LABEL",
-    callback=lambda _, __, given: dict(each.partition("=")[::2] for each in given),
+    callback=_parse_selection,
     help="Of a matrix, only this.",
 )
 _file = click.option(
@@ -130,7 +146,8 @@ def plot(stores: list[str], output: str, **choices: Any) -> None:
     require_ending(output, PICTURE_ENDINGS)
     from landscape_service.report.pictures import save_plot
 
-    save_plot(list(map(_open, stores)) if stores[1:] else _open(stores[0]), output, **choices)
+    datasets = [_open(store) for store in stores]
+    save_plot(datasets if len(datasets) > 1 else datasets[0], output, **choices)
     click.echo(f"Wrote {output}")
 
 
@@ -143,9 +160,8 @@ def export(store: str, output: str, metric: str | None, select: dict[str, str]) 
     """Write a store as .csv, .npz, .vts (ParaView) or .stl (printing)."""
     from landscape_service.report.exports import export
 
-    click.echo(
-        f"Wrote {output}. {export(_open(store), output, metric, select=select)}".rstrip(". ")
-    )
+    note = export(_open(store), output, metric, select=select)
+    click.echo(f"Wrote {output}. {note}".rstrip(". "))
 
 
 @click.command()
@@ -157,16 +173,34 @@ def export(store: str, output: str, metric: str | None, select: dict[str, str]) 
 @options.job_dir
 @options.address
 @click.option("--overwrite", is_flag=True, help="Replace a file that `save` did not write.")
-def save(store: str, output: str, at: str, **how: Any) -> None:
+def save(
+    store: str,
+    output: str,
+    at: str,
+    metric: str | None,
+    select: dict[str, str],
+    job_dir: str | None,
+    address: str | None,
+    overwrite: bool,
+) -> None:
     """Write the model's weights at a point, as .safetensors or .pt, and evaluate them."""
     from landscape_service.api.saving import save
 
     with options.results_only():
-        found = save(store, output, at, **how)
-    where = ", ".join(f"{name} = {value:.10g}" for name, value in found["at"].items())
-    why = f", where {found['metric']} is best" if where and found["metric"] else ""
+        saved = save(
+            store,
+            output,
+            at,
+            metric=metric,
+            select=select,
+            job_dir=job_dir,
+            address=address,
+            overwrite=overwrite,
+        )
+    where = ", ".join(f"{name} = {value:.10g}" for name, value in saved["at"].items())
+    why = f", where {saved['metric']} is best" if where and saved["metric"] else ""
     click.echo(f"Wrote {output}, the weights at {where or 'the origin'}{why}. On that file:")
-    click.echo(describe_point(found["values"]))
+    click.echo(describe_point(saved["values"]))
 
 
 COMMANDS = [status, analyze, plot, export, save]

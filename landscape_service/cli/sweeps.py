@@ -1,9 +1,9 @@
-"""`run`, `resume` and `check`."""
+"""The commands that start from a sweep's job: `run`, `resume`, `check` and `submit`."""
 
 import json
 import math
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,11 +15,16 @@ if TYPE_CHECKING:
     from landscape_service.job.file import JobFile
     from landscape_service.job.schema import SweepJob
     from landscape_service.sweeps.footprint import Footprint
+    from landscape_service.sweeps.forecast import Forecast
+
+_Line = tuple[str, str]
+"""A label and its text, in what `check` prints."""
 
 
 def read_sweep(
     job: str, settings: list[str], output: str | None, workers: int | None
 ) -> "JobFile[SweepJob]":
+    """Read a sweep's job file, with the command line's changes."""
     from landscape_service.api.running import changes
     from landscape_service.job.file import parse_settings, read_job
     from landscape_service.job.schema import SweepJob
@@ -35,9 +40,17 @@ def read_sweep(
 @options.inline
 @options.settings
 @options.overwrite
-def run(job: str, output: str | None, workers: int | None, settings: list[str], **how: Any) -> None:
+def run(
+    job: str,
+    output: str | None,
+    workers: int | None,
+    address: str | None,
+    inline: bool,
+    settings: list[str],
+    overwrite: bool,
+) -> None:
     """Run a job, or continue it if its store exists."""
-    _run(read_sweep(job, settings, output, workers), **how)
+    _run(read_sweep(job, settings, output, workers), address, inline, overwrite)
 
 
 @click.command()
@@ -48,18 +61,25 @@ def run(job: str, output: str | None, workers: int | None, settings: list[str], 
 @options.inline
 @options.settings
 def resume(
-    store: str, job_dir: str | None, workers: int | None, settings: list[str], **how: Any
+    store: str,
+    job_dir: str | None,
+    workers: int | None,
+    address: str | None,
+    inline: bool,
+    settings: list[str],
 ) -> None:
     """Continue the job that is recorded in a store."""
     from landscape_service.api.running import changes, recorded_job
     from landscape_service.job.file import parse_settings
 
-    _run(recorded_job(store, job_dir, changes(parse_settings(settings), None, workers)), **how)
+    file = recorded_job(store, job_dir, changes(parse_settings(settings), None, workers))
+    _run(file, address, inline)
 
 
 def _run(
     file: "JobFile[SweepJob]", address: str | None, inline: bool, overwrite: bool = False
 ) -> None:
+    """Run a job, and then print its outcome, or how to continue it if it was interrupted."""
     from landscape_service.api.running import run_file
     from landscape_service.api.status import MatrixStatus, status_of
     from landscape_service.store.location import Location
@@ -71,12 +91,16 @@ def _run(
         with options.results_only():
             run_file(file, address, inline, overwrite)
     except KeyboardInterrupt:
-        flags = f" --address {shlex.quote(address)}" if address else " --inline" * inline
-        advice = f"Finished points are stored. Continue with:\n  landscape resume {quoted}{flags}"
-        click.echo(
-            f"Interrupted. {advice if location.read(ROOT) else 'Nothing was stored yet.'}",
-            err=True,
-        )
+        command = f"landscape resume {quoted}"
+        if address:
+            command += f" --address {shlex.quote(address)}"
+        elif inline:
+            command += " --inline"
+        if location.read(ROOT):
+            advice = f"Finished points are stored. Continue with:\n  {command}"
+        else:
+            advice = "Nothing was stored yet."
+        click.echo(f"Interrupted. {advice}", err=True)
         raise
     status = status_of(location.address)
     if isinstance(status, MatrixStatus):
@@ -106,79 +130,77 @@ def check(
 
     file, members = first_member(file)
     with options.results_only():
-        found = check_file(file, address)
+        result = check_file(file, address)
+    lines: list[_Line] = []
     if members:
-        _echo(
-            [
-                (
-                    "Matrix",
-                    f"{members.size:,} members, {members.left:,} to do. Below: {members.first}",
-                )
-            ]
-        )
-    if not isinstance(found, Forecast):
-        _echo([*_sizes(found), ("Note", "On the meta device, only memory can be forecast.")])
-        return
-    grid, unit = found.grid, "passes" if file.job.grid.tolerance else "points"
-    lines = [
-        (
-            "Model",
-            f"{file.job.model.call}: {found.moving_weights:,} of {found.weights:,} weights move",
-        ),
-        *(("Data", f"{split}: {reading}") for split, reading in found.data.items()),
-        *(("Metric", f"{name}: {how}") for name, how in found.metrics.items()),
-        ("Space", f"{found.space.kind}, {grid.size:,} point{'s' * (grid.size > 1)}"),
-        *(
-            (f"  {name}", f"{axis.min:g} to {axis.max:g} in {axis.points:,} points: {label}")
-            for name, axis, label in zip(
-                grid.dimensions, grid.axes, found.space.labels, strict=True
-            )
-        ),
-        *(
-            ("Origin", f"{name} = {value:.6g}" + ("" if math.isfinite(value) else " (not finite)"))
-            for name, value in found.origin.items()
-        ),
-        ("Path", f"{found.choice.plan} ({found.choice.reason})"),
-        ("Speed", f"{duration(found.seconds_per_point)} a point on {found.device}"),
-        (
-            "Forecast",
-            f"{duration(found.seconds)} for {found.points_left:,} {unit} on {found.workers} "
-            f"worker(s) {'there' if address else 'here'}",
-        ),
-        *(
-            [("In all", f"{duration(found.total_seconds(members.left))} for the matrix")]
-            if members
-            else []
-        ),
-        *_sizes(found.footprint),
-        *(("Note", warning) for warning in found.warnings),
-    ]
-    _echo(lines)
-
-
-def _echo(lines: list[tuple[str, str]]) -> None:
+        counts = f"{members.size:,} members, {members.left:,} to do"
+        lines.append(("Matrix", f"{counts}. Below: {members.first}"))
+    if isinstance(result, Forecast):
+        lines += _job_lines(file.job, result)
+        lines += _speed_lines(file.job, result, is_remote=bool(address))
+        if members:
+            total = duration(result.total_seconds(members.left))
+            lines.append(("In all", f"{total} for the matrix"))
+        lines += _memory_lines(result.footprint)
+        lines += [("Note", warning) for warning in result.warnings]
+    else:
+        lines += _memory_lines(result)
+        lines.append(("Note", "On the meta device, only memory can be forecast."))
     for label, text in lines:
         click.echo(f"{label:<9}{text}")
 
 
-def _sizes(found: "Footprint") -> list[tuple[str, str]]:
-    activations = "unknown" if found.activations is None else size(found.activations)
-    parts = (
-        f"weights {size(found.weights)} and activations {activations}, on its GPU if it has one; "
-        "the rest is Python, and room for the largest tensor"
-    )
-    curved = "the gradient's graph on each worker" + (
-        f", and {size(found.eigenvectors)} of vectors there, or in the driver if they share a point"
-        if found.eigenvectors
-        else ""
-    )
+def _job_lines(job: "SweepJob", forecast: "Forecast") -> list[_Line]:
+    """Describe the model, the data, the space, and the values at the origin."""
+    grid, space = forecast.grid, forecast.space
+    moving = f"{forecast.moving_weights:,} of {forecast.weights:,} weights move"
+    lines = [("Model", f"{job.model.call}: {moving}")]
+    lines += [("Data", f"{split}: {reading}") for split, reading in forecast.data.items()]
+    lines += [("Metric", f"{name}: {how}") for name, how in forecast.metrics.items()]
+    noun = "points" if grid.size > 1 else "point"
+    lines.append(("Space", f"{space.kind}, {grid.size:,} {noun}"))
+    for name, axis, label in zip(grid.dimensions, grid.axes, space.labels, strict=True):
+        span = f"{axis.min:g} to {axis.max:g} in {axis.points:,} points"
+        lines.append((f"  {name}", f"{span}: {label}"))
+    for name, value in forecast.origin.items():
+        remark = "" if math.isfinite(value) else " (not finite)"
+        lines.append(("Origin", f"{name} = {value:.6g}{remark}"))
+    return lines
+
+
+def _speed_lines(job: "SweepJob", forecast: "Forecast", is_remote: bool) -> list[_Line]:
+    """Describe the chosen path, and the time for a point and for the sweep."""
+    unit = "passes" if job.grid.tolerance else "points"
+    work = f"{forecast.points_left:,} {unit} on {forecast.workers} worker(s)"
+    where = "there" if is_remote else "here"
     return [
-        ("Driver", f"about {size(found.driver)} of memory"),
-        ("Worker", f"about {size(found.worker)} each: {parts}"),
-        *([] if found.eigenvectors is None else [("Hessian", f"on top of that, {curved}")]),
-        ("Node", f"about {size(found.node)} that its workers share, in memory or temporary files"),
-        ("Store", f"up to {size(found.store)}"),
+        ("Path", f"{forecast.choice.plan} ({forecast.choice.reason})"),
+        ("Speed", f"{duration(forecast.seconds_per_point)} a point on {forecast.device}"),
+        ("Forecast", f"{duration(forecast.seconds)} for {work} {where}"),
     ]
+
+
+def _memory_lines(footprint: "Footprint") -> list[_Line]:
+    """Describe the memory of each process, and the size of the store."""
+    activations = "unknown" if footprint.activations is None else size(footprint.activations)
+    parts = (
+        f"weights {size(footprint.weights)} and activations {activations}, on its GPU if it has "
+        "one; the rest is Python, and room for the largest tensor"
+    )
+    lines = [
+        ("Driver", f"about {size(footprint.driver)} of memory"),
+        ("Worker", f"about {size(footprint.worker)} each: {parts}"),
+    ]
+    if footprint.eigenvectors is not None:
+        hessian = "on top of that, the gradient's graph on each worker"
+        if footprint.eigenvectors:
+            vectors = size(footprint.eigenvectors)
+            hessian += f", and {vectors} of vectors there, or in the driver if they share a point"
+        lines.append(("Hessian", hessian))
+    shared = size(footprint.node)
+    lines.append(("Node", f"about {shared} that its workers share, in memory or temporary files"))
+    lines.append(("Store", f"up to {size(footprint.store)}"))
+    return lines
 
 
 @click.command()
@@ -210,12 +232,18 @@ def submit(
     settings = [*settings, *(f"{key}={json.dumps(value)}" for key, value in flags.items())]
     jobs, name, store = submit(job, address, settings, overwrite, python)
     there = ["--address", jobs.address]
-    again = [job, *there, *(word for setting in settings for word in ("--set", setting))]
+    resubmit = ["landscape", "submit", job, *there]
+    for setting in settings:
+        resubmit += ["--set", setting]
+    if python != "python":
+        resubmit += ["--python", python]
     hints = {
         "Follow": ["ray", "job", "logs", "--follow", name, *there],
         "Stop": ["ray", "job", "stop", name, *there],
-        "Resume": ["landscape", "submit", *again, *(["--python", python] * (python != "python"))],
-    } | ({"Status": ["landscape", "status", store]} if store else {})
+        "Resume": resubmit,
+    }
+    if store:
+        hints["Status"] = ["landscape", "status", store]
     click.echo(f"Submitted {name}. It goes on if you leave.")
     for purpose, words in hints.items():
         click.echo(f"  {purpose + ':':<8}{shlex.join(words)}")

@@ -1,7 +1,6 @@
 """`train` and `ensemble`."""
 
 import json
-from typing import Any
 
 import click
 
@@ -15,15 +14,18 @@ from landscape_service.report.tables import describe_ensemble
 @options.address
 @options.settings
 @options.overwrite
-def train(job: str, output: str | None, settings: list[str], **how: Any) -> None:
+def train(
+    job: str, output: str | None, address: str | None, settings: list[str], overwrite: bool
+) -> None:
     """Train a connecting curve, or collect a fast geometric ensemble. Running again resumes."""
     from landscape_service.api.running import changes
     from landscape_service.api.training import train
     from landscape_service.job.file import parse_settings
 
+    changed = changes(parse_settings(settings), output, None)
     try:
         with options.results_only():
-            folder = train(job, settings=changes(parse_settings(settings), output, None), **how)
+            folder = train(job, address=address, settings=changed, overwrite=overwrite)
     except KeyboardInterrupt:
         click.echo(
             "Interrupted. Run it again, without --overwrite, to go on from the last epoch.",
@@ -44,8 +46,8 @@ def ensemble(job: str, address: str | None, settings: list[str], as_json: bool) 
     from landscape_service.job.file import parse_settings
 
     with options.results_only():
-        found = ensemble(job, address=address, settings=parse_settings(settings))
-    click.echo(json.dumps(found, indent=2) if as_json else describe_ensemble(found))
+        report = ensemble(job, address=address, settings=parse_settings(settings))
+    click.echo(json.dumps(report, indent=2) if as_json else describe_ensemble(report))
 
 
 COMMANDS = [train, ensemble]

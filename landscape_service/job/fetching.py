@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from landscape_service.console.progress import announced
 from landscape_service.core.errors import JobError, LandscapeError, require_exists, scratch_space
-from landscape_service.job.file import JobFile
+from landscape_service.job.file import JobFile, Kind
 from landscape_service.objective.user_code import require_module
 from landscape_service.store.urls import filesystem, is_url
 
@@ -26,6 +25,7 @@ _HUB_WEIGHTS = (
     ["pytorch_model.bin", "pytorch_model-*-of-*.bin", "adapter_model.bin"],
     ["diffusion_pytorch_model.bin"],
 )
+# A name with one of these endings is a file's, and never a Hub id.
 _FILE_ENDINGS = (
     ".pt",
     ".pth",
@@ -40,18 +40,27 @@ _FILE_ENDINGS = (
 )
 
 
-def _texts(value: Any) -> list[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value] if isinstance(value, str) else [text for each in inner for text in _texts(each)]
+def _texts(value: object) -> list[str]:
+    """Every string in plain data, however deeply it is nested."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for inner in value for text in _texts(inner)]
+    return []
 
 
 class Inputs:
-    def __init__(self, file: JobFile[Any], downloads: Path) -> None:
-        self._file, self._downloads = file, downloads
+    """Finds the files that a job names, and fetches the remote ones into `downloads`."""
+
+    def __init__(self, file: JobFile[Kind], downloads: Path) -> None:
+        self._file = file
+        self._downloads = downloads
         self._fetched: dict[str, Path] = {}
 
     def path(self, given: str) -> Path:
-        """A URL is downloaded, once."""
+        """The local path of one input. A URL or a Hub id is downloaded, once."""
         address = self._file.locate(given)
         if self.is_hub_id(given):
             return self._from_hub(given)
@@ -68,7 +77,7 @@ class Inputs:
         return self._fetched[address]
 
     def is_hub_id(self, given: str) -> bool:
-        """Such as "google/vit-base-patch16-224", where there is no folder `google`.
+        """Whether this is an id such as "google/vit-base-patch16-224", with no folder `google`.
 
         A branch, a tag or a commit may follow an `@`.
         """
@@ -81,7 +90,9 @@ class Inputs:
         )
 
     def _from_hub(self, name: str) -> Path:
-        if not (link := self._downloads / name).exists():
+        """Download a repository's weights into the Hub's cache, and return a link to them."""
+        link = self._downloads / name
+        if not link.exists():
             try:
                 with announced(f"Downloading {name}"):
                     folder = _hub_snapshot(name)
@@ -107,11 +118,14 @@ class Inputs:
                 )
 
     def paths(self, given: Sequence[str]) -> list[Path]:
-        """In the order given, with each glob's matches in natural order."""
+        """The local paths of inputs, in order, with each glob's matches in natural order."""
         return [self.path(match) for entry in given for match in self.matches(entry)]
 
     def require_present(self) -> None:
-        """All that can be found missing without running anything, or downloading it."""
+        """Refuse a job with a missing module or file, without running its code.
+
+        Hub ids are fetched. A URL on S3 is only looked up, and other URLs are not checked.
+        """
         job = self._file.job
         for key, table in job.calls.items():
             require_module(table.call, f"{key}.call", self._file.folder)
@@ -125,6 +139,7 @@ class Inputs:
                     filesystem(match).info(match)
 
     def matches(self, entry: str) -> list[str]:
+        """The matches of a glob in natural order, or the entry itself if it is no glob."""
         if not glob.has_magic(entry) or Path(self._file.locate(entry)).exists():
             return [entry]
         if is_url(entry):
@@ -139,6 +154,7 @@ class Inputs:
 
 
 def _hub_snapshot(name: str) -> Path:
+    """Download a repository's JSON files and one form of its weights, and return their folder."""
     from huggingface_hub import snapshot_download
 
     repository, _, revision = name.partition("@")
@@ -152,14 +168,15 @@ def _hub_snapshot(name: str) -> Path:
     return folder
 
 
-def natural_order(name: str) -> list[Any]:
-    """Puts epoch 2 before epoch 10, 1.25 before 1.5, and 1e-4 before 1e-3."""
+def natural_order(name: str) -> list[str | Decimal]:
+    """A sort key that puts epoch 2 before epoch 10, 1.25 before 1.5, and 1e-4 before 1e-3."""
     parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d{1,3})?)", name)
     return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
+    """Turn a failure to reach a URL into a JobError."""
     try:
         with scratch_space():
             yield
@@ -174,6 +191,7 @@ def _explained(url: str) -> Iterator[None]:
 
 
 def _download(url: str, target: Path) -> None:
+    """Copy a remote file, or a folder on S3, to `target`."""
     target.parent.mkdir(exist_ok=True)
     with _explained(url), announced(f"Downloading {target.name}"):
         files = filesystem(url)
@@ -184,7 +202,8 @@ def _download(url: str, target: Path) -> None:
 
 
 @contextmanager
-def inputs_of(file: JobFile[Any]) -> Iterator[Inputs]:
+def inputs_of(file: JobFile[Kind]) -> Iterator[Inputs]:
+    """Check that a job's inputs exist, and yield them. Downloads are removed afterwards."""
     with tempfile.TemporaryDirectory(prefix="landscape-inputs-") as downloads:
         inputs = Inputs(file, Path(downloads))
         inputs.require_present()

@@ -7,14 +7,18 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.job.schema import Job, SweepJob
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
 from landscape_service.store.urls import is_url
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 MAX_BYTES = 1_000_000
 PATH_KEYS = (
@@ -26,59 +30,72 @@ PATH_KEYS = (
     "ensemble.paths",
     "ensemble.curve",
 )
-_FIXED = ("grid", "output", "execution")
+_SHARED_BY_MEMBERS = ("grid", "output", "execution")
+# The table that marks each kind of job, with that kind's command and schema.
 _COMMANDS = {"grid": "run", "train": "train", "ensemble": "ensemble"}
 _KINDS: dict[str, type[Job]] = {"grid": SweepJob, "train": TrainJob, "ensemble": EnsembleJob}
+
+_MOST_FAULTS_SHOWN = 10
 
 Kind = TypeVar("Kind", bound=Job)
 
 
 @dataclass(frozen=True)
 class JobFile(Generic[Kind]):
+    """A validated job, with its name and the folder that its paths are relative to."""
+
     job: Kind
     folder: Path
     name: str
-    matrix: Mapping[str, Any] = field(default_factory=dict)
-    """As it was written. With one, `job` has the first of each list of values."""
+    matrix: Mapping[str, Json] = field(default_factory=dict)
+    """The `[matrix]` table as it was written. `job` has the first value of each of its lists."""
 
     def locate(self, path: str) -> str:
+        """A path or a URL from the job, as an address that does not depend on the job's folder."""
         return path if is_url(path) else str(self.folder / os.path.expanduser(path))
 
     def output(self, ending: str = ".zarr") -> str:
+        """The address of the job's output, by default in `runs/` with this ending."""
         return self.locate(self.job.output or f"runs/{self.name}{ending}")
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Json]:
+        """The keys that the job sets, as a store records them."""
         document = self.job.model_dump(exclude_unset=True)
-        document |= {"matrix": self.matrix} if self.matrix else {}
+        if self.matrix:
+            document["matrix"] = self.matrix
         return dict(json.loads(json.dumps(document, default=str)))
 
 
 def read_job(
-    path: str | os.PathLike[str], kind: type[Kind], changes: Mapping[str, Any] | None = None
+    path: str | os.PathLike[str], kind: type[Kind], changes: Mapping[str, Json] | None = None
 ) -> JobFile[Kind]:
+    """Read a job file, apply `changes` by dotted key, and validate it as this kind of job."""
     path = Path(path).expanduser()
     document = with_changes(read_document(path), changes or {})
     return job_file(document, kind, str(path), path.absolute().parent.resolve(), path.stem)
 
 
 def job_file(
-    document: dict[str, Any], kind: type[Kind], source: str, folder: Path, name: str
+    document: dict[str, Json], kind: type[Kind], source: str, folder: Path, name: str
 ) -> JobFile[Kind]:
+    """Validate a document, which is changed in place. `source` names it in messages."""
     matrix = document.pop("matrix", {}) if kind is SweepJob else {}
     for key, values in matrix_lists(matrix).items():
         assign(document, key, values[0])
     return JobFile(validated(document, kind, source), folder, name, matrix)
 
 
-def matrix_lists(table: Any, prefix: str = "") -> dict[str, list[Any]]:
-    """By dotted key, however the table nests them."""
+def matrix_lists(table: object, prefix: str = "") -> dict[str, list[Json]]:
+    """The lists of a `[matrix]` by dotted key, however the table nests them."""
     if not isinstance(table, Mapping):
         raise JobError("matrix is a table of lists, such as space.seed = [0, 1].")
-    lists: dict[str, list[Any]] = {}
+    lists: dict[str, list[Json]] = {}
     for part, values in table.items():
         key = f"{prefix}{part}"
-        if key.partition(".")[0] in _FIXED:
-            raise JobError(f"matrix.{key}: a matrix's members share {', '.join(_FIXED)}.")
+        if key.partition(".")[0] in _SHARED_BY_MEMBERS:
+            raise JobError(
+                f"matrix.{key}: a matrix's members share {', '.join(_SHARED_BY_MEMBERS)}."
+            )
         if isinstance(values, Mapping):
             lists |= matrix_lists(values, f"{key}.")
         elif isinstance(values, list) and values:
@@ -90,14 +107,15 @@ def matrix_lists(table: Any, prefix: str = "") -> dict[str, list[Any]]:
     return lists
 
 
-def read_any_job(path: str, changes: Mapping[str, Any]) -> tuple[str, JobFile[Any]]:
-    """The command that runs this kind of job, and the job."""
+def read_any_job(path: str, changes: Mapping[str, Json]) -> tuple[str, JobFile[Job]]:
+    """Read a job of whichever kind it is. Returns the command that runs it, and the job."""
     document = with_changes(read_document(Path(path).expanduser()), changes)
     table = next((table for table in _COMMANDS if table in document), "grid")
     return _COMMANDS[table], read_job(path, _KINDS[table], changes)
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> dict[str, Json]:
+    """Parse a job file's TOML, and explain any failure."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise JobError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a job file.")
@@ -116,11 +134,15 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def is_path_key(key: str) -> bool:
+    """Whether a dotted key, in the job or in its matrix, holds paths."""
     return key.removeprefix("matrix.") in PATH_KEYS
 
 
-def with_changes(document: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Paths among `changes` are relative to the working directory. None removes a key."""
+def with_changes(document: dict[str, Json], changes: Mapping[str, Json]) -> dict[str, Json]:
+    """Apply changes by dotted key to a document in place, and return it.
+
+    Paths among `changes` are relative to the working directory. None removes a key.
+    """
     for key, value in changes.items():
         if key in matrix_lists(document.get("matrix", {})):
             raise JobError(
@@ -132,8 +154,8 @@ def with_changes(document: dict[str, Any], changes: Mapping[str, Any]) -> dict[s
     return document
 
 
-def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
-    """KEY=VALUE, where VALUE is TOML, or else plain text, or nothing to remove the key."""
+def parse_settings(settings: Sequence[str]) -> dict[str, Json]:
+    """Parse each KEY=VALUE. VALUE is TOML, or else plain text, or nothing to remove the key."""
     changes = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
@@ -146,7 +168,8 @@ def parse_settings(settings: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
-def _absolute(value: Any) -> Any:
+def _absolute(value: object) -> object:
+    """Make a path, or each of a list, absolute. URLs and other values stay as they are."""
     if isinstance(value, list):
         return list(map(_absolute, value))
     if isinstance(value, str | os.PathLike) and (text := os.fspath(value)):
@@ -154,7 +177,8 @@ def _absolute(value: Any) -> Any:
     return value
 
 
-def assign(document: dict[str, Any], key: str, value: Any) -> None:
+def assign(document: dict[str, Json], key: str, value: object) -> None:
+    """Set a dotted key, and create the tables that lead to it. None removes the key."""
     *tables, last = key.split(".")
     for table in tables:
         document = document.setdefault(table, {})
@@ -166,23 +190,25 @@ def assign(document: dict[str, Any], key: str, value: Any) -> None:
         document[last] = value
 
 
-def validated(document: Mapping[str, Any], kind: type[Kind], source: str) -> Kind:
-    for table, command in _COMMANDS.items():
-        if (
-            table in document
-            and table not in kind.model_fields
-            and not _COMMANDS.keys() & kind.model_fields & document.keys()
-        ):
-            raise JobError(f"{source} has [{table}], so it is a job for `landscape {command}`.")
+def validated(document: Mapping[str, Json], kind: type[Kind], source: str) -> Kind:
+    """Check a document against this kind's schema, and raise a JobError that lists its faults."""
+    marks = [table for table in _COMMANDS if table in document]
+    if marks and not any(table in kind.model_fields for table in marks):
+        table = marks[0]
+        raise JobError(
+            f"{source} has [{table}], so it is a job for `landscape {_COMMANDS[table]}`."
+        )
     try:
         return kind.model_validate(document)
     except ValidationError as error:
         # A misspelt key is also reported as a missing one, so the misspelling goes first.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise JobError("\n".join(f"{source}: {_explain(f, kind)}" for f in faults[:10])) from None
+        lines = [f"{source}: {_explain(fault, kind)}" for fault in faults[:_MOST_FAULTS_SHOWN]]
+        raise JobError("\n".join(lines)) from None
 
 
-def _explain(fault: Any, kind: type[Job]) -> str:
+def _explain(fault: "ErrorDetails", kind: type[Job]) -> str:
+    """One of pydantic's faults as a sentence about the job's keys."""
     keys, table = _place(fault["loc"], kind)
     key = ".".join(keys)
     if fault["type"] == "extra_forbidden":
@@ -194,12 +220,12 @@ def _explain(fault: Any, kind: type[Job]) -> str:
         return f"'{key}' is missing. Add it."
     if fault["type"] == "union_tag_invalid":
         valid = fault["ctx"]["expected_tags"].replace("'", "").split(", ")
-        return (
-            f"{key}.kind cannot be '{fault['ctx']['tag']}'. {suggest(fault['ctx']['tag'], valid)}"
-        )
+        tag = fault["ctx"]["tag"]
+        return f"{key}.kind cannot be '{tag}'. {suggest(tag, valid)}"
     if fault["type"] == "value_error":
         message = str(fault["ctx"]["error"])
-        message += "" if message.endswith((".", "?")) else "."
+        if not message.endswith((".", "?")):
+            message += "."
         return message if not key or message.startswith(key) else f"{key}: {message}"
     if fault["type"] in ("too_long", "too_short"):
         sizes = fault["ctx"]
@@ -213,16 +239,14 @@ def _explain(fault: Any, kind: type[Job]) -> str:
     return f"{key}: {wanted}, but it is {fault['input']!r:.60}."
 
 
-def _place(steps: Sequence[Any], kind: type[Job]) -> tuple[list[str], type[BaseModel]]:
+def _place(steps: Sequence[str | int], kind: type[Job]) -> tuple[list[str], type[BaseModel]]:
     """The keys as the user wrote them, and the table that the last one stands in."""
     keys: list[str] = []
     table: type[BaseModel] = kind
     candidates: list[type[BaseModel]] = [kind]
     for step in map(str, steps):
         if len(candidates) > 1:  # Pydantic names the member of a union that it tried.
-            candidates = [
-                c for c in candidates if step in typing.get_args(c.model_fields["kind"].annotation)
-            ]
+            candidates = [member for member in candidates if step in _kinds_of(member)]
             continue
         keys.append(step)
         if candidates:
@@ -232,7 +256,13 @@ def _place(steps: Sequence[Any], kind: type[Job]) -> tuple[list[str], type[BaseM
     return keys, table
 
 
-def tables_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def _kinds_of(table: type[BaseModel]) -> tuple[str, ...]:
+    """The values that a table's `kind` may have."""
+    return typing.get_args(table.model_fields["kind"].annotation)
+
+
+def tables_in(annotation: object) -> Iterator[type[BaseModel]]:
+    """Every table's class that a type annotation mentions, as in a union or a dict."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for inner in typing.get_args(annotation):

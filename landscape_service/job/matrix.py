@@ -8,8 +8,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.job.fetching import Inputs, inputs_of
 from landscape_service.job.file import JobFile, assign, matrix_lists, validated
@@ -19,21 +19,29 @@ from landscape_service.store.matrix import Label, Labels, MatrixRecord, describe
 from landscape_service.store.urls import is_url
 
 MAX_MEMBERS = 10_000
-_GLOBBED = ("model.checkpoint", "space.path")
-_RESERVED = ("x", "y", "evaluated", "member", "eigenvalue")
+_GLOBBED = ("model.checkpoint", "space.path")  # The keys whose values may be globs.
+_RESERVED = ("x", "y", "evaluated", "member", "eigenvalue")  # Names that a result uses itself.
 
 
 @dataclass(frozen=True)
 class Dimension:
+    """One dimension of a matrix: a job's key, or a dict of live models."""
+
     name: str
     key: str | None
-    """The job's. Live models have none."""
-    values: Mapping[Label, Any]
-    """By label."""
+    """The job's dotted key. Live models have none."""
+    values: Mapping[Label, object]
+    """The values, by label."""
+
+    def only_first(self) -> "Dimension":
+        """This dimension with only its first value."""
+        return Dimension(self.name, self.key, dict(itertools.islice(self.values.items(), 1)))
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A job, and the dimensions along which its members differ."""
+
     file: JobFile[SweepJob]
     dimensions: Sequence[Dimension]
 
@@ -42,28 +50,34 @@ class Matrix:
         return math.prod(len(dimension.values) for dimension in self.dimensions)
 
     def record(self, is_live: bool) -> MatrixRecord:
+        """What the matrix's group stores. The job of live objects is not recorded."""
         labels = {dimension.name: list(dimension.values) for dimension in self.dimensions}
-        job, folder = (None, None) if is_live else (self.file.as_json(), str(self.file.folder))
-        return MatrixRecord(labels, job, folder)
+        if is_live:
+            return MatrixRecord(labels, job=None, job_folder=None)
+        return MatrixRecord(labels, self.file.as_json(), str(self.file.folder))
 
     def require_inputs(self) -> None:
-        """Each value once, with the first of the others."""
-        for index, dimension in enumerate(self.dimensions):
-            firsts = [
-                Dimension(d.name, d.key, dict(list(d.values.items())[:1])) for d in self.dimensions
-            ]
-            firsts[index] = dimension
-            for _, file in Matrix(self.file, firsts).members():
+        """Refuse a matrix with a missing input.
+
+        Each value is tried once, with the first value of every other dimension.
+        """
+        for varied in self.dimensions:
+            line = [each if each is varied else each.only_first() for each in self.dimensions]
+            for _, file in Matrix(self.file, line).members():
                 with inputs_of(file):
                     pass
 
     def members(self) -> Iterator[tuple[Labels, JobFile[SweepJob]]]:
-        root, base = Location(self.file.output()), self.file.job.model_dump(exclude_unset=True)
-        for choice in itertools.product(*(d.values for d in self.dimensions)):
-            labels = {d.name: label for d, label in zip(self.dimensions, choice, strict=True)}
+        """The labels and the validated job of each member."""
+        root = Location(self.file.output())
+        base = self.file.job.model_dump(exclude_unset=True)
+        names = [dimension.name for dimension in self.dimensions]
+        for choice in itertools.product(*(dimension.values for dimension in self.dimensions)):
+            labels = dict(zip(names, choice, strict=True))
             document = copy.deepcopy(base) | {"output": member_location(root, labels).address}
-            for dimension in (d for d in self.dimensions if d.key):
-                assign(document, str(dimension.key), dimension.values[labels[dimension.name]])
+            for dimension in self.dimensions:
+                if dimension.key:
+                    assign(document, dimension.key, dimension.values[labels[dimension.name]])
             job = validated(document, SweepJob, f"the member {described(labels)}")
             yield labels, JobFile(job, self.file.folder, self.file.name)
 
@@ -73,27 +87,32 @@ def matrix_of(
     live: Sequence[Dimension] = (),
     labels: Mapping[str, Sequence[Label]] | None = None,
 ) -> Matrix:
-    """With its globs expanded. `labels` replace those that some keys' values would give."""
-    lists, dimensions = matrix_lists(file.matrix), list(live)
+    """A job's matrix, with its globs expanded and every member validated.
+
+    The `live` dimensions come first. `labels` replace those that some keys' values would give.
+    """
+    lists = matrix_lists(file.matrix)
+    dimensions = list(live)
     for key, name in _names(list(lists), [each.name for each in live]).items():
         values = _expanded(file, key, lists[key])
-        own = (labels or {}).get(key) or _labels(values)
-        if repeated := [label for label, count in Counter(own).items() if count > 1]:
+        key_labels = (labels or {}).get(key) or _labels(values)
+        if repeated := [label for label, count in Counter(key_labels).items() if count > 1]:
             raise JobError(f"matrix.{key} has {repeated[0]!r} twice. Give each value once.")
-        dimensions.append(Dimension(name, key, dict(zip(own, values, strict=True))))
+        dimensions.append(Dimension(name, key, dict(zip(key_labels, values, strict=True))))
     matrix = Matrix(file, dimensions)
     if matrix.size > MAX_MEMBERS:
         raise JobError(
             f"The matrix has {matrix.size:,} members, and the limit is {MAX_MEMBERS:,}. Split it."
         )
     moves_landmarks = bool(live) or any(key.startswith(("model.", "space.")) for key in lists)
-    for _, member in matrix.members():
+    for _, member in matrix.members():  # Making a member validates it.
         if moves_landmarks:
-            _require_own_axes(member.job)
+            _require_fixed_axes(member.job)
     return matrix
 
 
-def _expanded(file: JobFile[SweepJob], key: str, values: list[Any]) -> list[Any]:
+def _expanded(file: JobFile[SweepJob], key: str, values: list[Json]) -> list[Json]:
+    """A key's values, with each glob replaced by its matches if the key takes globs."""
     if key not in _GLOBBED or not all(isinstance(value, str) for value in values):
         return values
     matches = [match for value in values for match in Inputs(file, file.folder).matches(value)]
@@ -105,7 +124,7 @@ def _expanded(file: JobFile[SweepJob], key: str, values: list[Any]) -> list[Any]
 
 
 def _names(keys: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
-    """Each key's last part, or as many as tell it from the others."""
+    """A dimension's name for each key: its last part, or as many as tell it from the others."""
 
     def ending(key: str, count: int) -> str:
         return "_".join(key.split(".")[-count:])
@@ -122,13 +141,13 @@ def _names(keys: Sequence[str], taken: Sequence[str]) -> dict[str, str]:
     return {key: name(key) for key in keys}
 
 
-def _labels(values: Sequence[Any]) -> list[Label]:
-    """One array holds them, so they are all numbers, all booleans, or all text."""
+def _labels(values: Sequence[Json]) -> list[Label]:
+    """Labels for values. One array holds them, so they are all numbers, booleans or text."""
     kinds = set(map(type, values))
     if kinds <= {int, float} or kinds == {bool}:
         return list(values)
 
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, list):
             return ", ".join(map(text, value))
         return value if isinstance(value, str) else json.dumps(value, default=str)
@@ -136,7 +155,8 @@ def _labels(values: Sequence[Any]) -> list[Label]:
     return list(map(text, values))
 
 
-def _require_own_axes(job: SweepJob) -> None:
+def _require_fixed_axes(job: SweepJob) -> None:
+    """Refuse a member that would fit the range of an axis to its own checkpoints."""
     is_open = any(None in (axis.min, axis.max) for axis in job.grid.axes)
     if is_open and job.has_distances:
         raise JobError(

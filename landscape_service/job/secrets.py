@@ -2,27 +2,32 @@
 
 import re
 from itertools import pairwise
-from typing import Any
+from typing import TypeVar
 from urllib.parse import urlsplit
 
-from landscape_service.store.urls import is_url
-
-_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r".*(token|secret(_?access)?(_?key)?|pass(wd|word|phrase)|credentials?|authorization|cookie"
     r"|(api|access|private|account|wandb|license)_?key)|(.*_)?(pwd|auth)"
 )
-# Those of tokenizers and prompts are no secret.
+# The tokens of tokenizers and prompts are no secret.
 _SPECIAL_TOKEN = re.compile(
     r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|blank|delimiter)_token"
     r"|(class|instance|special|placeholder|initializer|image|max|num)_token"
 )
 _MARKUP = re.compile(r"<.*>|\[.*\]")
-_VALUE = re.compile(r"\b(hf_|ghp_|sk-|sig=)[\w%-]{20,}|\bBearer \S|^[\w.-]+:[^\s/@]+@[\w.-]+[:/]")
-# As in an override, a connection string or JSON.
+# A well-known kind of token, a bearer header, or user:password@host.
+_SECRET_VALUE = re.compile(
+    r"\b(hf_|ghp_|sk-|sig=)[\w%-]{20,}|\bBearer \S|^[\w.-]+:[^\s/@]+@[\w.-]+[:/]"
+)
+# A name and its value inside a text, as in an override, a connection string or JSON.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(?:\s*=\s*|["']\s*:\s*["'])([^\s;&,"']+)""")
 
 
-def require_no_secrets(value: Any, key: str = "") -> Any:
+_Checked = TypeVar("_Checked")
+
+
+def require_no_secrets(value: _Checked, key: str = "") -> _Checked:
+    """Return plain data as it is, or raise ValueError if any text in it looks like a secret."""
     if isinstance(value, dict):
         for name, inner in value.items():
             require_no_secrets(inner, name)
@@ -38,16 +43,19 @@ def require_no_secrets(value: Any, key: str = "") -> Any:
     return value
 
 
-def _is_named_so(key: str, text: str) -> bool:
+def _has_secret_name(key: str, text: str) -> bool:
+    """Whether `key` is the name of a secret, and `text` could be its value."""
     name = re.sub(r"[.-]", "_", key.lower())
     is_harmless = _SPECIAL_TOKEN.fullmatch(name) or _MARKUP.fullmatch(text)
-    return bool(text and _NAME.fullmatch(name) and not is_harmless)
+    return bool(text and _SECRET_NAME.fullmatch(name) and not is_harmless)
 
 
 def _is_secret(key: str, text: str) -> bool:
-    if any(_is_named_so(*pair) for pair in [(key, text), *_ASSIGNMENT.findall(text)]):
+    """Whether a text looks like a secret: by its key, by its form, or by a URL inside it."""
+    assignments = [(key, text), *_ASSIGNMENT.findall(text)]
+    if any(_has_secret_name(name, value) for name, value in assignments):
         return True
-    urls = (
-        urlsplit(word) for word in re.findall(r"[a-z][a-z0-9+]+://[^\s\[\]]+", text) if is_url(word)
-    )
-    return bool(_VALUE.search(text)) or any(url.password or url.query for url in urls)
+    if _SECRET_VALUE.search(text):
+        return True
+    urls = map(urlsplit, re.findall(r"[a-z][a-z0-9+]+://[^\s\[\]]+", text))
+    return any(url.password or url.query for url in urls)

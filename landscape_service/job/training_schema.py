@@ -69,10 +69,9 @@ class TrainJob(Job):
 
     @property
     def is_evaluated(self) -> bool:
-        """Whether it has keys that matter only for measuring what was trained."""
-        return bool(
-            len(self.data) > 1 or self.metrics or self.numerics.model_fields_set - {"precision"}
-        )
+        """Whether the job has keys that matter only for measuring what was trained."""
+        numerics_keys = self.numerics.model_fields_set - {"precision"}
+        return len(self.data) > 1 or bool(self.metrics) or bool(numerics_keys)
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
@@ -122,7 +121,9 @@ class EnsembleJob(Job):
 
     @property
     def split(self) -> str:
-        return self.ensemble.split or next((n for n in self.data if n != "train"), "train")
+        """The split on which the ensemble is evaluated."""
+        others = (name for name in self.data if name != "train")
+        return self.ensemble.split or next(others, "train")
 
     @model_validator(mode="after")
     def _classifies(self) -> Self:

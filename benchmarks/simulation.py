@@ -11,7 +11,8 @@ from landscape_service.core.space import Space
 from landscape_service.core.tally import Tally
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import Header, State
-from landscape_service.store.writable import WritableStore, leased
+from landscape_service.store.ownership import leased
+from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.workers.pool import Done, Event, Ready, Request, request

@@ -9,8 +9,8 @@ from landscape_service.job.matrix import matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import described, require_matrix_place
+from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
-from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.footprint import Footprint
 from landscape_service.sweeps.forecast import Forecast, forecast
 

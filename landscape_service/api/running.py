@@ -16,8 +16,8 @@ from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import find_matrix, require_matrix_place
+from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
-from landscape_service.store.writable import require_ours
 from landscape_service.workers.launch import Launcher, launcher
 
 if TYPE_CHECKING:

@@ -25,7 +25,6 @@ from landscape_service.store.metadata import (
 from landscape_service.store.ownership import erase, is_in_an_array, leased, require_ours
 from landscape_service.store.store import Store
 
-__all__ = ["Attachment", "WritableStore", "is_in_an_array", "leased", "require_ours"]
 
 _LONG_CHUNK = 1 << 21  # The most entries in a chunk of an axis, a spectrum or an attachment's row.
 

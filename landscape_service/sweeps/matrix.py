@@ -22,8 +22,8 @@ from landscape_service.objective.memory import free_memory
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import Labels, described, member_location, member_name
 from landscape_service.store.metadata import ROOT
+from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
-from landscape_service.store.writable import require_ours
 from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.manifest import MatrixManifest
 from landscape_service.sweeps.run import run_sweep

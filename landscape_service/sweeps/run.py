@@ -14,8 +14,9 @@ from landscape_service.job.identity import another_job
 from landscape_service.spaces.hessian import WRONG_HESSIAN
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import estimate_of
+from landscape_service.store.ownership import is_in_an_array, leased
 from landscape_service.store.store import Store
-from landscape_service.store.writable import WritableStore, is_in_an_array, leased
+from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.coordinator import PlanRecords, SweepCoordinator
 from landscape_service.sweeps.creating import new_store, store_verification_point, with_job
 from landscape_service.sweeps.filling import fill

@@ -23,8 +23,9 @@ from landscape_service.core.space import Space
 from landscape_service.store import lease
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import Header, State
+from landscape_service.store.ownership import leased
 from landscape_service.store.store import Store
-from landscape_service.store.writable import WritableStore, leased
+from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.order import missing_cells
 
 

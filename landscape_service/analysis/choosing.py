@@ -1,46 +1,60 @@
 """The point of a result that a user means: by its coordinates, or the best."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 
 from landscape_service.analysis.findings import best_of, landmarks_of, optima_of
-from landscape_service.analysis.surface import parts_of_mean, source_of, space_of
+from landscape_service.analysis.surface import MetricSource, parts_of_mean, source_of, space_of
 from landscape_service.core.errors import JobError
 
-_MOST_SIDE = 2049
+_MOST_SIDE = 2049  # Points an axis, as in `analyze`.
 
 Score = Callable[[Mapping[str, float]], float]
-"""Of a point's values. Lower is better."""
+"""A function that ranks a point by its metrics' values. Lower is better."""
 
 
 def candidates_for(
-    dataset: xr.Dataset, at: Any, metric: str | None
+    dataset: xr.Dataset, at: str | float | Sequence[float], metric: str | None
 ) -> tuple[list[list[float]], Score]:
-    """The likeliest comes last. The best estimate, and a landmark with no value, are tried too."""
-    return _best(dataset, metric) if at == "best" else ([_point(dataset, at)], lambda _: 0)
+    """The points that `at` may mean, with the likeliest last, and a score to choose among them."""
+    if at == "best":
+        return _candidates_for_best(dataset, metric)
+    return [_point_at(dataset, at)], _equal_score
 
 
-def _point(dataset: xr.Dataset, at: Any) -> list[float]:
+def _equal_score(values: Mapping[str, float]) -> float:
+    """The score where there is only one candidate."""
+    return 0
+
+
+def _point_at(dataset: xr.Dataset, at: str | float | Sequence[float]) -> list[float]:
+    """The coordinates that the user gave, checked against the result's space."""
     space = space_of(dataset)
-    with suppress(ValueError, TypeError):
+    expected = f"`at` is best, or {len(space.labels)} number(s) such as 0.5 or 0.5,1"
+    point = _parse_coordinates(at)
+    if point is None or len(point) != len(space.labels) or not all(map(math.isfinite, point)):
+        raise JobError(f"{expected}, not {at}.")
+    if space.curve and not 0 <= point[0] <= 1:
+        raise JobError(f"{expected}, not {at}, which lies beyond the curve's ends.")
+    return point
+
+
+def _parse_coordinates(at: str | float | Sequence[float]) -> list[float] | None:
+    """The numbers in a text such as "0.5,1", a number or a sequence. None if one is no number."""
+    try:
         parts = at.split(",") if isinstance(at, str) else np.atleast_1d(at)
-        point = [float(part) for part in parts if part != ""]
-        if len(point) == len(space.labels) and all(map(math.isfinite, point)):
-            if space.curve and not 0 <= point[0] <= 1:
-                at = f"{at}, which lies beyond the curve's ends"
-            else:
-                return point
-    raise JobError(
-        f"`at` is best, or {len(space.labels)} number(s) such as 0.5 or 0.5,1, not {at}."
-    )
+        return [float(part) for part in parts if part != ""]
+    except (ValueError, TypeError):
+        return None
 
 
-def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], Score]:
+def _candidates_for_best(
+    dataset: xr.Dataset, metric: str | None
+) -> tuple[list[list[float]], Score]:
+    """The landmarks that have no value, the best measured point, and the best estimated one."""
     source = source_of(dataset, metric)
     if not source.better:
         raise JobError(
@@ -48,16 +62,23 @@ def _best(dataset: xr.Dataset, metric: str | None) -> tuple[list[list[float]], S
             "best point. Say which under [better] and run the job again, or give coordinates."
         )
     if not source.nodes:
-        return [[]], lambda _: 0
-    sources = [source_of(dataset, metric, measured_only=True), source]
-    found = [best_of(each, optima_of(each, _MOST_SIDE)) for each in sources]
-    if not any(found):
+        return [[]], _equal_score
+    measured = source_of(dataset, metric, measured_only=True)
+    best_points = [*_best_point(measured), *_best_point(source)]
+    if not best_points:
         raise JobError(f"No value of {source.metric} is finite, so there is no best point.")
     unmeasured = [tuple(point) for point in landmarks_of(source) if source.value_at(point) is None]
-    best = [tuple(each[name] for name in source.dimensions) for each in found if each]
-    points = dict.fromkeys([*unmeasured, *best])
-    names, sign = (
-        parts_of_mean(dataset, source.metric) or [source.metric],
-        -1 if source.better == "higher" else 1,
-    )
-    return list(map(list, points)), lambda values: sign * sum(values.get(name, 0) for name in names)
+    distinct = dict.fromkeys([*unmeasured, *best_points])
+    names = parts_of_mean(dataset, source.metric) or [source.metric]
+    sign = source.sign
+
+    def score(values: Mapping[str, float]) -> float:
+        return sign * sum(values.get(name, 0) for name in names)
+
+    return [list(point) for point in distinct], score
+
+
+def _best_point(source: MetricSource) -> list[tuple[float, ...]]:
+    """A list of the best point's coordinates, which is empty if no value is finite."""
+    best = best_of(source, optima_of(source, _MOST_SIDE))
+    return [tuple(best[name] for name in source.dimensions)] if best else []

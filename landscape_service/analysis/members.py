@@ -1,17 +1,16 @@
 """Whatever xarray object a user has, as single landscapes that say where their values came from."""
 
-import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.surface import DERIVED, name_of
+from landscape_service.analysis.surface import DERIVED, name_of, with_attributes
+from landscape_service.core.aliases import Label
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, listed, suggest
 from landscape_service.core.provenance import is_as_stored, with_context
@@ -19,8 +18,10 @@ from landscape_service.core.space import Space
 
 SEED = "seed"
 """The dimension that figures and tables summarise."""
-_RUNS_ALONG_Y = "runs_along_y"
-_OWN_DIMENSIONS = ("x", "y", "eigenvalue")
+_RUNS_ALONG_Y = "runs_along_y"  # The attribute that marks a column of a plane.
+_LANDSCAPE_DIMENSIONS = ("x", "y", "eigenvalue")  # Any other dimension is a matrix's.
+_NOT_MEASURED = "Derived values, not measurements"
+_CHECKPOINT_ENDING = re.compile(r"\.(pt|pth|th|bin|ckpt|safetensors)$")
 
 Result = xr.Dataset | xr.DataArray
 Results = Result | Sequence[Result] | Mapping[str, Result]
@@ -28,166 +29,241 @@ Results = Result | Sequence[Result] | Mapping[str, Result]
 
 @dataclass(frozen=True)
 class Member:
-    labels: dict[str, Any]
+    """One landscape, with its label along each dimension of the matrix that it came from."""
+
+    labels: dict[str, Label]
     dataset: xr.Dataset
     """It has the attributes of a store, and no dimension but the grid's."""
 
+    def without(self, dimension: str) -> "Member":
+        """The same landscape, with no label along this dimension."""
+        labels = {name: label for name, label in self.labels.items() if name != dimension}
+        return replace(self, labels=labels)
+
 
 def members_of(
-    results: Results, select: Mapping[str, Any] | None = None, mean: Sequence[str] | str = ()
+    results: Results, select: Mapping[str, Label] | None = None, mean: Sequence[str] | str = ()
 ) -> list[Member]:
-    """Several results get a dimension `result`. `select` and `mean` remove dimensions first."""
+    """Split results into single landscapes, once `select` and `mean` have removed dimensions.
+
+    Several results are told apart by a further dimension, `result`.
+    """
+    select = select or {}
     mean = [mean] if isinstance(mean, str) else list(mean)
     if isinstance(results, xr.Dataset | xr.DataArray):
-        return list(_split(results, select or {}, mean, {}))
+        return list(_split(results, select, mean, {}))
     if not isinstance(results, Mapping):
-        results = dict(zip(_distinct(list(map(name_of, results))), results, strict=True))
+        names = _numbered_if_repeated([name_of(result) for result in results])
+        results = dict(zip(names, results, strict=True))
     if not results:
         raise JobError("There is no result to show.")
-    each = (_split(result, select or {}, mean, {"result": k}) for k, result in results.items())
-    return list(itertools.chain.from_iterable(each))
+    return [
+        member
+        for name, result in results.items()
+        for member in _split(result, select, mean, {"result": name})
+    ]
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _numbered_if_repeated(names: list[str]) -> list[str]:
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} {n}" for n, name in enumerate(names, 1)]
 
 
 def _split(
-    result: Result, select: Mapping[str, Any], mean: Sequence[str], outer: dict[str, Any]
+    result: Result, select: Mapping[str, Label], mean: Sequence[str], outer_labels: dict[str, Label]
 ) -> Iterator[Member]:
+    """The members of one result. The labels of each begin with `outer_labels`."""
+    dataset = _as_dataset(result)
+    derived_names = {
+        str(name) for name, array in dataset.data_vars.items() if mean or not is_as_stored(array)
+    }
+    for name, wanted in select.items():
+        dataset = dataset.isel({name: _position(dataset, name, wanted)})
+    remark = _NOT_MEASURED
+    if mean:
+        remark = _remark_on_mean(dataset, mean)
+        dataset = dataset.mean(mean, skipna=False).assign_attrs(dataset.attrs)
+    derived = dict.fromkeys(derived_names, remark)
+    for labels, part in _parts(dataset):
+        landscape = _landscape(part, derived, keeps_direction=bool(mean))
+        landscape.encoding = result.encoding
+        yield Member(outer_labels | labels, landscape)
+
+
+def _as_dataset(result: Result) -> xr.Dataset:
+    """A result as a Dataset, with its `evaluated` mask, if it has one, as a coordinate."""
     if not isinstance(result, xr.Dataset | xr.DataArray):
         raise JobError(
             f"A {type(result).__name__} is not a landscape. Open one with open_landscape()."
         )
     dataset = result if isinstance(result, xr.Dataset) else with_context(result)
-    if "evaluated" in dataset:  # A mean of results has averaged it too, which means nothing.
-        is_mask = dataset["evaluated"].dtype == bool
-        dataset = dataset.set_coords("evaluated") if is_mask else dataset.drop_vars("evaluated")
-    derived = {
-        str(name) for name, array in dataset.data_vars.items() if mean or not is_as_stored(array)
-    }
-    for name, wanted in select.items():
-        dataset = dataset.isel({name: _position(dataset, name, wanted)})
-    remark = "Derived values, not measurements"
-    if mean:
-        counts = [f"{len(_labels(dataset, name))} values of {name}" for name in mean]
-        remark, attributes = f"The mean over {' and '.join(counts)}", dataset.attrs
-        if "evaluated" in dataset.coords and not dataset["evaluated"].all():
-            remark += ", wherever they all have a value"
-        dataset = dataset.mean(mean, skipna=False).assign_attrs(attributes)
-    dimensions = [str(name) for name in dataset.dims if name not in _OWN_DIMENSIONS]
-    dimensions.sort(key=[*dataset.coords, *dimensions].index)
-    own = json.loads(dataset.attrs.get("members", "{}"))
-    labels = [_labels(dataset, name) for name in dimensions]
-    for place in np.ndindex(*map(len, labels)):
-        part = dataset.isel(dict(zip(dimensions, place, strict=True)))
-        part = part.assign_attrs(
-            own.get(part["member"].item(), {}) if "member" in part.coords else {}
-        )
-        part = _landscape(part, dict.fromkeys(derived, remark), keeps_direction=bool(mean))
-        part.encoding = result.encoding
-        yield Member(
-            outer | {n: each[i] for n, each, i in zip(dimensions, labels, place, strict=True)}, part
-        )
+    if "evaluated" not in dataset:
+        return dataset
+    if dataset["evaluated"].dtype == bool:
+        return dataset.set_coords("evaluated")
+    return dataset.drop_vars("evaluated")  # A mean of results averaged it too, which means nothing.
 
 
-def _labels(dataset: xr.Dataset, name: str) -> list[Any]:
-    if name not in dataset.dims:
-        raise JobError(f"There is no dimension '{name}'. {suggest(name, map(str, dataset.dims))}")
-    return list(dataset[name].values.tolist())
+def _remark_on_mean(dataset: xr.Dataset, dimensions: Sequence[str]) -> str:
+    counts = [f"{len(_labels(dataset, name))} values of {name}" for name in dimensions]
+    remark = f"The mean over {' and '.join(counts)}"
+    if "evaluated" in dataset.coords and not dataset["evaluated"].all():
+        remark += ", wherever they all have a value"
+    return remark
 
 
-def _position(dataset: xr.Dataset, name: str, wanted: Any) -> int:
-    """By its label, or by the text of that."""
-    labels = _labels(dataset, name)
-    for texts in (labels, list(map(str, labels)), list(map(json.dumps, labels)), shortened(labels)):
-        if wanted in texts:
-            return texts.index(wanted)
-    if numbers := [n for n, label in enumerate(labels) if f"{wanted}.0" == str(label)]:
-        return numbers[0]
-    raise JobError(f"{name} has no value {wanted!r}. It has: {listed(map(str, labels), 12)}.")
+def _parts(dataset: xr.Dataset) -> Iterator[tuple[dict[str, Label], xr.Dataset]]:
+    """Each combination of a matrix's labels, with its part of the dataset and its attributes."""
+    dimensions = [str(name) for name in dataset.dims if name not in _LANDSCAPE_DIMENSIONS]
+    dimensions.sort(key=[*dataset.coords, *dimensions].index)  # In the order of the coordinates.
+    member_attributes = json.loads(dataset.attrs.get("members", "{}"))
+    labels = {name: _labels(dataset, name) for name in dimensions}
+    for indices in np.ndindex(*map(len, labels.values())):
+        place = dict(zip(dimensions, indices, strict=True))
+        part = dataset.isel(place)
+        if "member" in part.coords:
+            part = part.assign_attrs(member_attributes.get(part["member"].item(), {}))
+        yield {name: labels[name][index] for name, index in place.items()}, part
+
+
+def _labels(dataset: xr.Dataset, dimension: str) -> list[Label]:
+    """The labels along a dimension that the user may have misspelt."""
+    if dimension not in dataset.dims:
+        advice = suggest(dimension, map(str, dataset.dims))
+        raise JobError(f"There is no dimension '{dimension}'. {advice}")
+    return list(dataset[dimension].values.tolist())
+
+
+def _position(dataset: xr.Dataset, dimension: str, wanted: Label) -> int:
+    """The index of a label along a dimension. The label may be given as text, or shortened."""
+    labels = _labels(dataset, dimension)
+    texts = [str(label) for label in labels]
+    json_texts = [json.dumps(label) for label in labels]
+    for spellings in (labels, texts, json_texts, shortened(labels)):
+        if wanted in spellings:
+            return spellings.index(wanted)
+    if f"{wanted}.0" in texts:
+        return texts.index(f"{wanted}.0")
+    raise JobError(f"{dimension} has no value {wanted!r}. It has: {listed(texts, 12)}.")
 
 
 def _landscape(part: xr.Dataset, derived: dict[str, str], keeps_direction: bool) -> xr.Dataset:
+    """One member's data, in the form that analysis and plots expect.
+
+    Its axes ascend, a line runs along x, and its attributes describe the variables that it has.
+    `derived` has a remark for each variable that is not as it was stored. Such a variable loses
+    which way is better, unless `keeps_direction`.
+    """
     axes = [name for name in ("x", "y") if name in part.dims]
-    attributes, space = dict(part.attrs), _space(part, axes)
+    attributes = dict(part.attrs)
+    space = _space(part, axes)
+    numeric = [str(name) for name, array in part.data_vars.items() if array.dtype.kind in "biuf"]
+    part = _variables_on_grid(part, numeric, axes)
+    if "evaluated" not in part.coords:
+        nowhere = np.zeros([part.sizes[name] for name in axes], dtype=bool)
+        part = part.assign_coords(evaluated=(axes, nowhere))
+        derived = dict.fromkeys(numeric, _NOT_MEASURED) | derived
+    part, derived = _pair_estimates(part, derived)
+    metrics = _metric_names(part, json.loads(attributes.get("metrics", "[]")))
+    better = better_of({"metrics": json.dumps(metrics)} | attributes)
+    if not keeps_direction:
+        better = {name: way for name, way in better.items() if name not in derived}
+    runs_along_y = axes == ["y"]
+    described = {
+        "metrics": metrics,
+        "losses": [name for name in json.loads(attributes.get("losses", "[]")) if name in metrics],
+        "space": asdict(space),
+        "better": better,
+        DERIVED: derived,
+        _RUNS_ALONG_Y: runs_along_y,
+    }
+    if runs_along_y:
+        part = part.drop_vars("x", errors="ignore").rename(y="x")
+    return with_attributes(_ascending(part), described)
+
+
+def _variables_on_grid(part: xr.Dataset, names: list[str], axes: list[str]) -> xr.Dataset:
+    """Those of the named variables that have a value at each point. Raises if there is none."""
     if not set(axes) <= set(part.coords):
         raise JobError("A landscape needs coordinates for x, and for y if it has that dimension.")
     if not all(part.sizes[name] for name in axes):
         raise JobError("This selection holds no point.")
-    numeric = [str(n) for n, array in part.data_vars.items() if array.dtype.kind in "biuf"]
-    part = part[[name for name in numeric if set(axes) <= set(part[name].dims)]]
+    part = part[[name for name in names if set(axes) <= set(part[name].dims)]]
     if not part.data_vars:
         raise JobError("This is not a landscape: no variable has numbers at each x and y.")
-    if "evaluated" not in part.coords:
-        blank = np.zeros([part.sizes[name] for name in axes], dtype=bool)
-        part, derived = (
-            part.assign_coords(evaluated=(axes, blank)),
-            dict.fromkeys(numeric, "Derived values, not measurements") | derived,
-        )
-    for name in [str(name) for name in part.data_vars if str(name).endswith("_estimate")]:
-        if (base := name.removesuffix("_estimate")) not in part:
-            part[base] = part[name].where(part["evaluated"])
-            derived = derived | ({base: derived[name]} if name in derived else {})
-        elif (base in derived) != (name in derived) or (
-            "member" in part.coords and part[name].isnull().all()
-        ):
-            part = part.drop_vars(name)  # It is no longer that metric's estimate.
-    stored = json.loads(attributes.get("metrics", "[]"))
+    return part
+
+
+def _pair_estimates(part: xr.Dataset, derived: dict[str, str]) -> tuple[xr.Dataset, dict[str, str]]:
+    """Give each lone estimate its metric, and drop those that no longer estimate theirs.
+
+    It returns the dataset, and `derived` with the remarks for the metrics that were added.
+    """
+    estimates = [str(name) for name in part.data_vars if str(name).endswith("_estimate")]
+    for estimate in estimates:
+        metric = estimate.removesuffix("_estimate")
+        if metric not in part:
+            part[metric] = part[estimate].where(part["evaluated"])
+            if estimate in derived:
+                derived = derived | {metric: derived[estimate]}
+            continue
+        only_one_changed = (metric in derived) != (estimate in derived)
+        if only_one_changed or ("member" in part.coords and part[estimate].isnull().all()):
+            part = part.drop_vars(estimate)
+    return part, derived
+
+
+def _metric_names(part: xr.Dataset, stored_order: list[str]) -> list[str]:
+    """The variables that are metrics: first the stored ones in their order, and then the rest."""
     names = [
-        str(n)
-        for n, a in part.data_vars.items()
-        if not str(n).endswith("_estimate") and "eigenvalue" not in a.dims
+        str(name)
+        for name, array in part.data_vars.items()
+        if not str(name).endswith("_estimate") and "eigenvalue" not in array.dims
     ]
-    names.sort(key=[*stored, *names].index)
-    better = better_of({"metrics": json.dumps(names)} | attributes)
-    described = {
-        "metrics": names,
-        "losses": [n for n in json.loads(attributes.get("losses", "[]")) if n in names],
-        "space": asdict(space),
-        "better": {k: way for k, way in better.items() if keeps_direction or k not in derived},
-        DERIVED: derived,
-        _RUNS_ALONG_Y: axes == ["y"],
-    }
-    part = part.drop_vars("x", errors="ignore").rename(y="x") if axes == ["y"] else part
-    part = part.sortby(
-        [n for n in ("x", "y") if n in part.dims and not part.indexes[n].is_monotonic_increasing]
-    )
-    return part.assign_attrs({key: json.dumps(value) for key, value in described.items()})
+    return sorted(names, key=[*stored_order, *names].index)
 
 
-def own_names(dataset: xr.Dataset) -> dict[str, str]:
-    """Every line is handled as one along x. This renames a column of a plane back."""
+def _ascending(part: xr.Dataset) -> xr.Dataset:
+    """The dataset, sorted along each axis that does not ascend already."""
+    axes = [name for name in ("x", "y") if name in part.dims]
+    return part.sortby([name for name in axes if not part.indexes[name].is_monotonic_increasing])
+
+
+def axis_renames(dataset: xr.Dataset) -> dict[str, str]:
+    """The renaming that gives a column of a plane its y back. Every line is handled as along x."""
     return {"x": "y"} if json.loads(dataset.attrs[_RUNS_ALONG_Y]) else {}
 
 
 def _space(part: xr.Dataset, axes: list[str]) -> Space:
+    """The space of a member: the stored one, a slice of that, or an unknown one."""
     labels = [str(part[name].attrs.get("long_name", name)) for name in axes]
     if "space" not in part.attrs:
         is_isometric = all(part[name].attrs.get("isometric") for name in axes)
         return Space("unknown", labels, [0.0] * len(axes), isometric=is_isometric)
-    space = Space(**json.loads(part.attrs["space"]))
-    if len(axes) == len(space.labels):
-        return replace(
-            space,
-            labels=[a if a != n else b for a, n, b in zip(labels, axes, space.labels, strict=True)],
-        )
-    centre = dict(zip("xy", space.centre, strict=False))
-    is_through = all(
-        name in part.coords and np.isclose(part[name], at, 0, 1e-9)
+    stored = Space(**json.loads(part.attrs["space"]))
+    if len(axes) == len(stored.labels):
+        labels = [
+            stored_label if label == name else label
+            for name, label, stored_label in zip(axes, labels, stored.labels, strict=True)
+        ]
+        return replace(stored, labels=labels)
+    centre = dict(zip("xy", stored.centre, strict=False))
+    is_through_centre = all(
+        name in part.coords and np.isclose(part[name], at, rtol=0, atol=1e-9)
         for name, at in centre.items()
         if name not in axes
     )
-    return Space("slice", labels, [centre.get(n, 0.0) if is_through else np.nan for n in axes])
+    if not is_through_centre:
+        return Space("slice", labels, [np.nan] * len(axes))
+    return Space("slice", labels, [centre.get(name, 0.0) for name in axes])
 
 
-def shortened(labels: Sequence[Any]) -> list[str]:
-    """Paths without the folder and the ending that they all share."""
+def shortened(labels: Sequence[Label]) -> list[str]:
+    """Labels as text. Paths lose their ending and the parts that they share, if still distinct."""
     texts = list(map(str, labels))
     if not all(isinstance(label, str) for label in labels) or len(set(texts)) < 2:
         return texts
-    paths = [re.sub(r"\.(pt|pth|th|bin|ckpt|safetensors)$", "", text).split("/") for text in texts]
+    paths = [_CHECKPOINT_ENDING.sub("", text).split("/") for text in texts]
     for end in (0, -1):
         while min(map(len, paths)) > 1 and len({path[end] for path in paths}) == 1:
             for path in paths:
@@ -197,20 +273,38 @@ def shortened(labels: Sequence[Any]) -> list[str]:
 
 
 def grouped(members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
-    """By a name for each combination of labels, with the dimension `over` left out."""
-    names: dict[str, dict[Any, str]] = {}
-    for dimension in dict.fromkeys(d for member in members for d in member.labels if d != over):
-        labels = list(dict.fromkeys(m.labels[dimension] for m in members if dimension in m.labels))
-        prefix = "" if all(isinstance(label, str) for label in labels) else f"{dimension} = "
-        names[dimension] = {k: prefix + v for k, v in zip(labels, shortened(labels), strict=True)}
+    """Group the members that differ only along the dimension `over`, under a name to show."""
+    dimensions = dict.fromkeys(name for member in members for name in member.labels)
+    texts = {name: _label_texts(members, name) for name in dimensions if name != over}
     groups: dict[str, list[Member]] = {}
     for member in members:
-        name = ", ".join(names[d][label] for d, label in member.labels.items() if d != over)
-        groups.setdefault(name, []).append(member)
+        parts = [texts[name][label] for name, label in member.labels.items() if name != over]
+        groups.setdefault(", ".join(parts), []).append(member)
     # A seed that has not begun would hide those that have.
     return {name: list(filter(_has_begun, group)) or group for name, group in groups.items()}
 
 
+def labels_along(members: Sequence[Member], dimension: str) -> list[Label]:
+    """The members' different labels along a dimension, in order. None stands for having none."""
+    return list(dict.fromkeys(member.labels.get(dimension) for member in members))
+
+
+def label_counts(members: Sequence[Member]) -> dict[str, int]:
+    """How many different labels the members have along each dimension of the first."""
+    return {name: len(labels_along(members, name)) for name in members[0].labels}
+
+
+def _label_texts(members: Sequence[Member], dimension: str) -> dict[Label, str]:
+    """How each label along a dimension is shown, such as "adam" or "lr = 0.1"."""
+    having = [member for member in members if dimension in member.labels]
+    labels = list(dict.fromkeys(member.labels[dimension] for member in having))
+    prefix = "" if all(isinstance(label, str) for label in labels) else f"{dimension} = "
+    return {label: prefix + text for label, text in zip(labels, shortened(labels), strict=True)}
+
+
 def _has_begun(member: Member) -> bool:
+    """Whether a member has any value yet. One that is not of a stored matrix counts as begun."""
     dataset = member.dataset
-    return "member" not in dataset.coords or any(a.notnull().any() for a in dataset.values())
+    if "member" not in dataset.coords:
+        return True
+    return any(array.notnull().any() for array in dataset.values())

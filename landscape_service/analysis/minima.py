@@ -1,87 +1,110 @@
 """Minima and their depths, from the basins of steepest descent and the passes between them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from landscape_service.analysis.convexity import Window
 from landscape_service.analysis.noise import ROUNDING, roughness
 from landscape_service.core.grid import Floats, Integers
 
-_FORWARD = ((0, 1), (1, -1), (1, 0), (1, 1))
-
-Pair = tuple[tuple[slice, ...], tuple[slice, ...]]
+_FORWARD = ((0, 1), (1, -1), (1, 0), (1, 1))  # With their reverses, a cell's eight neighbours.
 
 
 @dataclass(frozen=True)
 class Minimum:
+    """A dip that is deeper than noise would explain."""
+
     index: tuple[int, int]
     value: float
     depth: float | None
-    """Below the lowest pass to a lower minimum. None if no path leads to one."""
+    """How far it lies below the lowest pass to a lower minimum. None if no path leads to one."""
     is_global: bool
 
 
 def find_minima(values: Floats, error: float = 0.0) -> list[Minimum]:
-    """Lowest first. `values` is a plane or a one-column line, and `error` their relative error."""
+    """The minima of a plane or of a one-column line, lowest first.
+
+    `error` is the values' relative error.
+    """
     heights = np.where(np.isfinite(values), values, np.inf)
-    flat, basin = heights.ravel(), _basins(heights)
-    bottoms = np.flatnonzero((basin == np.arange(len(flat))) & np.isfinite(flat))
+    flat = heights.ravel()
+    basins = _basins(heights)
+    bottoms = np.flatnonzero((basins == np.arange(len(flat))) & np.isfinite(flat))
     noise = roughness(values).ravel()[bottoms] + (ROUNDING + error) * np.abs(flat[bottoms])
     allowance = dict(zip(bottoms.tolist(), noise.tolist(), strict=True))
     height = dict(zip(bottoms.tolist(), flat[bottoms].tolist(), strict=True))
-    parent = {bottom: bottom for bottom in allowance}
-    depths: dict[int, float | None] = dict.fromkeys(allowance)
-
-    def root(bottom: int) -> int:
-        while parent[bottom] != bottom:
-            parent[bottom] = parent[parent[bottom]]
-            bottom = parent[bottom]
-        return bottom
-
-    # As the water rises, the shallower of two lakes that meet is the one that ends.
-    for first, second, lowest, measured in _passes(heights, basin):
-        lower, upper = sorted((root(first), root(second)), key=lambda b: (height[b], b))
-        if lower != upper:
-            parent[upper] = lower
-            if lowest - height[upper] > allowance[upper]:
-                depths[upper] = measured - height[upper]
-            else:
-                del depths[upper]
+    depths = _depths(_passes(heights, basins), height, allowance)
     order = sorted(depths, key=lambda bottom: (height[bottom], bottom))
     # Between grid points, a minimum may reach lower than its cell shows.
     floor = _valley_floor(heights, creased=False).ravel()
     return [
         Minimum(
-            divmod(bottom, values.shape[1]),
-            height[bottom],
-            depths[bottom],
-            bool(floor[bottom] - height[order[0]] <= allowance[bottom]),
+            index=divmod(bottom, values.shape[1]),
+            value=height[bottom],
+            depth=depths[bottom],
+            is_global=bool(floor[bottom] - height[order[0]] <= allowance[bottom]),
         )
         for bottom in order
     ]
 
 
-def _neighbours(shape: tuple[int, ...]) -> Iterator[Pair]:
+def _depths(
+    passes: Iterable[tuple[int, int, float, float]],
+    height: Mapping[int, float],
+    allowance: Mapping[int, float],
+) -> dict[int, float | None]:
+    """The depth of each basin that is deeper than its allowance, by the cell at its bottom.
+
+    Water rises through the passes. The shallower of two lakes that meet is the one that ends.
+    """
+    parent = {bottom: bottom for bottom in height}
+    depths: dict[int, float | None] = dict.fromkeys(height)
+
+    def lake_of(bottom: int) -> int:
+        """The lowest bottom in the lake that now covers this one."""
+        while parent[bottom] != bottom:
+            parent[bottom] = parent[parent[bottom]]
+            bottom = parent[bottom]
+        return bottom
+
+    for first, second, least_height, measured_height in passes:
+        lakes = lake_of(first), lake_of(second)
+        lower, upper = sorted(lakes, key=lambda bottom: (height[bottom], bottom))
+        if lower == upper:
+            continue
+        parent[upper] = lower
+        if least_height - height[upper] > allowance[upper]:
+            depths[upper] = measured_height - height[upper]
+        else:
+            del depths[upper]
+    return depths
+
+
+def _neighbours(shape: tuple[int, ...]) -> Iterator[tuple[Window, Window]]:
     """For each of four directions, the cells that have a neighbour there, and those neighbours."""
     for offset in _FORWARD:
-        here = tuple(slice(max(-o, 0), n - max(o, 0)) for o, n in zip(offset, shape, strict=True))
-        there = tuple(slice(max(o, 0), n - max(-o, 0)) for o, n in zip(offset, shape, strict=True))
+        steps = list(zip(offset, shape, strict=True))
+        here = tuple(slice(max(-step, 0), size - max(step, 0)) for step, size in steps)
+        there = tuple(slice(max(step, 0), size - max(-step, 0)) for step, size in steps)
         yield here, there
 
 
 def _basins(heights: Floats) -> Integers:
     """The cell where steepest descent from each cell ends. Ties go to the earlier cell."""
     cells = np.arange(heights.size).reshape(heights.shape)
-    target, lowest = cells.copy(), heights.copy()
-    for pair in _neighbours(heights.shape):
-        for here, there in (pair, pair[::-1]):
+    target = cells.copy()
+    lowest = heights.copy()
+    for first, second in _neighbours(heights.shape):
+        for here, there in ((first, second), (second, first)):
             tied = (heights[there] == lowest[here]) & (cells[there] < target[here])
             better = (heights[there] < lowest[here]) | tied
             np.copyto(target[here], cells[there], where=better)
             np.copyto(lowest[here], heights[there], where=better)
     ends = target.ravel()
+    # Each round doubles the number of steps that have been followed.
     while not np.array_equal(further := ends[ends], ends):
         ends = further
     return ends
@@ -98,28 +121,41 @@ def _valley_floor(heights: Floats, creased: bool) -> Floats:
     floor = heights.copy()
     for view, lowered in ((heights, floor), (heights.T, floor.T)):
         before, middle, after = view[:-2], view[1:-1], view[2:]
-        tilt, bend = np.abs(before - after), before + after - 2 * middle
+        tilt = np.abs(before - after)
+        bend = before + after - 2 * middle
         drop = tilt / 2 if creased else tilt**2 / (8 * bend)
         in_valley = (middle <= before) & (middle <= after) & np.isfinite(drop)
         np.minimum(lowered[1:-1], middle - drop, out=lowered[1:-1], where=in_valley)
     return floor
 
 
-def _passes(heights: Floats, basin: Integers) -> Iterator[tuple[int, int, float, float]]:
-    """Each pair of touching basins, with the least and the measured height of their pass."""
-    labels, floor = basin.reshape(heights.shape), _valley_floor(heights, creased=True)
-    parts = []
+def _passes(heights: Floats, basins: Integers) -> Iterator[tuple[int, int, float, float]]:
+    """Each pair of touching basins, with the least possible and the measured height of their pass.
+
+    The lowest pass comes first.
+    """
+    basin_of = basins.reshape(heights.shape)
+    floor = _valley_floor(heights, creased=True)
+    crossings = []
     for here, there in _neighbours(heights.shape):
         top = np.maximum(heights[here], heights[there])
-        crossing = (labels[here] != labels[there]) & np.isfinite(top)
-        ends = labels[here][crossing], labels[there][crossing]
-        pair = np.minimum(*ends) * heights.size + np.maximum(*ends)
-        parts.append((pair, np.maximum(floor[here], floor[there])[crossing], top[crossing]))
-    pairs, lowest, measured = map(np.concatenate, zip(*parts, strict=True))
-    unique, which = np.unique(pairs, return_inverse=True)
-    least = np.full((2, len(unique)), math.inf)
-    np.minimum.at(least[0], which, lowest)
-    np.minimum.at(least[1], which, measured)
-    order = np.argsort(least[0], kind="stable")
-    columns = (*np.divmod(unique[order], heights.size), *least[:, order])
-    return zip(*(column.tolist() for column in columns), strict=True)
+        crosses = (basin_of[here] != basin_of[there]) & np.isfinite(top)
+        sides = basin_of[here][crosses], basin_of[there][crosses]
+        pair = np.minimum(*sides) * heights.size + np.maximum(*sides)  # Two basins in one number.
+        top_of_floor = np.maximum(floor[here], floor[there])
+        crossings.append((pair, top_of_floor[crosses], top[crosses]))
+    crossed_pairs, floors, tops = map(np.concatenate, zip(*crossings, strict=True))
+    pairs, pair_index = np.unique(crossed_pairs, return_inverse=True)
+    least = np.full(len(pairs), math.inf)
+    np.minimum.at(least, pair_index, floors)
+    measured = np.full(len(pairs), math.inf)
+    np.minimum.at(measured, pair_index, tops)
+    order = np.argsort(least, kind="stable")
+    first, second = np.divmod(pairs[order], heights.size)
+    return zip(
+        first.tolist(),
+        second.tolist(),
+        least[order].tolist(),
+        measured[order].tolist(),
+        strict=True,
+    )

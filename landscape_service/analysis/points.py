@@ -1,16 +1,15 @@
 """Results with no grid as lines: along a dimension of their matrix, or along the spectrum."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.members import SEED, Member, grouped, shortened
-from landscape_service.analysis.surface import losses_of, metrics_of, source_of
+from landscape_service.analysis.members import SEED, Member, grouped, label_counts, shortened
+from landscape_service.analysis.surface import losses_of, metrics_of, source_of, with_attributes
+from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.space import Space
 
@@ -20,14 +19,22 @@ _PLAIN_NUMBER = re.compile(
     r"(?P<number>\d+(\.\d+)?(e-?\d+)?)(?P<after>[./]\D*|)",
     re.IGNORECASE,
 )
+_CURVATURE_METRIC = re.compile(r"_(eigenvalue_1|trace|sharpness)$")
 
 
 def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -> list[Member]:
+    """Turn members that have no grid into lines that can be plotted.
+
+    Each becomes its spectral density, if it has one and nothing else is asked for. Otherwise they
+    are joined along the dimension `along`: by default the longest one other than the seed.
+    """
     first = members[0]
-    counts = {name: len({m.labels.get(name) for m in members}) for name in first.labels}
-    density = next((str(n) for n in first.dataset.data_vars if str(n).endswith("_density")), None)
-    if density and (metric == density or not (metric or along)):
+    names = map(str, first.dataset.data_vars)
+    density = next((name for name in names if name.endswith("_density")), None)
+    is_default = not metric and not along
+    if density and (metric == density or is_default):
         return [replace(member, dataset=_spectrum(member.dataset, density)) for member in members]
+    counts = label_counts(members)
     if not counts:
         raise JobError(
             "A job with no grid has one point, so there is nothing to plot. `analyze` prints it. "
@@ -39,40 +46,54 @@ def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -
     return [_line(group, along, metric) for group in grouped(members, along).values()]
 
 
-def _with(dataset: xr.Dataset, space: Space, metrics: list[str], shown: list[str]) -> xr.Dataset:
-    described = {"space": asdict(space), "metrics": metrics, "losses": shown}
-    return dataset.assign_attrs({key: json.dumps(value) for key, value in described.items()})
+def _described(
+    line: xr.Dataset, space: Space, metrics: list[str], drawn_by_default: list[str]
+) -> xr.Dataset:
+    """A line, with the attributes that a plot reads."""
+    attributes = {"space": asdict(space), "metrics": metrics, "losses": drawn_by_default}
+    return with_attributes(line, attributes)
 
 
-def _spectrum(point: xr.Dataset, name: str) -> xr.Dataset:
-    line = point[[name]].rename(eigenvalue="x")
-    line = line.assign_coords(evaluated=("x", np.full(line.sizes["x"], bool(point["evaluated"]))))
-    return _with(line, Space("spectrum", ["eigenvalue"], [0.0]), [name], [name])
+def _spectrum(point: xr.Dataset, density: str) -> xr.Dataset:
+    """A point's spectral density, as a line whose x is the eigenvalue."""
+    line = point[[density]].rename(eigenvalue="x")
+    evaluated = np.full(line.sizes["x"], bool(point["evaluated"]))
+    line = line.assign_coords(evaluated=("x", evaluated))
+    return _described(line, Space("spectrum", ["eigenvalue"], [0.0]), [density], [density])
 
 
 def _line(members: Sequence[Member], along: str, metric: str | None) -> Member:
+    """One line, with a point for each of these members, which differ only along `along`."""
     points = [source_of(member.dataset, metric).dataset for member in members]
-    metrics, labels = metrics_of(points[0]), [member.labels[along] for member in members]
-    x, facts = _positions(labels)
+    metrics = metrics_of(points[0])
+    labels = [member.labels[along] for member in members]
+    x = _numbers_in(labels)
+    facts = {}
+    if x is None:
+        x = list(range(len(labels)))
+        facts["ticks"] = shortened(labels)
     values = {name: ("x", [float(point.get(name, np.nan)) for point in points]) for name in metrics}
     coordinates = {"x": x, "evaluated": ("x", [bool(point["evaluated"]) for point in points])}
     line = xr.Dataset(values, coordinates, points[0].attrs).sortby("x")
-    curved = [name for name in metrics if re.search(r"_(eigenvalue_1|trace|sharpness)$", name)]
-    shown = curved[:1] or losses_of(points[0])
-    kept = metrics if metric else [name for name in metrics if not name.endswith("_accuracy")]
-    line = _with(line, Space("members", [along], [0.0], facts=facts), kept, shown)
-    return Member({k: v for k, v in members[0].labels.items() if k != along}, line)
+    curvatures = [name for name in metrics if _CURVATURE_METRIC.search(name)]
+    drawn_by_default = curvatures[:1] or losses_of(points[0])
+    if not metric:
+        metrics = [name for name in metrics if not name.endswith("_accuracy")]
+    space = Space("members", [along], [0.0], facts=facts)
+    line = _described(line, space, metrics, drawn_by_default)
+    return replace(members[0].without(along), dataset=line)
 
 
-def _positions(labels: list[Any]) -> tuple[list[float], dict[str, Any]]:
-    """Numbers stand at their values, as do names such as epoch_10.pt. Others stand in order."""
+def _numbers_in(labels: list[Label]) -> list[float] | None:
+    """The number that each label is, or that it holds as epoch_10.pt does.
+
+    None unless the labels differ in that number, and in nothing else.
+    """
     if all(type(label) in (int, float) for label in labels):
-        return labels, {}
-    parts = [_PLAIN_NUMBER.fullmatch(str(label)) for label in labels]
-    numbers = [float(part["number"]) for part in parts if part]
-    if (
-        len(set(numbers)) == len(labels)
-        and len({(p["before"], p["after"]) for p in parts if p}) == 1
-    ):
-        return numbers, {}
-    return list(range(len(labels))), {"ticks": shortened(labels)}
+        return labels
+    matches = [match for label in labels if (match := _PLAIN_NUMBER.fullmatch(str(label)))]
+    numbers = [float(match["number"]) for match in matches]
+    surroundings = {(match["before"], match["after"]) for match in matches}
+    if len(set(numbers)) == len(labels) and len(surroundings) == 1:
+        return numbers
+    return None

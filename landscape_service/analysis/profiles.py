@@ -1,7 +1,7 @@
 """Findings along one line of values."""
 
 import math
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -12,11 +12,32 @@ from landscape_service.core.space import Space
 
 _SIGNAL_PER_NOISE = 50  # A second difference is then right to about 5%.
 _WITH_NO_ENDS = ("random", "hessian", "pca")  # Such a line joins no two solutions.
+_JOINING_ZERO_AND_ONE = ("checkpoints", "merge", "curve")  # Their solutions lie at x = 0 and 1.
 
 
-def basin(
-    x: Floats, values: Floats, centre: int, rise: float, error: float = 0.0
-) -> dict[str, float | None]:
+class Basin(TypedDict):
+    """The shape of a line around one point. Each is None if the grid cannot show it."""
+
+    curvature: float | None
+    width: float | None
+
+
+class PathStatistics(TypedDict):
+    """One metric along a path. The text of `analyze` has a column for each key."""
+
+    start: float
+    end: float
+    min: float
+    max: float
+    mean: float
+    mean_over_length: float
+    barrier: float | None
+    """How much worse than the worse end it gets."""
+    length_ratio: float
+    """The path's length over that of the segment between its ends."""
+
+
+def basin(x: Floats, values: Floats, centre: int, rise: float, error: float = 0.0) -> Basin:
     """The second derivative at `centre`, and how far around it the values rise by under `rise`.
 
     With a negative `rise`, how far they fall by less. `error` is the values' relative error.
@@ -24,21 +45,27 @@ def basin(
     curvature = _curvature(x, values, centre, error)
     values = values * np.sign(rise)
     limit = values[centre] + abs(rise)
-    left, right = (_edge(x[centre::way], values[centre::way], limit) for way in (-1, 1))
+    left = _edge(x[centre::-1], values[centre::-1], limit)
+    right = _edge(x[centre:], values[centre:], limit)
     if left is None or right is None:
         return {"curvature": curvature, "width": None}
     # Each edge is interpolated within one step, which is right to about a tenth of it.
-    decimals = round(-math.log10(np.ptp(x) / (len(x) - 1) / 10))
+    step = np.ptp(x) / (len(x) - 1)
+    decimals = round(-math.log10(step / 10))
     return {"curvature": curvature, "width": round(right - left, decimals)}
 
 
 @np.errstate(all="ignore")
 def _curvature(x: Floats, values: Floats, centre: int, error: float) -> float | None:
-    """Over the shortest step at which it stands clear of rounding. None if there is none."""
+    """The second derivative at `centre`, over the shortest step at which it is clear of rounding.
+
+    None if there is no such step.
+    """
     noise = max(noise_around(values, centre), error * abs(values[centre]))
     step = max(len(x) // 200, 1)
     while step <= min(centre, len(x) - 1 - centre):
-        before, here, after = values[around := [centre - step, centre, centre + step]]
+        around = [centre - step, centre, centre + step]
+        before, here, after = values[around]
         if abs(before - 2 * here + after) > _SIGNAL_PER_NOISE * noise:
             slopes = np.diff(values[around]) / np.diff(x[around])
             return float(2 * (slopes[1] - slopes[0]) / (x[around[2]] - x[around[0]]))
@@ -58,21 +85,28 @@ def _edge(x: Floats, values: Floats, limit: float) -> float | None:
 
 
 @np.errstate(all="ignore")
-def path_statistics(x: Floats, values: Floats, space: Space, better: str | None) -> dict[str, Any]:
-    """Between the two landmarks of a line or curve, as far as it is swept; else from end to end."""
-    if space.kind in ("checkpoints", "merge", "curve") and x[0] < 1 and x[-1] > 0:
-        ends = max(x[0], 0), min(x[-1], 1)
-        between = np.unique([*ends, *x[(x > ends[0]) & (x < ends[1])]])
-        x, values = between, np.interp(between, x, values)
+def path_statistics(x: Floats, values: Floats, space: Space, better: str | None) -> PathStatistics:
+    """The statistics of the values along a line or a curve.
+
+    The path runs between the space's two landmarks, as far as it is swept; else from end to end.
+    """
+    if space.kind in _JOINING_ZERO_AND_ONE and x[0] < 1 and x[-1] > 0:
+        start = max(x[0], 0)
+        end = min(x[-1], 1)
+        between = np.unique([start, end, *x[(x > start) & (x < end)]])
+        values = np.interp(between, x, values)
+        x = between
     distance, length_ratio = _distances(x, space)
 
     def mean_over(along: Floats) -> float:
-        return (
-            float(np.trapezoid(values, along) / np.ptp(along)) if len(x) > 1 else float(values[0])
-        )
+        if len(x) == 1:
+            return float(values[0])
+        return float(np.trapezoid(values, along) / np.ptp(along))
 
-    has_barrier = better and space.kind not in _WITH_NO_ENDS
-    signed = -values if better == "higher" else values
+    barrier = None
+    if better and space.kind not in _WITH_NO_ENDS:
+        signed = -values if better == "higher" else values
+        barrier = float(signed.max() - max(signed[0], signed[-1]))
     return {
         "start": float(values[0]),
         "end": float(values[-1]),
@@ -80,7 +114,7 @@ def path_statistics(x: Floats, values: Floats, space: Space, better: str | None)
         "max": float(values.max()),
         "mean": mean_over(x),
         "mean_over_length": mean_over(distance),
-        "barrier": float(signed.max() - max(signed[0], signed[-1])) if has_barrier else None,
+        "barrier": barrier,
         "length_ratio": length_ratio,
     }
 
@@ -94,5 +128,7 @@ def _distances(x: Floats, space: Space) -> tuple[Floats, float]:
     gram = np.array(space.facts["gram"])
     t = np.linspace(0, 1, 600 * len(gram) + 1)  # With a point on every bend of a chain.
     steps = np.diff(blend(space.curve, len(gram) + 1, t)[:, 1:], axis=0)
-    arc = np.concatenate([[0], np.sqrt(((steps @ gram) * steps).sum(1).clip(0)).cumsum()])
-    return np.interp(x, t, arc), float(arc[-1] / np.sqrt(gram[-1, -1]))
+    squared_lengths = ((steps @ gram) * steps).sum(1).clip(0)
+    arc = np.concatenate([[0], np.sqrt(squared_lengths).cumsum()])
+    segment_length = np.sqrt(gram[-1, -1])
+    return np.interp(x, t, arc), float(arc[-1] / segment_length)

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import xarray as xr
@@ -19,6 +19,9 @@ DERIVED = "derived"
 """The attribute that has a remark for each variable that is not as it was stored."""
 _NEARLY_ALL = 0.99  # A few points that killed their workers should not cost a whole level.
 
+Nodes = tuple[Integers, ...]
+"""Some of a grid's points, as the indices that are kept along each axis."""
+
 
 @dataclass(frozen=True)
 class MetricSource:
@@ -27,7 +30,9 @@ class MetricSource:
     dataset: xr.Dataset
     metric: str
     variable: str
-    nodes: tuple[Integers, ...]
+    """The array that is read: the metric itself, or its estimate."""
+    nodes: Nodes
+    """Empty for a result with no grid."""
     basis: Literal["measured", "estimated", "derived"]
     remark: str
     """What a reader must know about it. Empty if every point is measured."""
@@ -48,44 +53,73 @@ class MetricSource:
 
     @property
     def better(self) -> str | None:
-        """Whether higher or lower is, if that is known."""
+        """Which values are better, "higher" or "lower", if that is known."""
         return better_of(self.dataset.attrs).get(self.metric)
 
     @property
+    def sign(self) -> int:
+        """The factor, 1 or -1, that makes the best value the lowest."""
+        return -1 if self.better == "higher" else 1
+
+    @property
     def dimensions(self) -> tuple[str, ...]:
+        """The names of the grid's axes."""
         return tuple(name for name in ("x", "y") if name in self.dataset.dims)
 
-    def coordinates(self, nodes: tuple[Integers, ...]) -> list[Floats]:
-        return [self.dataset[d].values[i] for d, i in zip(self.dimensions, nodes, strict=True)]
+    def coordinates(self, nodes: Nodes) -> list[Floats]:
+        """The coordinates of these nodes along each axis."""
+        return [
+            self.dataset[name].values[indices]
+            for name, indices in zip(self.dimensions, nodes, strict=True)
+        ]
 
-    def read(self, nodes: tuple[Integers, ...], variable: str | None = None) -> Any:
-        array = self.dataset[variable or self.variable].transpose(*self.dimensions)
-        return array.isel(dict(zip(self.dimensions, nodes, strict=True))).values
+    def select(self, variable: str, nodes: Nodes) -> xr.DataArray:
+        """Any variable of the dataset at these nodes, indexed [x, y]."""
+        array = self.dataset[variable].transpose(*self.dimensions)
+        return array.isel(dict(zip(self.dimensions, nodes, strict=True)))
+
+    def read(self, nodes: Nodes) -> Floats:
+        """The metric's values at these nodes, indexed [x, y]."""
+        return self.select(self.variable, nodes).values
+
+    def evaluated(self, nodes: Nodes) -> Mask:
+        """Whether each of these nodes was measured."""
+        return self.select("evaluated", nodes).values
 
     def value_at(self, point: Sequence[float]) -> float | None:
-        """Its value at exactly this point, on the grid or beside it. None if that is not known."""
+        """The value at exactly this point, on the grid or beside it. None if that is not known."""
         measured = space_of(self.dataset).values_at(point) if self.basis != "derived" else None
         names = parts_of_mean(self.dataset, self.metric) or [self.metric]
         if measured and all(name in measured for name in names):
             return float(np.mean([measured[name] for name in names]))
-        nodes = []
+        node = self._node_at(point)
+        if node is None:
+            return None
+        if self.basis == "measured" and not self.evaluated(node).item():
+            return None
+        return float(self.read(node).item())
+
+    def _node_at(self, point: Sequence[float]) -> Nodes | None:
+        """The one node of the grid that lies at this point, if there is one."""
+        node = []
         for name, at in zip(self.dimensions, point, strict=True):
             axis = self.dataset[name].values
             step = np.ptp(axis) / max(len(axis) - 1, 1)
-            nodes.append(np.flatnonzero(np.abs(axis - at) <= SAME_PLACE * step)[:1])
-        if not all(map(len, nodes)):
-            return None
-        is_known = self.basis != "measured" or self.read(tuple(nodes), "evaluated").item()
-        return float(self.read(tuple(nodes)).item()) if is_known else None
+            matches = np.flatnonzero(np.abs(axis - at) <= SAME_PLACE * step)
+            node.append(matches[:1])
+        return tuple(node) if all(map(len, node)) else None
 
     def covers(self, point: Sequence[float]) -> bool:
+        """Whether the point lies within the grid's bounds."""
         axes = self.coordinates(self.nodes)
         return all(axis[0] <= at <= axis[-1] for axis, at in zip(axes, point, strict=True))
 
-    def thinned(self, most: int) -> tuple[Integers, ...]:
-        """At most `most` nodes an axis, evenly spaced but for the last."""
-        strides = (max(1, math.ceil((len(kept) - 1) / (most - 1))) for kept in self.nodes)
-        return tuple(np.union1d(k[::s], k[-1:]) for k, s in zip(self.nodes, strides, strict=True))
+    def thinned(self, most_side: int) -> Nodes:
+        """At most `most_side` nodes an axis, evenly spaced but for the last."""
+        return tuple(
+            np.union1d(indices[:: stride_for(len(indices), most_side)], indices[-1:])
+            for indices in self.nodes
+        )
 
 
 @dataclass(frozen=True)
@@ -96,6 +130,7 @@ class Surface:
     axes: list[Floats]
     values: Floats
     missing: Mask
+    """Where nothing was measured or estimated. The values there are NaN."""
     remark: str
 
     @property
@@ -104,14 +139,37 @@ class Surface:
 
     @property
     def finite(self) -> Floats:
+        """The finite values, in one dimension."""
         return np.asarray(self.values[np.isfinite(self.values)])
+
+    @property
+    def not_finite(self) -> Mask:
+        """Where there is a value, but it is NaN or infinite."""
+        return np.asarray(~np.isfinite(self.values) & ~self.missing)
+
+
+def stride_for(count: int, most: int) -> int:
+    """The shortest stride that thins `count` nodes to at most `most`, with both ends."""
+    return max(1, math.ceil((count - 1) / (most - 1)))
+
+
+def join_remarks(remarks: Iterable[str]) -> str:
+    """The remarks that are not empty, as sentences. The last gets no full stop."""
+    return ". ".join(filter(None, remarks))
 
 
 def common_name(surfaces: Sequence[Surface]) -> str:
-    """Such as "loss", for `train_loss` and `test_loss`."""
+    """One name for the metrics of all the surfaces, such as "loss" for train_loss and test_loss."""
     names = {surface.metric for surface in surfaces}
-    kinds = {name.rpartition("_")[2] for name in names}
-    return names.pop() if len(names) == 1 else kinds.pop() if len(kinds) == 1 else "value"
+    if len(names) == 1:
+        return names.pop()
+    endings = {name.rpartition("_")[2] for name in names}
+    return endings.pop() if len(endings) == 1 else "value"
+
+
+def with_attributes(dataset: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
+    """The dataset with these attributes added, as JSON, which is how a store holds them."""
+    return dataset.assign_attrs({key: json.dumps(value) for key, value in attributes.items()})
 
 
 def metrics_of(dataset: xr.Dataset) -> list[str]:
@@ -123,6 +181,7 @@ def losses_of(dataset: xr.Dataset) -> list[str]:
 
 
 def tf32_errors_of(dataset: xr.Dataset) -> dict[str, float]:
+    """The largest relative error that TF32 was seen to cause in each metric."""
     return dict(json.loads(dataset.attrs.get("tf32_errors", "{}")))
 
 
@@ -131,18 +190,50 @@ def space_of(dataset: xr.Dataset) -> Space:
 
 
 def name_of(dataset: xr.Dataset | xr.DataArray) -> str:
+    """The name of the store that a result came from, without its folder and its ending."""
     return PurePath(dataset.encoding.get("source", "landscape")).name.removesuffix(".zarr")
 
 
 def source_of(
     dataset: xr.Dataset, metric: str | None = None, measured_only: bool = False
 ) -> MetricSource:
-    """By default the first split's loss, or a merge's mean over its tasks.
+    """Choose how to read a metric: as measured, from its estimate, or from a coarser level.
 
-    With `measured_only`, the whole grid, holes and all.
+    The default metric is the first split's loss, or a merge's mean over its tasks. With
+    `measured_only` it is always the whole grid, holes and all.
     """
+    metric = metric or _default_metric(dataset)
+    dataset = _with_metric(dataset, metric)
+    mask = dataset["evaluated"].transpose("x", "y", missing_dims="ignore").values
+    share = np.count_nonzero(mask) / mask.size
+    whole_grid = tuple(map(np.arange, mask.shape))
+    estimate = f"{metric}_estimate"
+    has_estimate = estimate in dataset
+
+    if remark := json.loads(dataset.attrs.get(DERIVED, "{}")).get(metric):
+        if has_estimate and not measured_only:
+            remark += ", from estimates"
+            return MetricSource(dataset, metric, estimate, whole_grid, "derived", remark)
+        return MetricSource(dataset, metric, metric, whole_grid, "derived", remark)
+
+    if not share and not has_estimate and "member" not in dataset.coords:
+        raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
+    remark = "" if share == 1 else f"{share:.2%} of the points measured"
+    measured = MetricSource(dataset, metric, metric, whole_grid, "measured", remark)
+    if share == 1 or measured_only or not whole_grid:
+        return measured
+    return _estimated(measured) if has_estimate else _unfinished(measured, mask, share)
+
+
+def _default_metric(dataset: xr.Dataset) -> str:
+    if tasks := tasks_of(dataset):
+        return tasks[-1]
+    return (losses_of(dataset) or metrics_of(dataset))[0]
+
+
+def _with_metric(dataset: xr.Dataset, metric: str) -> xr.Dataset:
+    """The dataset, with the metric added if it is a mean of others. Raises if it is unknown."""
     valid = metrics_of(dataset)
-    metric = metric or (tasks_of(dataset)[-1:] or losses_of(dataset) or valid)[0]
     if metric not in valid and (parts := parts_of_mean(dataset, metric)):
         dataset = _with_mean(dataset, metric, parts)
         valid = metrics_of(dataset)
@@ -150,41 +241,39 @@ def source_of(
         nearest = suggest(metric, valid)
         listing = f" Its metrics are: {', '.join(valid)}." if nearest.startswith("Did") else ""
         raise JobError(f"{name_of(dataset)} has no metric '{metric}'. {nearest}{listing}")
-    mask = dataset["evaluated"].transpose("x", "y", missing_dims="ignore").values
-    share = np.count_nonzero(mask) / mask.size
-    every = tuple(map(np.arange, mask.shape))
-    if remark := json.loads(dataset.attrs.get(DERIVED, "{}")).get(metric):
-        if f"{metric}_estimate" in dataset and not measured_only:
-            return MetricSource(
-                dataset, metric, f"{metric}_estimate", every, "derived", f"{remark}, from estimates"
-            )
-        return MetricSource(dataset, metric, metric, every, "derived", remark)
-    if not share and not (f"{metric}_estimate" in dataset or "member" in dataset.coords):
-        raise JobError(f"{name_of(dataset)} has nothing measured yet. Run or resume its job.")
-    remark = "" if share == 1 else f"{share:.2%} of the points measured"
-    if share == 1 or measured_only or not every:
-        return MetricSource(dataset, metric, metric, every, "measured", remark)
-    if f"{metric}_estimate" in dataset:
-        record = json.loads(dataset.attrs.get("estimate", "{}"))
-        error = record.get("audit", {}).get(metric, {}).get("max")
-        audited = "" if error is None else f"; largest audited error {error:.2%}"
-        bound = max(error or 0.0, record.get("tolerance", 0.0))
-        cost = f" in {record['passes']:,.0f} passes over the data" if "passes" in record else ""
-        remark = f"Estimated{cost}, with {remark}{audited}"
-        return MetricSource(
-            dataset, metric, f"{metric}_estimate", every, "estimated", remark, bound
-        )
+    return dataset
+
+
+def _estimated(measured: MetricSource) -> MetricSource:
+    """The source that reads a refined result's estimate, and says what it cost and may be off."""
+    record = json.loads(measured.dataset.attrs.get("estimate", "{}"))
+    error = record.get("audit", {}).get(measured.metric, {}).get("max")
+    audited = "" if error is None else f"; largest audited error {error:.2%}"
+    cost = f" in {record['passes']:,.0f} passes over the data" if "passes" in record else ""
+    return replace(
+        measured,
+        variable=f"{measured.metric}_estimate",
+        basis="estimated",
+        remark=f"Estimated{cost}, with {measured.remark}{audited}",
+        estimate_error=max(error or 0.0, record.get("tolerance", 0.0)),
+    )
+
+
+def _unfinished(measured: MetricSource, mask: Mask, share: float) -> MetricSource:
+    """The source that reads an unfinished result's finest complete level, or else its whole grid.
+
+    `mask` says which points are measured, and `share` is their share of all.
+    """
     finest = None
     for nodes in levels(mask.shape):
         if math.prod(map(len, nodes)) * _NEARLY_ALL > share * mask.size:
             break
         if mask[np.ix_(*nodes)].mean() >= _NEARLY_ALL:
             finest = nodes
+    remark = f"Unfinished: {measured.remark}"
     if finest is not None and tuple(map(len, finest)) != mask.shape:
-        remark += f"; shown from its finest complete level, {_shape(finest)}"
-    return MetricSource(
-        dataset, metric, metric, finest or every, "measured", f"Unfinished: {remark}"
-    )
+        remark += f"; shown from its finest complete level, {_shape_text(finest)}"
+    return replace(measured, nodes=finest or measured.nodes, remark=remark)
 
 
 def tasks_of(dataset: xr.Dataset) -> list[str]:
@@ -195,9 +284,10 @@ def tasks_of(dataset: xr.Dataset) -> list[str]:
     if space_of(dataset).kind != "merge":
         return []
     for mean in ("mean_accuracy", "mean_loss"):
-        if len(parts := parts_of_mean(dataset, mean)) > 1:
+        if len(parts_of_mean(dataset, mean)) > 1:
             return [*_of_each_task(dataset, mean), mean]
-    return sorted(_of_each_task(dataset, "mean_loss"), key=parts.__contains__)
+    deciding = parts_of_mean(dataset, "mean_loss")
+    return sorted(_of_each_task(dataset, "mean_loss"), key=lambda name: name in deciding)
 
 
 def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
@@ -213,68 +303,83 @@ def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
 
 def _of_each_task(dataset: xr.Dataset, metric: str) -> list[str]:
     """For a name such as `mean_accuracy`, that metric of each split other than `train`."""
-    ending, losses = metric.removeprefix("mean"), json.loads(dataset.attrs["losses"])
-    names = [
-        name for name in metrics_of(dataset) if metric.startswith("mean_") and name.endswith(ending)
-    ]
-    splits = {name: name.removesuffix(ending) for name in names}
+    if not metric.startswith("mean_"):
+        return []
+    ending = metric.removeprefix("mean")
+    losses = json.loads(dataset.attrs["losses"])
+
+    def is_task(split: str) -> bool:
+        is_split = not losses or any(loss.startswith(f"{split}_") for loss in losses)
+        return is_split and split not in ("train", "mean")
+
     return [
         name
-        for name, split in splits.items()
-        if split not in ("train", "mean")
-        and (not losses or any(loss.startswith(f"{split}_") for loss in losses))
+        for name in metrics_of(dataset)
+        if name.endswith(ending) and is_task(name.removesuffix(ending))
     ]
 
 
 def _with_mean(dataset: xr.Dataset, metric: str, parts: list[str]) -> xr.Dataset:
+    """The dataset with a new metric, the mean of `parts`, and its estimate if they all have one."""
     means = {
         metric + ending: sum(dataset[name + ending] for name in parts) / len(parts)
         for ending in ("", "_estimate")
         if all(name + ending in dataset for name in parts)
     }
-    described: dict[str, Any] = {"metrics": [*metrics_of(dataset), metric]}
-    for key in ("better", DERIVED):
-        known = json.loads(dataset.attrs.get(key, "{}"))
-        described[key] = known | next(
-            ({metric: known[name]} for name in parts if name in known), {}
-        )
-    return dataset.assign(means).assign_attrs({k: json.dumps(v) for k, v in described.items()})
+    attributes: dict[str, object] = {"metrics": [*metrics_of(dataset), metric]}
+    for key in ("better", DERIVED):  # The mean takes these from the first part that has them.
+        by_metric = json.loads(dataset.attrs.get(key, "{}"))
+        if inherited := [by_metric[name] for name in parts if name in by_metric]:
+            by_metric[metric] = inherited[0]
+        attributes[key] = by_metric
+    return with_attributes(dataset.assign(means), attributes)
 
 
 def above_centre(surface: Surface) -> Surface:
-    """Less its value at the model's own weights, which is interpolated if it is not known."""
+    """The surface less its value at the model's own weights, which is interpolated if unknown."""
     source = surface.source
-    axes, centre = source.coordinates(source.nodes), space_of(source.dataset).centre
+    centre = space_of(source.dataset).centre
     if (known := source.value_at(centre)) is not None:
         return replace(surface, values=surface.values - known)
     if not source.covers(centre):
         raise JobError("The model's own weights lie outside the grid, so there is no centre.")
-    places = [
+    return replace(surface, values=surface.values - _interpolated(source, centre))
+
+
+def _interpolated(source: MetricSource, point: Sequence[float]) -> Floats:
+    """The value at a point, interpolated linearly between the nodes around it."""
+    fractional_indices = [
         np.interp(at, axis, np.arange(len(axis))).round(6)
-        for axis, at in zip(axes, centre, strict=True)
+        for axis, at in zip(source.coordinates(source.nodes), point, strict=True)
     ]
-    around = [n[int(at) : math.ceil(at) + 1] for n, at in zip(source.nodes, places, strict=True)]
-    value = source.read(tuple(around))
-    for place in places:
-        value = value[0] + place % 1 * (value[-1] - value[0])
-    return replace(surface, values=surface.values - value)
+    around = tuple(
+        indices[int(index) : math.ceil(index) + 1]
+        for indices, index in zip(source.nodes, fractional_indices, strict=True)
+    )
+    value = source.read(around)
+    for index in fractional_indices:  # Each round removes one axis.
+        value = value[0] + index % 1 * (value[-1] - value[0])
+    return value
 
 
-def surface_of(source: MetricSource, most: int) -> Surface:
-    nodes = source.thinned(most)
-    missing = ~source.read(nodes, "evaluated") & (source.basis != "estimated")
-    if source.basis == "derived":
-        missing &= np.isnan(source.read(nodes))
+def surface_of(source: MetricSource, most_side: int) -> Surface:
+    """Read a source, at up to `most_side` points an axis."""
+    nodes = source.thinned(most_side)
+    values = source.read(nodes)
+    missing = ~source.evaluated(nodes)
+    if source.basis == "estimated":
+        missing = np.zeros_like(missing)
+    elif source.basis == "derived":
+        missing &= np.isnan(values)
+    values = np.where(missing, np.nan, values)
     remarks = [source.remark]
-    if _shape(nodes) != _shape(source.nodes):
-        remarks.append(f"Downsampled from {_shape(source.nodes)} to {_shape(nodes)}")
-    values = np.where(missing, np.nan, source.read(nodes))
+    if _shape_text(nodes) != _shape_text(source.nodes):
+        remarks.append(f"Downsampled from {_shape_text(source.nodes)} to {_shape_text(nodes)}")
     if values.size > 1 and (values == values.flat[0]).all():
         remarks.append(f"Every value is {values.flat[0]:.6g}")
-    return Surface(
-        source, source.coordinates(nodes), values, missing, ". ".join(filter(None, remarks))
-    )
+    return Surface(source, source.coordinates(nodes), values, missing, join_remarks(remarks))
 
 
-def _shape(nodes: tuple[Integers, ...]) -> str:
-    return " x ".join(str(len(kept)) for kept in nodes)
+def _shape_text(nodes: Nodes) -> str:
+    """The number of nodes on each axis, as in "25 x 25"."""
+    return " x ".join(str(len(indices)) for indices in nodes)

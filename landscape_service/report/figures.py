@@ -1,44 +1,53 @@
 """`plot`: one figure from one or more results."""
 
 import io
+import math
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib import ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 
-from landscape_service.analysis.members import SEED, Member, Results
+from landscape_service.analysis.members import SEED, Member, Results, label_counts
 from landscape_service.analysis.surface import Surface, common_name, source_of, space_of, tasks_of
 from landscape_service.core.errors import JobError
 from landscape_service.report import planes
 from landscape_service.report.files import replacing
-from landscape_service.report.lines import curves_of, draw_lines
-from landscape_service.report.options import PlotOptions
+from landscape_service.report.lines import curves_of, draw_lines, remark_on
+from landscape_service.report.options import Kind, PlotOptions
 from landscape_service.report.style import Range
 
-_DRAW = {
+_DRAW: dict[Kind, Callable[[Axes, Surface, Range, int, str], ScalarMappable]] = {
     "contour": planes.draw_contour,
     "heatmap": planes.draw_heatmap,
     "surface": planes.draw_surface,
 }
-_ON_A_SURFACE = {"fontsize": 8, "labelpad": 12}
-_MOST_SIDE = 1100
+_LEAST_SIDE = 257  # The points an axis that a panel may have, however many panels there are.
 _MOST_PANELS = 100
-_LETTERS_PER_INCH = 11
+_MOST_COLUMNS = 8  # For a dimension of a matrix to run across the figure.
+_LINES_SIZE = (6.4, 4.4)  # Inches.
+_DEFAULT_SHAPE = 0.9  # A panel's height over its width.
+_COLOUR_BAR_INCHES = 1.2
+_LETTERS_PER_INCH = 11  # For wrapping labels and titles.
 _LEGEND_ROW_INCHES = 0.17
 
 
 class Picture(Figure):
-    """It shows in a notebook that has not set matplotlib up."""
+    """A Figure that shows in a notebook even if that has not set matplotlib up."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
+        png = io.BytesIO()
+        self.savefig(png, format="png", bbox_inches="tight")
         return png.getvalue()
 
 
@@ -48,199 +57,270 @@ def plot(datasets: Results, ax: Axes | None = None, **options: Any) -> Figure:
     It takes a Dataset or a DataArray, a list of them, or a dict that names them. Lines get a mean
     and a band over the dimension `seed`. The options are those of `PlotOptions`.
     """
-    look = PlotOptions(**options)
-    return figure_of(look.members(datasets), look, ax)
+    plot_options = PlotOptions(**options)
+    return figure_of(plot_options.members(datasets), plot_options, ax)
+
+
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write a figure in the format that the file's ending names."""
+    # TrueType, since publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    with replacing(path) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(draft, dpi=200, bbox_inches="tight")
 
 
 def figure_of(
-    members: Sequence[Member], look: PlotOptions, ax: Axes | None = None, shown: Range | None = None
+    members: Sequence[Member],
+    options: PlotOptions,
+    ax: Axes | None = None,
+    value_range: Range | None = None,
 ) -> Figure:
+    """Draw the members on a new figure, or on `ax`. By default their values choose the range."""
     if is_plane(members):
-        return _planes(members, look, ax, shown)
-    figure, (panel,) = _panels(1, 1, ax, look.size or (6.4, 4.4), False)
-    curves = curves_of(look.groups(members, SEED), look)
-    entries, remark = draw_lines(panel, curves, look, shown)
-    labels = {space_of(member.dataset).labels[0] for member in members}
-    label = labels.pop() if len(labels) == 1 else "position along each path"
-    panel.set_xlabel(look.xlabel or textwrap.fill(label, 70), parse_math=False)
-    _caption(panel, look.title, remark, 6.4)
-    rows = _legend(panel if ax else figure, entries)
-    if not (ax or look.size):
-        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * max(rows - 2, 0))
-    return figure
+        return _figure_of_planes(members, options, ax, value_range)
+    return _figure_of_lines(members, options, ax, value_range)
 
 
 def is_plane(members: Sequence[Member]) -> bool:
-    if len(kinds := {"y" in member.dataset.dims for member in members}) != 1:
+    """Whether the members are planes rather than lines. Raises if there are both."""
+    kinds = {"y" in member.dataset.dims for member in members}
+    if len(kinds) != 1:
         raise JobError("Give one or more planes, or one or more lines, but not both.")
     return kinds.pop()
 
 
-def surfaces_of(members: Sequence[Member], look: PlotOptions) -> list[Surface]:
-    metric = source_of(members[0].dataset, look.metric).metric
-    most = max(_MOST_SIDE // round(len(members) ** 0.5), 257)
-    return [look.surface(member, metric, most) for member in members]
+def surfaces_of(members: Sequence[Member], options: PlotOptions) -> list[Surface]:
+    """One metric's surface for each member. The more panels, the coarser each is."""
+    metric = source_of(members[0].dataset, options.metric).metric
+    most_side = max(planes.MOST_SIDE // round(len(members) ** 0.5), _LEAST_SIDE)
+    return [options.surface(member, metric, most_side) for member in members]
 
 
-def _planes(
-    members: Sequence[Member], look: PlotOptions, ax: Axes | None, shown: Range | None
+def _figure_of_lines(
+    members: Sequence[Member], options: PlotOptions, ax: Axes | None, value_range: Range | None
 ) -> Figure:
+    """Draw lines over each other, in one panel."""
+    figure, (panel,) = _panels(1, 1, ax, options.size or _LINES_SIZE, is_3d=False)
+    curves = curves_of(options.groups(members, SEED), options)
+    entries = draw_lines(panel, curves, options, value_range)
+    labels = {space_of(member.dataset).labels[0] for member in members}
+    label = labels.pop() if len(labels) == 1 else "position along each path"
+    panel.set_xlabel(options.xlabel or textwrap.fill(label, 70), parse_math=False)
+    _caption(panel, options.title, remark_on(curves), _LINES_SIZE[0])
+    legend_rows = _legend(panel if ax else figure, entries)
+    if not ax and not options.size:
+        extra_rows = max(legend_rows - 2, 0)
+        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_INCHES * extra_rows)
+    return figure
+
+
+def _figure_of_planes(
+    members: Sequence[Member], options: PlotOptions, ax: Axes | None, value_range: Range | None
+) -> Figure:
+    """Draw planes side by side, with one colour bar and one legend."""
+    members, surfaces = _panel_contents(members, options, has_one_panel=ax is not None)
+    names = list(options.groups(members))
+    value_range = value_range or options.range(surfaces)
+    is_3d = options.kind == "surface"
+    columns = min(options.columns or _default_columns(members), len(members))
+    shape = _DEFAULT_SHAPE if is_3d else _panel_shape(surfaces[0])
+    size = options.size or _default_size(len(members), columns, shape)
+    figure, panels = _panels(len(members), columns, ax, size, is_3d)
+    panel_width = (size[0] - _COLOUR_BAR_INCHES) / columns
+    panel_size = panel_width, panel_width * shape
+    axis_labels = [space_of(member.dataset).labels for member in members]
+    shared_remark = _shared_remark(surfaces)
+    panels_have_names = len(members) > 1 or bool(options.labels)
+    entries: dict[str, Artist] = {}
+    for number, (panel, surface) in enumerate(zip(panels, surfaces, strict=True)):
+        colours = _DRAW[options.kind](panel, surface, value_range, options.levels, options.cmap)
+        _label_axes(panel, number, columns, axis_labels, panel_size, options)
+        planes.keep_distances(panel, surface)
+        if not is_3d:
+            entries |= planes.draw_overlays(panel, surface, options.marks, options.show_measured)
+        title = names[number] if panels_have_names else options.title
+        _caption(panel, title, "" if shared_remark else surface.remark, panel_width)
+    _heading(figure, options.title if panels_have_names else None, shared_remark, size[0])
+    quantity = options.quantity(common_name(surfaces))
+    _colour_bar(figure, panels, colours, value_range, quantity, is_3d)
+    _legend(panels[0] if ax else figure, entries)
+    return figure
+
+
+def _panel_contents(
+    members: Sequence[Member], options: PlotOptions, has_one_panel: bool
+) -> tuple[Sequence[Member], list[Surface]]:
+    """The member and the surface of each panel. By default a merge gets a panel for each task."""
     if len(members) > _MOST_PANELS:
         raise JobError(
             f"That would be {len(members):,} panels, and the limit is {_MOST_PANELS}. Use `select` "
             f"or `mean` on one of: {', '.join(members[0].labels)}. Or make a .gif or .html file."
         )
     tasks = tasks_of(members[0].dataset)
-    if not (look.metric or ax) and len(members) == 1 and len(tasks) > 1:
-        surfaces = [look.surface(members[0], task, _MOST_SIDE) for task in tasks]
-        members = [replace(members[0], labels={"task": task}) for task in tasks]
-    else:
-        surfaces = surfaces_of(members, look)
-    names = list(look.groups(members))
-    shown, is_solid = shown or look.range(surfaces), look.kind == "surface"
-    columns = min(look.columns or _columns(members), len(members))
-    rows, inches = -(-len(members) // columns), 5.0 if len(members) <= 2 else 3.4
-    shape = 0.9 if is_solid else _shape(surfaces[0])
-    size = look.size or (inches * columns + 1.2, (inches * shape + 0.4) * rows + 0.7)
-    figure, panels = _panels(len(members), columns, ax, size, is_solid)
-    remarks = {surface.remark for surface in surfaces}
-    common = remarks.pop() if len(remarks) == 1 and len(members) > 1 else ""
-    labels = [space_of(member.dataset).labels for member in members]
-    width, entries = (size[0] - 1.2) / columns, dict[str, Any]()
-    for number, (panel, surface) in enumerate(zip(panels, surfaces, strict=True)):
-        colours = _DRAW[look.kind](panel, surface, shown, look.levels, look.cmap)
-        is_outer = number + columns >= len(members), number % columns == 0
-        for axis, (name, given) in enumerate((("x", look.xlabel), ("y", look.ylabel))):
-            if (
-                is_outer[axis]
-                or is_solid
-                or (not given and len({each[axis] for each in labels}) > 1)
-            ):
-                room = 2.2 if is_solid else max(width * (shape if axis else 1), 1.8)
-                text = textwrap.fill(
-                    labels[number][axis], int(room * _LETTERS_PER_INCH), break_on_hyphens=False
-                )
-                getattr(panel, f"set_{name}label")(
-                    given or text, parse_math=False, **(_ON_A_SURFACE if is_solid else {})
-                )
-            panel.locator_params(axis=name, nbins=3 if is_solid else 5)
-        planes.keep_distances(panel, surface)
-        entries |= (
-            {} if is_solid else planes.draw_overlays(panel, surface, look.marks, look.show_measured)
-        )
-        title = names[number] if len(members) > 1 or look.labels else look.title
-        _caption(panel, title, "" if common else surface.remark, width)
-    heading = [look.title] if len(members) > 1 or look.labels else []
-    if any(lines := [*heading, textwrap.fill(common, int(size[0] * _LETTERS_PER_INCH))]):
-        figure.suptitle(
-            "\n".join(filter(None, lines)), parse_math=False, fontsize=12 if look.title else 9
-        )
-    _colour_bar(figure, panels, colours, shown, look.quantity(common_name(surfaces)), is_solid)
-    _legend(panels[0] if ax else figure, entries)
-    return figure
+    if options.metric or has_one_panel or len(members) > 1 or len(tasks) < 2:
+        return members, surfaces_of(members, options)
+    (merge,) = members
+    surfaces = [options.surface(merge, task, planes.MOST_SIDE) for task in tasks]
+    return [replace(merge, labels={"task": task}) for task in tasks], surfaces
 
 
-def _columns(members: Sequence[Member]) -> int:
-    """With several dimensions, the last runs across."""
-    labels = members[0].labels
-    counts = [len({member.labels.get(name) for member in members}) for name in labels]
-    varied = [count for count in counts if count > 1]
-    if len(varied) > 1 and varied[-1] <= 8:
+def _default_columns(members: Sequence[Member]) -> int:
+    """How many panels stand side by side. With several dimensions, the last runs across."""
+    varied = [count for count in label_counts(members).values() if count > 1]
+    if len(varied) > 1 and varied[-1] <= _MOST_COLUMNS:
         return varied[-1]
-    return len(members) if len(members) <= 3 else int(np.ceil(len(members) ** 0.5))
+    return len(members) if len(members) <= 3 else math.ceil(len(members) ** 0.5)
 
 
-def _shape(surface: Surface) -> float:
+def _panel_shape(surface: Surface) -> float:
     """A panel's height over its width."""
-    return float(np.clip(planes.true_shape(surface) or 0.9, 0.5, 1.3))
+    return float(np.clip(planes.true_shape(surface) or _DEFAULT_SHAPE, 0.5, 1.3))
 
 
-def _colour_bar(
-    figure: Figure, panels: list[Any], colours: Any, shown: Range, label: str, is_solid: bool
-) -> None:
-    options: dict[str, Any] = (
-        {} if hasattr(colours, "levels") else {"extend": planes.extension(shown)}
-    )
-    pad, digits = 0.08 if is_solid else 0.03, ticker.FormatStrFormatter("%.4g")
-    aspect = 20 * len(panels) ** 0.25
-    bar = figure.colorbar(
-        colours, ax=panels, shrink=0.85, pad=pad, format=digits, aspect=aspect, **options
-    )
-    if options and shown.log and shown.high < 1000 * shown.low:
-        bar.locator = ticker.LogLocator(subs=(1, 2, 5))
-    bar.set_label(f"{label} (log scale)" if shown.log else label, parse_math=False)
-    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
-
-
-def save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    # TrueType, since publishers refuse the Type 3 fonts that matplotlib embeds by default.
-    with replacing(path) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):
-        figure.savefig(draft, dpi=200, bbox_inches="tight")
+def _default_size(count: int, columns: int, shape: float) -> tuple[float, float]:
+    """The width and the height in inches of a figure with `count` panels of this shape."""
+    rows = math.ceil(count / columns)
+    panel_width = 5.0 if count <= 2 else 3.4
+    row_height = panel_width * shape + 0.4
+    return panel_width * columns + _COLOUR_BAR_INCHES, row_height * rows + 0.7
 
 
 def _panels(
-    count: int, columns: int, given: Axes | None, size: tuple[float, float], solid: bool
-) -> tuple[Figure, list[Any]]:
-    if given is not None:
-        if count > 1 or (given.name == "3d") != solid:
+    count: int, columns: int, ax: Axes | None, size: tuple[float, float], is_3d: bool
+) -> tuple[Figure, list[Axes]]:
+    """A new figure with `count` empty panels, or else the user's `ax` and its figure."""
+    if ax is not None:
+        if count > 1 or (ax.name == "3d") != is_3d:
             raise JobError(
                 "An Axes takes one plane, and must be 3D exactly when kind is 'surface'."
             )
-        figure = given.get_figure(root=True)
+        figure = ax.get_figure(root=True)
         assert figure
-        return figure, [given]
-    figure, rows = (
-        Picture(size, layout="compressed" if count == 1 else "constrained"),
-        -(-count // columns),
-    )
-    projection = "3d" if solid else None
-    return figure, [
-        figure.add_subplot(rows, columns, n + 1, projection=projection) for n in range(count)
+        return figure, [ax]
+    figure = Picture(size, layout="compressed" if count == 1 else "constrained")
+    rows = math.ceil(count / columns)
+    projection = "3d" if is_3d else None
+    panels = [figure.add_subplot(rows, columns, n + 1, projection=projection) for n in range(count)]
+    return figure, panels
+
+
+def _label_axes(
+    panel: Axes,
+    number: int,
+    columns: int,
+    axis_labels: Sequence[Sequence[str]],
+    panel_size: tuple[float, float],
+    options: PlotOptions,
+) -> None:
+    """Label the axes of the panel with this number, and thin out their ticks.
+
+    `axis_labels` has every panel's. One that flat panels share stands only on the outer ones.
+    """
+    is_3d = options.kind == "surface"
+    is_lowest = number + columns >= len(axis_labels)
+    is_leftmost = number % columns == 0
+    sides: list[tuple[Callable[..., object], str | None, bool]] = [
+        (panel.set_xlabel, options.xlabel, is_lowest),
+        (panel.set_ylabel, options.ylabel, is_leftmost),
     ]
+    for axis, (set_label, user_label, is_outer) in enumerate(sides):
+        is_shared = bool(user_label) or len({labels[axis] for labels in axis_labels}) == 1
+        if is_shared and not is_outer and not is_3d:
+            continue
+        inches = 2.2 if is_3d else max(panel_size[axis], 1.8)
+        letters = int(inches * _LETTERS_PER_INCH)
+        text = user_label or textwrap.fill(
+            axis_labels[number][axis], letters, break_on_hyphens=False
+        )
+        if is_3d:
+            set_label(text, parse_math=False, fontsize=8, labelpad=12)
+        else:
+            set_label(text, parse_math=False)
+    bins = 3 if is_3d else 5
+    panel.locator_params(axis="x", nbins=bins)
+    panel.locator_params(axis="y", nbins=bins)
 
 
-def _legend(holder: Figure | Axes, entries: Mapping[str, Any]) -> int:
-    """Below the data. Returns its number of rows."""
-    if not entries:
-        return 0
-    options: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
-    letters = 60.0
-    if isinstance(holder, Figure):
-        options, letters = {"loc": "outside lower center"}, 15 * holder.get_figwidth()
-    columns = max(1, min(len(entries), int(letters / (max(map(len, entries)) + 9))))
-    legend = holder.legend(
-        list(entries.values()),
-        ["label"] * len(entries),
-        fontsize=8,
-        ncols=columns,
-        frameon=False,
-        **options,
-    )
-    # Set afterwards, since matplotlib drops a label that starts with an underscore.
-    for text, label in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=label, parse_math=False)
-    return -(-len(entries) // columns)
+def _shared_remark(surfaces: Sequence[Surface]) -> str:
+    """The remark that several panels all have, which is then said once. Otherwise it is empty."""
+    remarks = {surface.remark for surface in surfaces}
+    return remarks.pop() if len(remarks) == 1 and len(surfaces) > 1 else ""
 
 
-def _caption(panel: Any, title: str | None, remark: str, inches: float) -> None:
+def _heading(figure: Figure, title: str | None, remark: str, inches: float) -> None:
+    """Write a title and a remark above all the panels, if there is either."""
+    wrapped = textwrap.fill(remark, int(inches * _LETTERS_PER_INCH))
+    if text := "\n".join(filter(None, [title, wrapped])):
+        figure.suptitle(text, parse_math=False, fontsize=12 if title else 9)
+
+
+def _caption(panel: Axes, title: str | None, remark: str, inches: float) -> None:
+    """Write a title, and a remark in small print, above a panel that is `inches` wide."""
     letters = int(max(inches, 2) * _LETTERS_PER_INCH)
     lines = [part for line in remark.splitlines() for part in textwrap.wrap(line, letters * 3 // 2)]
     if title:
         wrapped = title if len(title) <= letters else textwrap.fill(title, letters * 9 // 10)
         panel.set_title(wrapped, pad=6 + 10 * len(lines), parse_math=False, fontsize=11)
     if lines:
-        place = {
-            "xycoords": "axes fraction",
-            "textcoords": "offset points",
-            "ha": "center",
-            "va": "bottom",
-        }
         panel.annotate(
             "\n".join(lines),
             (0.5, 1),
             (0, 3),
+            xycoords="axes fraction",
+            textcoords="offset points",
+            ha="center",
+            va="bottom",
             fontsize=7.5,
             color="#444444",
             parse_math=False,
-            **place,
         )
+
+
+def _colour_bar(
+    figure: Figure,
+    panels: list[Axes],
+    colours: ScalarMappable,
+    value_range: Range,
+    label: str,
+    is_3d: bool,
+) -> None:
+    """Add one colour bar beside all the panels."""
+    is_contour = isinstance(colours, ContourSet)  # Contours bring their own arrows and ticks.
+    bar = figure.colorbar(
+        colours,
+        ax=panels,
+        shrink=0.85,
+        pad=0.08 if is_3d else 0.03,
+        format=ticker.FormatStrFormatter("%.4g"),
+        aspect=20 * len(panels) ** 0.25,
+        extend=None if is_contour else planes.extension(value_range),
+    )
+    has_few_decades = value_range.log and value_range.high < 1000 * value_range.low
+    if has_few_decades and not is_contour:
+        bar.locator = ticker.LogLocator(subs=(1, 2, 5))
+    bar.set_label(f"{label} (log scale)" if value_range.log else label, parse_math=False)
+    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _legend(holder: Figure | Axes, entries: Mapping[str, Artist]) -> int:
+    """Add a legend below the data, and return its number of rows."""
+    if not entries:
+        return 0
+    line_letters = 15 * holder.get_figwidth() if isinstance(holder, Figure) else 60
+    entry_letters = max(map(len, entries)) + 9  # With its symbol and the gap to the next.
+    columns = max(1, min(len(entries), int(line_letters / entry_letters)))
+    add_legend = partial(
+        holder.legend,
+        list(entries.values()),
+        ["label"] * len(entries),
+        fontsize=8,
+        ncols=columns,
+        frameon=False,
+    )
+    if isinstance(holder, Figure):
+        legend = add_legend(loc="outside lower center")
+    else:
+        legend = add_legend(loc="upper center", bbox_to_anchor=(0.5, -0.16))
+    # Set afterwards, since matplotlib drops a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=label, parse_math=False)
+    return math.ceil(len(entries) / columns)

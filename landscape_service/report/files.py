@@ -12,7 +12,9 @@ PICTURE_ENDINGS = (".png", ".pdf", ".svg", ".html", ".gif")
 
 
 def require_ending(path: str | os.PathLike[str], valid: Collection[str]) -> str:
-    if (ending := Path(path).suffix.lower()) not in valid:
+    """The file's ending, in lower case. Raises if it is not valid, or if `path` is a folder."""
+    ending = Path(path).suffix.lower()
+    if ending not in valid:
         raise JobError(
             f"{path}: the file's ending chooses its format. Use one of {', '.join(valid)}."
         )
@@ -28,7 +30,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
-            yield (draft := Path(folder, f"draft{target.suffix.lower()}"))
+            draft = Path(folder, f"draft{target.suffix.lower()}")
+            yield draft
             draft.replace(target)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror or error}.") from error

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import matplotlib
 
 from landscape_service.analysis.members import Member, Results, grouped, members_of
 from landscape_service.analysis.points import as_lines
 from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
+from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.style import Range, Scale, choose_range
 
@@ -16,6 +17,7 @@ Kind = Literal["contour", "heatmap", "surface"]
 
 _MOST_LEVELS = 500
 _MOST_INCHES = 50
+_LEAST_DENSITY = 1e-8  # Of its peak: where the axis of a spectral density ends.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class PlotOptions:
     kind: Kind = "contour"
     metric: str | None = None
     relative: bool = False
-    select: Mapping[str, Any] = field(default_factory=dict)
+    select: Mapping[str, Label] = field(default_factory=dict)
     mean: Sequence[str] | str = ()
     along: str | None = None
     scale: Scale = "auto"
@@ -63,40 +65,45 @@ class PlotOptions:
             raise JobError(
                 f"There is no colour map '{self.cmap}'. {suggest(self.cmap, matplotlib.colormaps)}"
             )
-        is_sized = all(1 <= side <= _MOST_INCHES for side in self.size or ())
-        if not (
-            2 <= self.levels <= _MOST_LEVELS
-            and is_sized
-            and (self.columns is None or self.columns > 0)
-        ):
+        levels_fit = 2 <= self.levels <= _MOST_LEVELS
+        size_fits = all(1 <= side <= _MOST_INCHES for side in self.size or ())
+        columns_fit = self.columns is None or self.columns > 0
+        if not (levels_fit and size_fits and columns_fit):
             raise JobError(
                 f"levels runs from 2 to {_MOST_LEVELS}, size from 1 to {_MOST_INCHES} inches, and "
                 "columns from 1."
             )
 
     def members(self, results: Results) -> list[Member]:
+        """The landscapes to draw. Results with no grid become lines."""
         members = members_of(results, self.select, self.mean)
         has_grid = any("x" in member.dataset.dims for member in members)
         return members if has_grid else as_lines(members, self.metric, self.along)
 
     def groups(self, members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
+        """The members of each panel or colour, by its label. They differ only along `over`."""
         groups = grouped(members, over)
         if self.labels and len(set(self.labels)) != len(groups):
             raise JobError(f"Give {len(groups)} different labels, for: {'; '.join(groups)}.")
         return dict(zip(self.labels or groups, groups.values(), strict=True))
 
-    def surface(self, member: Member, metric: str | None, most: int) -> Surface:
-        surface = surface_of(source_of(member.dataset, metric, self.measured_only), most)
+    def surface(self, member: Member, metric: str | None, most_side: int) -> Surface:
+        """The values to draw for one member, at up to `most_side` points an axis."""
+        surface = surface_of(source_of(member.dataset, metric, self.measured_only), most_side)
         return above_centre(surface) if self.relative else surface
 
     def range(self, surfaces: Sequence[Surface]) -> Range:
-        is_score = surfaces[0].source.better == "higher" or "accuracy" in surfaces[0].metric
-        if surfaces[0].metric.endswith("_density") and self.scale == "auto":
+        """The one range and scale on which all these surfaces are drawn."""
+        first = surfaces[0]
+        if first.metric.endswith("_density") and self.scale == "auto":
             # It spans many decades, and its few largest eigenvalues are what matters.
             peak = max(surface.finite.max(initial=0) for surface in surfaces)
-            return Range(self.vmin or peak * 1e-8, self.vmax or peak, True, (False, False))
+            low = self.vmin or peak * _LEAST_DENSITY
+            return Range(low, self.vmax or peak, log=True, clipped=(False, False))
+        is_score = first.source.better == "higher" or "accuracy" in first.metric
         scale = "linear" if is_score and self.scale == "auto" else self.scale
         return choose_range([surface.finite for surface in surfaces], scale, self.vmin, self.vmax)
 
     def quantity(self, name: str) -> str:
+        """The label of the axis or the colour bar that shows the metric `name`."""
         return f"{name} above the centre's" if self.relative else name

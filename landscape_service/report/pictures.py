@@ -13,11 +13,12 @@ from landscape_service.report.page import write_page
 
 def save_plot(datasets: Results, path: str | os.PathLike[str], **options: Any) -> None:
     """Write what `plot` draws as .png, .pdf or .svg, as an interactive .html page, or as a .gif."""
-    ending, look = require_ending(path, PICTURE_ENDINGS), PlotOptions(**options)
-    members = look.members(datasets)
+    ending = require_ending(path, PICTURE_ENDINGS)
+    plot_options = PlotOptions(**options)
+    members = plot_options.members(datasets)
     if ending == ".html":
-        write_page(members, path, look)
+        write_page(members, path, plot_options)
     elif ending == ".gif":
-        write_film(members, path, look)
+        write_film(members, path, plot_options)
     else:
-        save(figure_of(members, look), path)
+        save(figure_of(members, plot_options), path)

@@ -12,13 +12,17 @@ from landscape_service.core.grid import Floats
 
 Scale = Literal["auto", "linear", "log"]
 
-_LOG_RATIO = 20
-_MOST_DECADES = 3
+NOT_FINITE_COLOUR = "#d6336c"
+
+_LOG_RATIO = 20  # The scale is log if the 95th percentile is over this many times the least value.
+_MOST_DECADES = 3  # A log scale cuts off outliers that are further than this below the median.
 _LARGEST_POWER = 100  # Matplotlib's ticks overflow on a much wider range.
 
 
 @dataclass(frozen=True)
 class Range:
+    """The values that an axis or a colour bar spans, and whether its scale is logarithmic."""
+
     low: float
     high: float
     log: bool
@@ -34,7 +38,10 @@ class Range:
         return self.low - room, self.high + room
 
     def steps(self, count: int) -> Floats:
-        return (np.geomspace if self.log else np.linspace)(self.low, self.high, count)
+        """Values from one limit to the other that are evenly spaced as they are drawn."""
+        if self.log:
+            return np.geomspace(self.low, self.high, count)
+        return np.linspace(self.low, self.high, count)
 
 
 def choose_range(
@@ -43,31 +50,43 @@ def choose_range(
     low: float | None = None,
     high: float | None = None,
 ) -> Range:
-    """One range for all the finite `samples`."""
+    """One range for all the finite `samples`. `low` and `high` are the user's own limits."""
     values = np.concatenate(samples)
     if not len(values):
         values = np.array([1.0])
-    if any(limit is not None and not math.isfinite(limit) for limit in (low, high)):
+    user_limits = [limit for limit in (low, high) if limit is not None]
+    if not all(map(math.isfinite, user_limits)):
         raise JobError("The limits must be finite.")
     positive = values[values > 0]
-    if scale == "log" and (not len(positive) or any(v is not None and v <= 0 for v in (low, high))):
+    if scale == "log" and (not len(positive) or any(limit <= 0 for limit in user_limits)):
         raise JobError("A log scale needs positive values and limits. Use --scale linear.")
-    may_be_log = (
-        len(positive) > 0.99 * len(values) and values.min() >= 0 and (low is None or low > 0)
-    )
-    wide = may_be_log and np.quantile(positive, 0.95) > _LOG_RATIO * positive.min()
-    log = scale == "log" or (scale == "auto" and bool(wide))
-    drawn = np.log10(positive).clip(-_LARGEST_POWER, _LARGEST_POWER) if log else values
-    bottom, top = _limits(drawn, log)
-    bottom, top = (10**bottom, 10**top) if log else (bottom, top)
-    bottom, top = bottom if low is None else low, top if high is None else high
-    if bottom >= top and (low is not None or high is not None):
+    log = _suits_log(values, positive, low) if scale == "auto" else scale == "log"
+    if log:
+        powers = np.log10(positive).clip(-_LARGEST_POWER, _LARGEST_POWER)
+        bottom, top = (10**power for power in _limits(powers, log))
+    else:
+        bottom, top = _limits(values, log)
+    if low is not None:
+        bottom = low
+    if high is not None:
+        top = high
+    if user_limits and bottom >= top:
         raise JobError(f"The lower limit ({bottom:g}) must be below the upper ({top:g}).")
     if top - bottom <= 1e-12 * abs(top):  # A constant surface.
         margin = 0.05 * abs(top) or 1.0
         bottom, top = bottom - margin, top + margin
     slack = 1e-9 * (top - bottom)
-    return Range(bottom, top, log, (values.min() < bottom - slack, values.max() > top + slack))
+    clipped = values.min() < bottom - slack, values.max() > top + slack
+    return Range(bottom, top, log, clipped)
+
+
+def _suits_log(values: Floats, positive: Floats, low: float | None) -> bool:
+    """Whether the values are positive but for a few zeros, and span a wide enough ratio."""
+    if len(positive) <= 0.99 * len(values) or values.min() < 0:
+        return False
+    if low is not None and low <= 0:
+        return False
+    return bool(np.quantile(positive, 0.95) > _LOG_RATIO * positive.min())
 
 
 def _limits(values: Floats, log: bool) -> tuple[float, float]:
@@ -77,7 +96,9 @@ def _limits(values: Floats, log: bool) -> tuple[float, float]:
     if not spread:
         return least, most
     # Minima are what the picture is for, so the low end gets far more room.
-    bottom = max(least, min(low, middle - _MOST_DECADES)) if log else least
-    if not log and least < low - 20 * spread:
-        bottom = low
-    return bottom, most if most <= high + spread else high
+    if log:
+        bottom = max(least, min(low, middle - _MOST_DECADES))
+    else:
+        bottom = low if least < low - 20 * spread else least
+    top = most if most <= high + spread else high
+    return bottom, top

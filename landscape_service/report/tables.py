@@ -1,8 +1,13 @@
-"""Findings as text."""
+"""Findings as text.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+The text of `analyze` is one paragraph for each function in `_SECTIONS`, at the end of this file.
+To show a new finding of `analysis/findings.py`, write such a function and list it there.
+"""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from landscape_service.core.aliases import Json
 from landscape_service.core.space import BY_DIFFERENCES, describe_alignment
 
 if TYPE_CHECKING:
@@ -10,18 +15,28 @@ if TYPE_CHECKING:
 
 _MOST_MINIMA = 20
 
+Findings = Mapping[str, Json]
+"""What `analyze` returns."""
 
-def table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """An indented table with left-aligned columns."""
+    cells = [list(header)]
+    cells += [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(f"  {line}" for line in lines)
 
 
-def _cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+def _cell(value: object) -> str:
+    """A value as text: a float to six digits, and None as a dash."""
+    if value is None:
+        return "-"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def describe_estimate(estimate: Mapping[str, Any]) -> str:
+def describe_estimate(estimate: Mapping[str, Json]) -> str:
+    """What a refined sweep's estimate cost, and the errors that its audit found."""
     if not estimate["audit"]:
         return "Every point is measured, so the estimate is exact."
     rows = [(metric, errors["max"], errors["p99"]) for metric, errors in estimate["audit"].items()]
@@ -34,21 +49,23 @@ def describe_estimate(estimate: Mapping[str, Any]) -> str:
 
 
 def describe_point(values: Mapping[str, float | None]) -> str:
-    """Each number beside its check."""
-    checks = {}
-    for name in values:
+    """A table of the metrics at one point. A residual or an error is a note beside its metric."""
+    notes = {}
+    checks = set()
+    for name, value in values.items():
         if "_residual_" in name:
-            checks[name] = "_eigenvalue_".join(name.rsplit("_residual_", 1)), "residual"
+            checked = "_eigenvalue_".join(name.rsplit("_residual_", 1))
+            kind = "residual"
         elif name.endswith("_trace_error"):
-            checks[name] = name.removesuffix("_error"), "standard error"
-    notes = {
-        of: f"{kind} {values[n]:.2g}" for n, (of, kind) in checks.items() if values[n] is not None
-    }
-    notes |= {
-        name: f"{note}: did not converge"
-        for name, note in notes.items()
-        if values.get(name, 0) is None
-    }
+            checked = name.removesuffix("_error")
+            kind = "standard error"
+        else:
+            continue
+        checks.add(name)
+        if value is not None:
+            notes[checked] = f"{kind} {value:.2g}"
+            if checked in values and values[checked] is None:
+                notes[checked] += ": did not converge"
     notes |= {name: "a lower bound" for name in values if name.endswith("_sharpness")}
     rows = [
         (name, value, notes.get(name, "")) for name, value in values.items() if name not in checks
@@ -57,167 +74,240 @@ def describe_point(values: Mapping[str, float | None]) -> str:
 
 
 def describe_eigenvalues(values: Sequence[float]) -> str:
-    return "Hessian eigenvalues: " + ", ".join(
-        f"{v:.6g} along {n}" for n, v in zip("xy", values, strict=False)
-    )
+    """The eigenvalue along each axis of a `hessian` space."""
+    parts = [f"{value:.6g} along {axis}" for axis, value in zip("xy", values, strict=False)]
+    return "Hessian eigenvalues: " + ", ".join(parts)
 
 
 def describe_outcome(status: "Status") -> list[str]:
     """What a store has to say beyond its progress."""
-    return [
-        *map(describe_eigenvalues, filter(None, [status.facts.get("eigenvalues")])),
-        *([BY_DIFFERENCES] if status.facts.get("by_differences") else []),
-        *map(describe_alignment, status.facts.get("alignment", ())),
-        *([describe_point(status.values)] if status.values else []),
-        *([describe_estimate(status.estimate)] if status.estimate else []),
-    ]
+    paragraphs = []
+    if eigenvalues := status.facts.get("eigenvalues"):
+        paragraphs.append(describe_eigenvalues(eigenvalues))
+    if status.facts.get("by_differences"):
+        paragraphs.append(BY_DIFFERENCES)
+    paragraphs += map(describe_alignment, status.facts.get("alignment", ()))
+    if status.values:
+        paragraphs.append(describe_point(status.values))
+    if status.estimate:
+        paragraphs.append(describe_estimate(status.estimate))
+    return paragraphs
 
 
-def describe_matrix(status: Mapping[str, Any]) -> str:
+def describe_matrix(status: Mapping[str, Json]) -> str:
+    """The progress of a matrix, with a row for each member."""
     members = status["members"]
+    header = [*members[0]["labels"], "state", "points", "passes"]
     rows = [
         [*member["labels"].values(), member["state"], member.get("evaluated"), member.get("passes")]
         for member in members
     ]
     complete = sum(member["state"] == "complete" for member in members)
     heading = f"{status['state']}: {complete:,} of {len(members):,} members are complete"
-    return f"{heading}\n{table([*members[0]['labels'], 'state', 'points', 'passes'], rows)}"
+    return f"{heading}\n{table(header, rows)}"
 
 
-def describe_ensemble(found: Mapping[str, Any]) -> str:
-    def scores(entry: Mapping[str, Any]) -> list[str]:
+def describe_ensemble(found: Mapping[str, Json]) -> str:
+    """The scores that `ensemble` returns: each member's, and those of all together."""
+
+    def scores(entry: Mapping[str, float]) -> list[str]:
         return [f"{entry['error']:.2%}", f"{entry['nll']:.4f}"]
 
     header = ["member", "error", "NLL", "so far: error", "NLL", "with the first: error", "NLL"]
     members = [
-        [m["name"], *scores(m), *scores(m["so_far"]), *scores(m["with_first"])]
-        for m in found["members"]
+        [member["name"], *scores(member), *scores(member["so_far"]), *scores(member["with_first"])]
+        for member in found["members"]
     ]
     totals = [
         ["ensemble", *scores(found["ensemble"])],
         ["averaged weights", *scores(found["averaged_weights"])],
     ]
     return (
-        "On "
-        f"data.{found['split']}:\n{table(header, members)}\n\n"
+        f"On data.{found['split']}:\n{table(header, members)}\n\n"
         f"{table(['', 'error', 'NLL'], totals)}\n\n"
         f"Two members disagree on {found['mean_disagreement']:.2%} of the labels, on average."
     )
 
 
-def describe_findings(findings: Mapping[str, Any]) -> str:
+def describe_findings(findings: Findings) -> str:
+    """The text of `analyze`: for a result with no grid, for a matrix, or for a line or a plane."""
     if "values" in findings:
         return "\n".join(filter(None, [findings["remark"], describe_point(findings["values"])]))
-    return _comparison(findings) if "rows" in findings else "\n\n".join(_sections(findings))
+    if "rows" in findings:
+        return _comparison(findings)
+    paragraphs = [section(findings) for section in _SECTIONS]
+    return "\n\n".join(filter(None, paragraphs))
 
 
-def _comparison(findings: Mapping[str, Any]) -> str:
-    def cell(figure: Mapping[str, Any] | None) -> str:
-        if figure is None or figure["mean"] is None:
-            return "-"
-        spread = "" if figure["spread"] is None else f" ± {figure['spread']:.2g}"
-        return f"{figure['mean']:.5g}{spread}"
-
-    keys = list(dict.fromkeys(key for row in findings["rows"] for key in row["figures"]))
-    rows = [
-        [
-            row["name"],
-            row["seeds"],
-            *(cell(row["figures"].get(key)) for key in keys),
-            row["basis"] + ", unfinished" * row["is_unfinished"],
-        ]
-        for row in findings["rows"]
-    ]
-    has_seeds = any(row["seeds"] > 1 for row in findings["rows"])
-    subject = "Each metric" if "values" in findings["members"][0] else findings["metric"]
-    heading = subject + ": the mean ± the standard deviation over seeds" * has_seeds
+def _comparison(findings: Findings) -> str:
+    """The table of a matrix, with a row for each model and a column for each figure."""
+    models = findings["rows"]
+    keys = list(dict.fromkeys(key for model in models for key in model["figures"]))
+    rows = []
+    for model in models:
+        figures = [_mean_and_spread(model["figures"].get(key)) for key in keys]
+        basis = model["basis"]
+        if model["is_unfinished"]:
+            basis += ", unfinished"
+        rows.append([model["name"], model["seeds"], *figures, basis])
+    heading = "Each metric" if "values" in findings["members"][0] else findings["metric"]
+    if any(model["seeds"] > 1 for model in models):
+        heading += ": the mean ± the standard deviation over seeds"
     return f"{heading}\n{table(['', 'seeds', *keys, 'values'], rows)}"
 
 
-def _sections(findings: Mapping[str, Any]) -> Iterator[str]:
-    gaps = f"{findings['not_finite']:.2%} of the values are not finite, and are left out"
-    opening = [f"{findings['metric']}, from {findings['basis']} values", findings["remark"]]
-    yield ". ".join(filter(None, [*opening, gaps if findings["not_finite"] else ""])) + "."
-    if not findings["better"]:
-        yield (
-            "Whether higher or lower is better is not known, so there is no best point and no "
-            "barrier. Say which under [better] in the job, and run it again."
-        )
-    yield _optima(
-        findings.get("maxima", findings["minima"]),
-        "maxima" in findings,
-        findings["basis"] == "derived",
+def _mean_and_spread(figure: Mapping[str, float | None] | None) -> str:
+    if figure is None or figure["mean"] is None:
+        return "-"
+    spread = "" if figure["spread"] is None else f" ± {figure['spread']:.2g}"
+    return f"{figure['mean']:.5g}{spread}"
+
+
+def _opening_section(findings: Findings) -> str:
+    """Which metric this is, and what a reader must know about its values."""
+    sentences = [f"{findings['metric']}, from {findings['basis']} values"]
+    if findings["remark"]:
+        sentences.append(findings["remark"])
+    if share := findings["not_finite"]:
+        sentences.append(f"{share:.2%} of the values are not finite, and are left out")
+    return ". ".join(sentences) + "."
+
+
+def _unknown_direction_section(findings: Findings) -> str:
+    """What is missing when it is not known which way the metric improves."""
+    if findings["better"]:
+        return ""
+    return (
+        "Whether higher or lower is better is not known, so there is no best point and no "
+        "barrier. Say which under [better] in the job, and run it again."
     )
-    if findings["better"] != "higher":
-        yield _convexity(findings["convex"], findings["chords"])
-    if landmarks := findings["landmarks"]:
-        yield "At the landmarks:\n" + table(list(landmarks[0]), (m.values() for m in landmarks))
-    if best := findings["best"]:
-        where = ", ".join(f"{name} = {_cell(best[name])}" for name in "xy" if name in best)
-        yield f"The best value is {_cell(best['value'])}, at {where}."
-    if eigenvalues := findings.get("eigenvalues"):
-        yield describe_eigenvalues(eigenvalues)
-    if full := findings.get("curvature"):
-        yield (
-            "In the full space, which no chord of a slice can test, the loss curves down by over "
-            f"{full['threshold']:.0%} of its largest eigenvalue at {full['share_not_convex']:.1%} "
-            f"of {full['points']:,} measured points. Below that it counts as convex. "
-            f"The largest |smallest / largest| is {full['largest_ratio']:.3g}."
-        )
-    if centre := findings["centre"]:
-        rows = [
-            (name, line["at"], line["curvature"] and f"{line['curvature']:.3g}", line["width"])
-            for name in "xy"
-            if (line := centre.get(name))
-        ]
-        value = "not known" if centre["value"] is None else _cell(centre["value"])
-        heading = f"At the centre the value is {value}. Through the nearest point of the grid:\n"
-        yield heading + table(["axis", "at", "curvature", f"width within {centre['rise']:g}"], rows)
-    if paths := findings.get("path"):
-        names = [name.replace("_", " ") for name in next(iter(paths.values()))]
-        statistics = [(metric, *figures.values()) for metric, figures in paths.items()]
-        yield "Along the path (the barrier is beyond the worse end):\n" + table(
-            ["metric", *names], statistics
-        )
 
 
-def _optima(minima: Sequence[Mapping[str, Any]], are_maxima: bool, is_derived: bool) -> str:
-    one, several, beyond = (
-        ("maximum", "maxima", "above the pass to a higher")
-        if are_maxima
-        else ("minimum", "minima", "below the pass to a lower")
-    )
-    if not minima:
-        return f"No {one}: no value is finite."
-    keys = [key for key in ("x", "y", "value", "depth") if key in minima[0]]
-
-    def notes(minimum: Mapping[str, Any]) -> str:
-        facts = {
-            "global" if minimum["global"] else "local": True,
-            "on the border": minimum["on_border"],
-            "estimated": not (minimum["measured"] or is_derived),
-        }
-        return ", ".join(fact for fact, holds in facts.items() if holds)
-
-    rows = [[*(minimum[key] for key in keys), notes(minimum)] for minimum in minima[:_MOST_MINIMA]]
-    count = f"1 {one}" if len(minima) == 1 else f"{len(minima):,} {several}"
-    shown = f", the first {_MOST_MINIMA}" if len(minima) > _MOST_MINIMA else ""
-    return f"{count}{shown} (depth is {beyond} one):\n" + table([*keys, ""], rows)
+def _optima_section(findings: Findings) -> str:
+    """A table of the best minima, or of the maxima where higher is better."""
+    if "maxima" in findings:
+        singular, plural, depth_is = "maximum", "maxima", "above the pass to a higher"
+    else:
+        singular, plural, depth_is = "minimum", "minima", "below the pass to a lower"
+    optima = findings[plural]
+    if not optima:
+        return f"No {singular}: no value is finite."
+    keys = [key for key in ("x", "y", "value", "depth") if key in optima[0]]
+    rows = [
+        [*(optimum[key] for key in keys), _notes_on(optimum, findings["basis"])]
+        for optimum in optima[:_MOST_MINIMA]
+    ]
+    count = f"1 {singular}" if len(optima) == 1 else f"{len(optima):,} {plural}"
+    if len(optima) > _MOST_MINIMA:
+        count += f", the first {_MOST_MINIMA}"
+    return f"{count} (depth is {depth_is} one):\n" + table([*keys, ""], rows)
 
 
-def _convexity(convex: bool | None, chords: Mapping[str, Any]) -> str:
-    if convex is None:
+def _notes_on(optimum: Mapping[str, Json], basis: str) -> str:
+    """The last column of an optimum's row, such as "local, on the border"."""
+    notes = ["global" if optimum["global"] else "local"]
+    if optimum["on_border"]:
+        notes.append("on the border")
+    if not optimum["measured"] and basis != "derived":
+        notes.append("estimated")
+    return ", ".join(notes)
+
+
+def _chords_section(findings: Findings) -> str:
+    """Whether the slice is convex. A score is not tested."""
+    if findings["better"] == "higher":
+        return ""
+    if findings["convex"] is None:
         return "There are too few finite points to test convexity."
-    if convex:
+    chords = findings["chords"]
+    if findings["convex"]:
         return (
             f"This slice is convex: all {chords['tested']:,} chords tested lie on or above it. "
             "That does not prove the loss convex, since other slices may not be."
         )
     worst = chords["worst"]
-    start, end = (", ".join(map(_cell, worst[key])) for key in ("from", "to"))
+    start = ", ".join(map(_cell, worst["from"]))
+    end = ", ".join(map(_cell, worst["to"]))
     return (
         f"Not convex: {chords['failed']:,} of {chords['tested']:,} chords "
         f"({chords['share_failed']:.2%}) "
         f"pass below the surface. The worst, from ({start}) to ({end}), does so by "
         f"{worst['excess']:.6g}."
     )
+
+
+def _landmarks_section(findings: Findings) -> str:
+    """A table of the value at each checkpoint."""
+    landmarks = findings["landmarks"]
+    if not landmarks:
+        return ""
+    rows = [landmark.values() for landmark in landmarks]
+    return "At the landmarks:\n" + table(list(landmarks[0]), rows)
+
+
+def _best_section(findings: Findings) -> str:
+    """The best value, and where it lies."""
+    best = findings["best"]
+    if not best:
+        return ""
+    where = ", ".join(f"{axis} = {_cell(best[axis])}" for axis in "xy" if axis in best)
+    return f"The best value is {_cell(best['value'])}, at {where}."
+
+
+def _eigenvalues_section(findings: Findings) -> str:
+    eigenvalues = findings.get("eigenvalues")
+    return describe_eigenvalues(eigenvalues) if eigenvalues else ""
+
+
+def _full_convexity_section(findings: Findings) -> str:
+    """What a map of the Hessian's eigenvalues says of convexity."""
+    full = findings.get("curvature")
+    if not full:
+        return ""
+    return (
+        "In the full space, which no chord of a slice can test, the loss curves down by over "
+        f"{full['threshold']:.0%} of its largest eigenvalue at {full['share_not_convex']:.1%} "
+        f"of {full['points']:,} measured points. Below that it counts as convex. "
+        f"The largest |smallest / largest| is {full['largest_ratio']:.3g}."
+    )
+
+
+def _centre_section(findings: Findings) -> str:
+    """The value at the model's own weights, and a table of the basin along each axis."""
+    centre = findings["centre"]
+    if not centre:
+        return ""
+    rows = []
+    for axis in "xy":
+        if basin := centre.get(axis):
+            curvature = None if basin["curvature"] is None else f"{basin['curvature']:.3g}"
+            rows.append((axis, basin["at"], curvature, basin["width"]))
+    value = "not known" if centre["value"] is None else _cell(centre["value"])
+    heading = f"At the centre the value is {value}. Through the nearest point of the grid:\n"
+    return heading + table(["axis", "at", "curvature", f"width within {centre['rise']:g}"], rows)
+
+
+def _path_section(findings: Findings) -> str:
+    """A table of each metric's statistics along a line."""
+    paths = findings.get("path")
+    if not paths:
+        return ""
+    first = next(iter(paths.values()))
+    header = ["metric", *(name.replace("_", " ") for name in first)]
+    rows = [(metric, *statistics.values()) for metric, statistics in paths.items()]
+    return "Along the path (the barrier is beyond the worse end):\n" + table(header, rows)
+
+
+_SECTIONS: tuple[Callable[[Findings], str], ...] = (
+    _opening_section,
+    _unknown_direction_section,
+    _optima_section,
+    _chords_section,
+    _landmarks_section,
+    _best_section,
+    _eigenvalues_section,
+    _full_convexity_section,
+    _centre_section,
+    _path_section,
+)
+"""The paragraphs for a line or a plane, in order. Each returns "" if it has nothing to say."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,7 +11,12 @@ from landscape_service.evaluate.numerics import compiled
 from landscape_service.evaluate.plan import Plan
 from landscape_service.evaluate.tracer import layout, linearity, onednn, rewrite
 from landscape_service.evaluate.tracer.attention import fuse_attention
-from landscape_service.evaluate.tracer.graphs import as_function, dependencies, prune
+from landscape_service.evaluate.tracer.graphs import (
+    as_function,
+    dependencies,
+    passed_arguments,
+    prune,
+)
 from landscape_service.evaluate.tracer.messages import fuse_message_passing
 from landscape_service.evaluate.tracer.pushdown import push_selections_up
 
@@ -41,64 +45,83 @@ def rewrite_graph(
 
 @dataclass(frozen=True)
 class _Stage:
+    """Some steps of a graph as a function, with the names of the nodes that it takes and gives."""
+
     inputs: list[str]
     outputs: list[str]
-    function: Callable[..., Sequence[Any]]
+    function: Callable[..., Sequence[object]]
 
-    def extend(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def extend(self, values: Mapping[str, object]) -> dict[str, object]:
+        """Runs the stage on `values`, and returns them together with its outputs."""
         results = self.function(*(values[name] for name in self.inputs))
         return {**values, **dict(zip(self.outputs, results, strict=True))}
 
 
 class Program:
-    """Runs `per_data` for each slice, `per_point` for each point, and `body` for each pair."""
+    """A graph, cut into stages by what each value depends on.
+
+    The caller runs `per_data` for each slice, `per_point` for each point, and `body` for each pair.
+    What depends on neither is computed here, once.
+    """
 
     def __init__(self, graph: fx.Graph, is_compiled: bool) -> None:
         depends = dependencies(graph)
         steps = [node for node in graph.nodes if node.op == "call_function"]
-        once, per_data, per_point, body = (
-            [node for node in steps if depends[node] == set(roles)]
-            for roles in ((), ("data",), ("weight",), ("data", "weight"))
-        )
-        self._data_stage, self._point_stage = _stage(per_data), _stage(per_point)
-        fixed = {node.name: node.meta["fixed"] for node in graph.nodes if "fixed" in node.meta}
-        self._fixed = _stage(once).extend(fixed)
-        self._shared = set(map(id, self._fixed.values()))
-        self.weights = {n.name: n.meta["weight"] for n in graph.nodes if "weight" in n.meta}
 
-        results: Any = graph.output_node().args[0]
+        def depending_on(*roles: str) -> list[fx.Node]:
+            return [node for node in steps if depends[node] == set(roles)]
+
+        self._data_stage = _stage(depending_on("data"))
+        self._point_stage = _stage(depending_on("weight"))
+        fixed = {node.name: node.meta["fixed"] for node in graph.nodes if "fixed" in node.meta}
+        self._constants = _stage(depending_on()).extend(fixed)
+        self._constant_ids = set(map(id, self._constants.values()))
+        self.weights: dict[str, str] = {
+            node.name: node.meta["weight"] for node in graph.nodes if "weight" in node.meta
+        }
+        """The name of the moving tensor that each of the graph's placeholders for one reads."""
+
+        body = depending_on("data", "weight")
+        (results,) = passed_arguments(graph.output_node())
         needed = _sources(body, results)
         moving = [node for node in needed if "weight" in depends[node]]
         still = [node for node in needed if "weight" not in depends[node]]
-        self._moving, self._still = [n.name for n in moving], [n.name for n in still]
+        self._moving_names = _names(moving)
+        self._still_names = _names(still)
         function = as_function([*moving, *still], body, results)
         self.body = compiled(function) if is_compiled else function
-        """Takes what `per_point` gives, followed by what `per_data` gave."""
+        """Computes the outputs from what `per_point` gave, followed by what `per_data` gave."""
 
-    def shares(self, value: Any) -> bool:
+    def shares(self, value: object) -> bool:
         """Whether `value` is the same object for every slice."""
-        return id(value) in self._shared
+        return id(value) in self._constant_ids
 
-    def per_data(self, data: Mapping[str, Tensor]) -> list[Any]:
-        """What a slice keeps."""
-        values = self._data_stage.extend({**self._fixed, **data})
-        return [values[name] for name in self._still]
+    def per_data(self, data: Mapping[str, object]) -> list[object]:
+        """Computes the inputs of `body` that do not move, which a slice keeps."""
+        values = self._data_stage.extend({**self._constants, **data})
+        return [values[name] for name in self._still_names]
 
-    def per_point(self, weights: Mapping[str, Tensor]) -> list[Any]:
-        given = {node: weights[name] for node, name in self.weights.items()}
-        values = self._point_stage.extend({**self._fixed, **given})
-        return [values[name] for name in self._moving]
+    def per_point(self, weights: Mapping[str, Tensor]) -> list[object]:
+        """Computes the inputs of `body` that depend on the point's weights alone."""
+        inputs = {node: weights[name] for node, name in self.weights.items()}
+        values = self._point_stage.extend({**self._constants, **inputs})
+        return [values[name] for name in self._moving_names]
+
+
+def _names(nodes: Sequence[fx.Node]) -> list[str]:
+    return [node.name for node in nodes]
 
 
 def _sources(steps: list[fx.Node], results: Sequence[fx.Node]) -> list[fx.Node]:
     """The values from elsewhere that `steps` and `results` need."""
     inside = set(steps)
-    used = [*(source for step in steps for source in step.all_input_nodes), *results]
-    return list(dict.fromkeys(node for node in used if node not in inside))
+    read = [source for step in steps for source in step.all_input_nodes]
+    return [node for node in dict.fromkeys([*read, *results]) if node not in inside]
 
 
 def _stage(steps: list[fx.Node]) -> _Stage:
+    """A stage that runs `steps`, and returns those of their values that are read elsewhere."""
     inside = set(steps)
-    inputs, outputs = _sources(steps, []), [s for s in steps if not inside.issuperset(s.users)]
-    names = [n.name for n in inputs], [n.name for n in outputs]
-    return _Stage(*names, as_function(inputs, steps, outputs))
+    inputs = _sources(steps, [])
+    outputs = [step for step in steps if not inside.issuperset(step.users)]
+    return _Stage(_names(inputs), _names(outputs), as_function(inputs, steps, outputs))

@@ -18,14 +18,16 @@ from landscape_service.evaluate.tracer.graphs import (
 from landscape_service.objective import tree
 
 Measured = list[tuple[str, Tensor]]
+"""The name of each running mean or variance, with a row of values for each batch."""
 
 
 def measure_statistics(
     graph: fx.Graph, names: Collection[str], batches: int
 ) -> Callable[[Sequence[Tensor]], Measured]:
-    """Returns what names the new outputs, which have a row for each of the joined `batches`.
+    """Makes the graph return the statistics in `names`, for each of its joined `batches`.
 
-    A layer that runs twice is among them twice.
+    Returns a function that pairs the new outputs with their names. A layer that runs twice is among
+    them twice.
     """
     measured: list[str] = []
     outputs: list[fx.Node] = []
@@ -36,27 +38,29 @@ def measure_statistics(
         if not (mean and mean.meta.get("weight") in names):
             continue
         measured += [mean.meta["weight"], variance.meta["weight"]]
-        given = source, scale, shift, epsilon, mean.meta["dtype"], batches
-        normalised, *found = _parts(insert_before(node, _by_batch, *given), 3)
+        dtype = mean.meta["dtype"]
+        call = insert_before(node, _norm_by_batch, source, scale, shift, epsilon, dtype, batches)
+        normalised, means, variances = _unpacked(call, 3)
         normalised.meta.update(node.meta, fresh=True)
         node.replace_all_uses_with(normalised)
         graph.erase_node(node)
-        outputs += found
+        outputs += [means, variances]
     read = {node.meta["weight"] for node in graph.nodes if node.users and "weight" in node.meta}
     graph.output_node().args = (outputs,)
     prune(graph)
-    if read.intersection(names) - set(measured) or any(
-        node.meta.get("weight") in names for node in graph.nodes
-    ):
+    unmeasured = read.intersection(names) - set(measured)
+    still_needs_statistics = any(node.meta.get("weight") in names for node in graph.nodes)
+    if unmeasured or still_needs_statistics:
         raise PathRefused("BatchNorm's statistics are read outside torch's own layer")
     return lambda values: list(zip(measured, values, strict=True))
 
 
-def _parts(node: fx.Node, count: int) -> list[fx.Node]:
+def _unpacked(node: fx.Node, count: int) -> list[fx.Node]:
+    """Adds a node for each item of the tuple that `node` gives."""
     return [insert_before(node.next, operator.getitem, node, index) for index in range(count)]
 
 
-def _by_batch(
+def _norm_by_batch(
     source: Tensor,
     scale: Tensor | None,
     shift: Tensor | None,
@@ -65,9 +69,13 @@ def _by_batch(
     batches: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalises each of the joined batches by its own statistics, and returns those too."""
-    means, variances = (source.new_zeros(batches, source.shape[1], dtype=dtype) for _ in range(2))
+    means = source.new_zeros(batches, source.shape[1], dtype=dtype)
+    variances = source.new_zeros(batches, source.shape[1], dtype=dtype)
+    # With a momentum of one, each call leaves its batch's statistics in their rows.
     normalised = [
-        functional.batch_norm(batch, mean, variance, scale, shift, True, 1.0, epsilon)
+        functional.batch_norm(
+            batch, mean, variance, scale, shift, training=True, momentum=1.0, eps=epsilon
+        )
         for batch, mean, variance in zip(source.chunk(batches), means, variances, strict=True)
     ]
     return tree.joined(normalised), means, variances

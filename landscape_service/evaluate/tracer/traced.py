@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from landscape_service.core.aliases import ModelInputs, Outputs
 from landscape_service.core.subspace import Subspace
 from landscape_service.evaluate.feed import ByteBudget, Splits
 from landscape_service.evaluate.output_layer import OutputLayer
@@ -31,20 +31,40 @@ class _Slicer:
     def __init__(
         self, compiler: Compiler, plan: Plan, output_layer: OutputLayer | None, budget: float
     ) -> None:
-        self._compiler, self._plan, self._budget = compiler, plan, ByteBudget(budget)
+        self._compiler = compiler
+        self._plan = plan
+        self._budget = ByteBudget(budget)
         self._output_layer = output_layer
-        self.used = set(output_layer.tensor_names if output_layer else ())
+        self.weights_read = set(output_layer.tensor_names if output_layer else ())
 
-    def __call__(self, inputs: Any, measured_batches: int = 0) -> Slice:
+    def __call__(self, inputs: ModelInputs, measured_batches: int = 0) -> Slice:
         piece = self._compiler(inputs, self._plan, self._output_layer, measured_batches)
-        self.used.update(piece.program.weights.values())
-        own = [value for value in piece.cached if not piece.program.shares(value)]
-        if not self._budget.take(tree.byte_count(own)):
+        self.weights_read.update(piece.program.weights.values())
+        unshared = [value for value in piece.cached if not piece.program.shares(value)]
+        if not self._budget.take(tree.byte_count(unshared)):
             raise PathRefused("the values to cache do not fit in memory")
         return piece
 
 
+class _PointRunner:
+    """Runs slices at one point, and keeps what their programs make of its weights."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self._prepared: dict[Program, list[object]] = {}
+
+    def __call__(self, piece: Slice) -> Outputs:
+        program = piece.program
+        if program not in self._prepared:
+            if len(self._prepared) == _MOST_PREPARED:
+                self._prepared.popitem()
+            self._prepared[program] = program.per_point(self._weights)
+        return piece.assemble(program.body(*self._prepared[program], *piece.cached))
+
+
 class TracedPath:
+    """Evaluates points by running each slice's traced program."""
+
     def __init__(
         self,
         replica: Replica,
@@ -55,78 +75,95 @@ class TracedPath:
         output_layer: OutputLayer | None,
         budget: float,
     ) -> None:
-        """`budget` is the most that the cached values may take, in bytes."""
+        """Refuses what a trace cannot stand for. `budget` limits the cached values, in bytes."""
         objective = output_layer.objective if output_layer else with_quick_scores(replica.objective)
-        self._objective, self._output_layer = objective, output_layer
         if objective.inferred.random or objective.state == "carry":
             raise PathRefused(
                 "the model draws random numbers, or carries state from batch to batch"
             )
         if objective.batchnorm_split and plan.points > 1:
             raise PathRefused("BatchNorm statistics are recomputed for one point at a time")
-        self._subspace, self._splits, self._device = subspace, splits, replica.device
-        self._plan, self._compiler, self._weights = plan, compiler, compiler.weights
-        self._slice = _Slicer(compiler, plan, output_layer, budget)
-        self._groups = Regrouped(replica, splits, plan, prepare=self._slice)
+        self._objective = objective
+        self._output_layer = output_layer
+        self._subspace = subspace
+        self._splits = splits
+        self._device = replica.device
+        self._plan = plan
+        self._compiler = compiler
+        self._weights = compiler.weights
+        self._slicer = _Slicer(compiler, plan, output_layer, budget)
+        self._groups = Regrouped(replica, splits, plan, prepare=self._slicer)
 
     @cached_property
-    def _for_statistics(self) -> list[Slice]:
-        """Whole batches, since the statistics are those of each."""
-        if not (source := self._objective.batchnorm_split):
+    def _statistics_slices(self) -> list[Slice]:
+        """The slices that measure BatchNorm's statistics, if those are recomputed.
+
+        They hold whole batches, since the statistics are those of each batch.
+        """
+        split = self._objective.batchnorm_split
+        if not split:
             return []
-        joined = joined_batches(self._splits[source], self._plan.samples)
-        return [self._slice(inputs, count) for inputs, count in joined]
+        joined = joined_batches(self._splits[split], self._plan.samples)
+        return [self._slicer(inputs, count) for inputs, count in joined]
 
     def __call__(
         self, rows: Tensor, span: range | None = None, excerpts: bool = False
     ) -> list[Tensor]:
+        """Evaluates the points in `rows` on the batches in `span`, or on all of them.
+
+        Returns what `summarise` gives, with a leading axis of points.
+        """
         # Tracing runs the model, so it must be over before the weights are written.
-        groups, measuring = list(self._groups.within(span)), self._for_statistics
-        # A user's loss may read weights that the programs do not, as weight decay does.
-        may_skip = self._objective.has_only_torch_losses
-        used = [name for name in self._subspace.stacks if name in self._slice.used or not may_skip]
+        groups = list(self._groups.within(span))
+        statistics_slices = self._statistics_slices
+        needed = self._weights_needed()
 
         def summary(row: Tensor, formed: Mapping[str, Tensor]) -> list[Tensor]:
             predictions = self._predict(groups, {ROW: row, **self._compiler.moving, **formed})
             return summarise(self._objective, self._device, predictions, excerpts)
 
         def one_of_many(row: Tensor) -> list[Tensor]:
-            return summary(row, {name: self._subspace.weight(name, row) for name in used})
+            return summary(row, {name: self._subspace.weight(name, row) for name in needed})
 
         if self._plan.points > 1:
             # The model holds no point's weights, so a loss that reads them must fail verification.
             with self._weights.spoilt():
                 return list(torch.vmap(one_of_many)(rows))
         (row,) = rows
-        move = self._weights.move_to if span is None else self._weights.stay_or_move_to
-        move(row, used)
-        self._weights.write(self._statistics(measuring, {ROW: row, **self._compiler.moving}))
+        if span is None:
+            self._weights.move_to(row, needed)
+        else:
+            self._weights.stay_or_move_to(row, needed)
+        self._weights.write(
+            _mean_statistics(statistics_slices, {ROW: row, **self._compiler.moving})
+        )
         return [result[None] for result in summary(row, {})]
 
-    def _statistics(self, pieces: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
-        measured: dict[str, list[Tensor]] = defaultdict(list)
-        prepared: dict[Program, list[Any]] = {}
-        for piece in pieces:
-            for name, value in _run(weights, prepared, piece):
-                measured[name].append(value)
-        return [(name, torch.cat(values).mean(0)) for name, values in measured.items()]
+    def _weights_needed(self) -> list[str]:
+        """The names of the moving weights that must be formed at each point."""
+        # A user's loss may read weights that the programs do not, as weight decay does.
+        if not self._objective.has_only_torch_losses:
+            return list(self._subspace.stacks)
+        return [name for name in self._subspace.stacks if name in self._slicer.weights_read]
 
     def _predict(
         self, groups: list[tuple[BatchGroup, range]], weights: Mapping[str, Tensor]
     ) -> Iterator[Prediction]:
-        run = partial(_run, weights, {})
+        """The predictions for the wanted batches of each group, at one point's `weights`."""
+        run = _PointRunner(weights)
         predictions: Iterator[Prediction] = (
-            each for group, wanted in groups for each in group.predictions(run, wanted)
+            prediction for group, wanted in groups for prediction in group.predictions(run, wanted)
         )
         if self._output_layer:
             predictions = map(self._output_layer.summarised, predictions)
         return pooled(self._objective, predictions)
 
 
-def _run(weights: Mapping[str, Tensor], prepared: dict[Program, list[Any]], piece: Slice) -> Any:
-    """A slice's outputs. `prepared` keeps what each program has made of the point's weights."""
-    if (program := piece.program) not in prepared:
-        if len(prepared) == _MOST_PREPARED:
-            prepared.popitem()
-        prepared[program] = program.per_point(weights)
-    return piece.assemble(program.body(*prepared[program], *piece.cached))
+def _mean_statistics(pieces: list[Slice], weights: Mapping[str, Tensor]) -> Weights:
+    """BatchNorm's statistics at one point's `weights`, averaged over the batches in `pieces`."""
+    run = _PointRunner(weights)
+    measured: dict[str, list[Tensor]] = defaultdict(list)
+    for piece in pieces:
+        for name, by_batch in run(piece):
+            measured[name].append(by_batch)
+    return [(name, torch.cat(values).mean(0)) for name, values in measured.items()]

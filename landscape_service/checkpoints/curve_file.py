@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,15 +16,19 @@ FILE = "curve.pt"
 
 @dataclass(frozen=True)
 class Curve:
+    """A trained path between two checkpoints."""
+
     kind: CurveKind
     nodes: list[Mapping[str, Tensor]]
     """The first end, the bends, and the second end."""
 
-    def contents(self) -> dict[str, Any]:
+    def contents(self) -> dict[str, object]:
+        """The dict that the file holds."""
         return {"kind": self.kind, "nodes": self.nodes}
 
 
 def read_curve(path: Path, model: nn.Module) -> Curve:
+    """Reads a curve's file, or that in a folder, and names its tensors as the model does."""
     if path.is_dir() and not (path / FILE).exists():
         raise JobError(
             f"{path} holds no finished curve. Run `landscape train` on its job until it ends."
@@ -34,7 +37,7 @@ def read_curve(path: Path, model: nn.Module) -> Curve:
     if not isinstance(contents, dict) or contents.keys() != {"kind", "nodes"}:
         raise JobError(f"{path} is not a curve. Name the output of `landscape train`.")
     required = dict(model.named_parameters())
-    return Curve(
-        contents["kind"],
-        [match_state(n, model, str(path), required=required) for n in contents["nodes"]],
-    )
+    nodes: list[Mapping[str, Tensor]] = [
+        match_state(node, model, str(path), required=required) for node in contents["nodes"]
+    ]
+    return Curve(contents["kind"], nodes)

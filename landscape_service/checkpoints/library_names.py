@@ -5,44 +5,43 @@ import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from landscape_service.checkpoints.weight_files import read_weight_file, saved_folder
+from landscape_service.core.aliases import StateValue
 from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import widened
 from landscape_service.objective.seeding import seeded
 
 
-def adapter_state(contents: Any, model: nn.Module) -> dict[str, Tensor] | None:
-    """A peft adapter with its saved heads, by the model's names. None for anything else."""
+def adapter_state(contents: object, model: nn.Module) -> dict[str, Tensor] | None:
+    """Renames a peft adapter's tensors, and its saved heads, to the model's names.
+
+    Returns None unless `contents` is what peft would save for this model.
+    """
     peft = sys.modules.get("peft")
     if not (peft and isinstance(model, peft.PeftModel) and isinstance(contents, Mapping)):
         return None
     tensors = model.state_dict(keep_vars=True)
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    for embeddings in (False, True):
-        saved = peft.get_peft_model_state_dict(
-            model, tensors, model.active_adapter, save_embedding_layers=embeddings
+    name_by_id = {id(tensor): name for name, tensor in tensors.items()}
+    for with_embeddings in (False, True):
+        as_saved = peft.get_peft_model_state_dict(
+            model, tensors, model.active_adapter, save_embedding_layers=with_embeddings
         )
-        if saved.keys() == contents.keys() and all(
-            id(tensor) in names for tensor in saved.values()
-        ):
-            return {names[id(tensor)]: contents[name] for name, tensor in saved.items()}
+        are_the_models = all(id(tensor) in name_by_id for tensor in as_saved.values())
+        if as_saved.keys() == contents.keys() and are_the_models:
+            return {name_by_id[id(tensor)]: contents[name] for name, tensor in as_saved.items()}
     return None
 
 
-def merged_adapter(path: Path, model: nn.Module) -> dict[str, Any] | None:
+def merged_adapter(path: Path, model: nn.Module) -> dict[str, StateValue] | None:
     """The model's weights with a peft adapter merged into them. None if `path` is no adapter."""
     folder = path if path.is_dir() else path.parent
-    if not (
-        (folder / "adapter_config.json").exists()
-        and (path.is_dir() or path.stem == "adapter_model")
-    ):
+    may_be_adapter = path.is_dir() or path.stem == "adapter_model"
+    if not (may_be_adapter and (folder / "adapter_config.json").exists()):
         return None
     saved = read_weight_file(path)
     with (
@@ -54,44 +53,58 @@ def merged_adapter(path: Path, model: nn.Module) -> dict[str, Any] | None:
     ):
         import peft
 
-        twin = copy.deepcopy(model).cpu()
-        # Each use gets its own copy, so that a change to one of two tied tensors shows.
-        for module in twin.modules():
-            for name, tensor in list(module.named_parameters(recurse=False)):
-                own = widened(tensor.data).clone()  # Or the change would be rounded to 16 bits.
-                setattr(module, name, nn.Parameter(own, tensor.requires_grad))
-        adapted = peft.PeftModel.from_pretrained(twin, folder, torch_device="cpu")
+        adapted = peft.PeftModel.from_pretrained(_untied_copy(model), folder, torch_device="cpu")
         if adapted.active_peft_config.is_prompt_learning:
             raise JobError(f"{path} adds a prompt, which cannot be merged into the weights.")
-        if not _has_keys(adapted, saved):
+        if not _saves_same_names(adapted, saved):
             raise JobError(f"{path} does not fit the model: it adapts other layers.")
         return dict(adapted.merge_and_unload().state_dict())
 
 
-def _has_keys(adapted: Any, saved: Mapping[str, Any]) -> bool:
-    own = partial(sys.modules["peft"].get_peft_model_state_dict, adapted)
-    return any(own(save_embedding_layers=both).keys() == saved.keys() for both in (False, True))
+def _untied_copy(model: nn.Module) -> nn.Module:
+    """A copy of the model on the CPU, whose parameters are untied and at least float32.
+
+    A change to one of two tied tensors then shows, and is not rounded to 16 bits.
+    """
+    untied = copy.deepcopy(model).cpu()
+    for module in untied.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            values = widened(parameter.data).clone()
+            setattr(module, name, nn.Parameter(values, parameter.requires_grad))
+    return untied
+
+
+def _saves_same_names(adapted: nn.Module, saved: Mapping[str, object]) -> bool:
+    """Whether peft would save the names in `saved` for `adapted`, with or without embeddings."""
+    state_of = sys.modules["peft"].get_peft_model_state_dict
+    return any(
+        state_of(adapted, save_embedding_layers=with_embeddings).keys() == saved.keys()
+        for with_embeddings in (False, True)
+    )
 
 
 def is_adapted(model: nn.Module) -> bool:
+    """Whether any of the model's modules is one of peft's."""
     return any(type(module).__module__.startswith("peft.") for module in model.modules())
 
 
-def pretrained_state(path: Path, model: nn.Module) -> dict[str, Any] | None:
-    """What the model's own `from_pretrained` finds in a folder. None if that does not apply.
+def pretrained_state(path: Path, model: nn.Module) -> dict[str, StateValue] | None:
+    """The state that the model's own `from_pretrained` finds in a folder, if that applies.
 
     Names and shapes that it could not place are kept, so that they are reported like any others.
     """
     folder = saved_folder(path)
-    if not (folder and hasattr(model, "from_pretrained") and (folder / "config.json").exists()):
+    model_class = type(model)
+    from_pretrained = getattr(model_class, "from_pretrained", None)
+    if not (folder and from_pretrained and (folder / "config.json").exists()):
         return None
-    kind: Any = type(model)
-    options: dict[str, Any] = {"output_loading_info": True, "local_files_only": True}
-    if hasattr(kind, "config_class"):  # That of transformers, which would otherwise keep 16 bits.
+    options: dict[str, object] = {"output_loading_info": True, "local_files_only": True}
+    if hasattr(model_class, "config_class"):  # It is of transformers, which would keep 16 bits.
         options |= {"config": model.config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
     with suppress(Exception), seeded(), warnings.catch_warnings(action="ignore"):
-        twin, report = kind.from_pretrained(folder, **options)
-        state = {n: t for n, t in twin.state_dict().items() if n not in report["missing_keys"]}
+        loaded, report = from_pretrained(folder, **options)
+        missing = report["missing_keys"]
+        state = {name: value for name, value in loaded.state_dict().items() if name not in missing}
         for name, saved_shape, _ in report["mismatched_keys"]:
             state[name] = torch.empty(saved_shape, device="meta")
         return state | dict.fromkeys(report["unexpected_keys"], torch.empty(0))

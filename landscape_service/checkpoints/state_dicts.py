@@ -1,11 +1,10 @@
 """Finds a model's tensors in a checkpoint, under whatever wrappers it was saved with."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +13,35 @@ from landscape_service.checkpoints.library_names import adapter_state, pretraine
 from landscape_service.checkpoints.module_settings import require_same_hyperparameters
 from landscape_service.checkpoints.settings import require_same_settings
 from landscape_service.checkpoints.weight_files import read_weight_file
+from landscape_service.core.aliases import StateValue
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.tensors import widened
 from landscape_service.objective.vary import matches
 
 # DataParallel, torch.compile, activation checkpointing, FSDP, and peft's name for an adapter.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "default"}
+# The endings of names that a checkpoint may have or lack, whatever the model has.
 _OPTIONAL = ("num_batches_tracked", "_extra_state", "n_averaged")
+_DEEPEST_TABLE = 3  # The most dots in the keys that lead to a dict that is searched.
+
+_StateTable = Mapping[str, StateValue]
+"""A state dict, or a dict in a checkpoint that may be one."""
 
 
 @dataclass(frozen=True)
-class _Match:
+class _TableMatch:
+    """One way to read a table of the checkpoint as the model's state."""
+
     key: str
     """The value of `checkpoint_key` that selects it."""
     prefix: str
     """What the file's names have in front of the model's."""
-    found: dict[str, Any]
+    state: dict[str, StateValue]
+    """The table's values, by the model's names."""
     missing: list[str]
+    """The model's names that are needed and have no value."""
     extra: list[str]
+    """The file's names that the model has no place for."""
 
 
 def read_state(
@@ -40,8 +50,8 @@ def read_state(
     key: str | None = None,
     required: Collection[str] | None = None,
     vary: Sequence[str] = (),
-) -> dict[str, Any]:
-    """The file's tensors by the model's names: all of them, or at least those `required`.
+) -> dict[str, StateValue]:
+    """Reads a file's tensors by the model's names: all of them, or at least those `required`.
 
     Raises if they do not fit the model, or were saved with other settings than it has.
     """
@@ -54,8 +64,9 @@ def read_state(
         try:
             state = match(contents, required=required)
         except JobError:
-            del contents
-            if key is not None or (renamed := pretrained_state(path, model)) is None:
+            del contents  # The model's library reads the file again.
+            renamed = pretrained_state(path, model) if key is None else None
+            if renamed is None:
                 raise
             state = match(renamed, required=required)
     require_same_settings(path, model)
@@ -63,106 +74,168 @@ def read_state(
 
 
 def match_state(
-    contents: Any,
+    contents: object,
     model: nn.Module,
     source: str,
     key: str | None = None,
     required: Collection[str] | None = None,
     vary: Sequence[str] = (),
-) -> dict[str, Any]:
+) -> dict[str, StateValue]:
+    """Finds the model's state in a checkpoint's `contents`, and returns it by the model's names.
+
+    `key` selects a part of the contents. Only the `required` names must be there, if any are given.
+    Raises, naming `source`, if no set of tensors fits or if several different ones do.
+    """
     expected = model.state_dict(keep_vars=True)
     tables = dict(_tables(contents, ""))
     if key is not None:
         tables = _selected(tables, key, source)
     if not tables:
         raise JobError(f"{source} holds no named tensors. Save `model.state_dict()`.")
-    aliases: dict[int, list[str]] = defaultdict(list)
-    for name, tensor in expected.items():
-        aliases[id(tensor)].append(name)
-    needed = [
-        names
-        for names in aliases.values()
-        if not names[0].endswith(_OPTIONAL) and (required is None or set(names) & set(required))
+    tied_names = _tied_names(expected)
+    needed = [names for names in tied_names if _is_needed(names, required)]
+    candidates = [
+        match
+        for place, table in tables.items()
+        for match in _matches(place, table, expected, needed)
     ]
-    found = [m for place, t in tables.items() for m in _matches(place, t, expected, needed)]
-    complete = [match for match in found if not match.missing]
-    if key is not None and (unprefixed := [match for match in complete if not match.prefix]):
+    best = _best_match(candidates, source, has_key=key is not None)
+    if required is not None and not best.missing:
+        best = _without_other_heads(best, model, expected, needed, vary)
+    _require_fit(best, expected, source)
+    return _with_tied_names(best.state, tied_names, source)
+
+
+def _tied_names(state: _StateTable) -> list[list[str]]:
+    """For each tensor of a state dict, all the names that it has."""
+    names_by_id: dict[int, list[str]] = defaultdict(list)
+    for name, tensor in state.items():
+        names_by_id[id(tensor)].append(name)
+    return list(names_by_id.values())
+
+
+def _is_needed(names: list[str], required: Collection[str] | None) -> bool:
+    """Whether a checkpoint must hold the tensor that has these names."""
+    if names[0].endswith(_OPTIONAL):
+        return False
+    return required is None or not set(names).isdisjoint(required)
+
+
+def _best_match(candidates: list[_TableMatch], source: str, has_key: bool) -> _TableMatch:
+    """The match with the fewest missing names, and then the fewest extra ones.
+
+    Raises if several are complete and hold different weights, unless the user's key decides.
+    """
+    complete = [match for match in candidates if not match.missing]
+    unprefixed = [match for match in complete if not match.prefix]
+    if has_key and unprefixed:
+        chosen = unprefixed[0]
         copies = tuple(match.prefix for match in complete if match.prefix)  # Such as "ema."
-        extra = [name for name in unprefixed[0].extra if not name.startswith(copies)]
-        found = complete = [replace(unprefixed[0], extra=extra)]
-    if any(not _same(complete[0].found, other.found) for other in complete[1:]):
+        return replace(chosen, extra=[name for name in chosen.extra if not name.startswith(copies)])
+    if any(not _agree(complete[0].state, other.state) for other in complete[1:]):
         keys = ", ".join(dict.fromkeys(f'"{match.key}"' for match in complete))
         raise JobError(
             f"{source} holds several sets of weights for this model: {keys}. "
             f'Choose one under [model], such as checkpoint_key = "{complete[0].key}".'
         )
-    best = min(found, key=lambda match: (len(match.missing), len(match.extra)))
-    if required is not None and not best.missing:  # What does not move may be another task's head.
-        kept = {name for names in needed for name in names}
-        fitting = {n: v for n, v in best.found.items() if n in kept or _has_shape(v, expected[n])}
-        has_all = {name for name, _ in model.named_parameters()} <= kept
-        extra = best.extra if has_all else _lost(best, fitting, model, vary)
-        best = replace(best, found=fitting, extra=extra)
-    _require_fit(best, expected, source)
-    state = dict(best.found)
-    for names in aliases.values():
-        if present := [name for name in names if name in state]:
-            if any(not _equal(state[present[0]], state[name]) for name in present[1:]):
-                raise JobError(
-                    f"{source} has different values for {listed(present)}, which the model ties "
-                    "together. Build the model with them untied."
-                )
-            state |= dict.fromkeys(names, state[present[0]])
-    return state
+    return min(candidates, key=lambda match: (len(match.missing), len(match.extra)))
 
 
-def _lost(
-    match: _Match, taken: Collection[str], model: nn.Module, vary: Sequence[str]
+def _without_other_heads(
+    match: _TableMatch,
+    model: nn.Module,
+    expected: _StateTable,
+    needed: list[list[str]],
+    vary: Sequence[str],
+) -> _TableMatch:
+    """Drops the misshapen and extra tensors that are not needed, as another task's head is not."""
+    needed_names = {name for names in needed for name in names}
+    fitting = {
+        name: value
+        for name, value in match.state.items()
+        if name in needed_names or _fits_shape(value, expected[name])
+    }
+    needs_every_parameter = all(name in needed_names for name, _ in model.named_parameters())
+    if needs_every_parameter:
+        return replace(match, state=fitting)
+    return replace(match, state=fitting, extra=_extras_that_matter(match, fitting, model, vary))
+
+
+def _with_tied_names(
+    state: _StateTable, tied_names: list[list[str]], source: str
+) -> dict[str, StateValue]:
+    """The state with each tied tensor under all of its names. Raises if their values differ."""
+    completed = dict(state)
+    for names in tied_names:
+        present = [name for name in names if name in state]
+        if not present:
+            continue
+        value = state[present[0]]
+        if any(not _equal(value, state[name]) for name in present[1:]):
+            raise JobError(
+                f"{source} has different values for {listed(present)}, which the model ties "
+                "together. Build the model with them untied."
+            )
+        completed |= dict.fromkeys(names, value)
+    return completed
+
+
+def _extras_that_matter(
+    match: _TableMatch, taken: Collection[str], model: nn.Module, vary: Sequence[str]
 ) -> list[str]:
     """The extra tensors that belong with those `taken`, as a weight's scale does."""
-    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    modules = {
+        _unwrapped(name): module for name, module in model.named_modules(remove_duplicate=False)
+    }
     buffers = {_unwrapped(name) for name, _ in model.named_buffers(remove_duplicate=False)}
-    layers = {_unwrapped(name).rpartition(".")[0] for name in taken}
+    taken_layers = {_parent(_unwrapped(name)) for name in taken}
 
-    def is_lost(name: str) -> bool:
-        owner = parent = name.rpartition(".")[0]
+    def matters(name: str) -> bool:
+        owner = _parent(name)  # The nearest module above the tensor that the model has.
         while owner not in modules:
-            owner = owner.rpartition(".")[0]
+            owner = _parent(owner)
         if name in buffers or hasattr(modules[owner], "from_pretrained"):  # Heads come and go.
             return False
         if any(matches(name, pattern) for pattern in vary):
             return True
-        if owner != parent and any(True for _ in modules[owner].children()):  # Another branch.
+        is_another_branch = owner != _parent(name) and bool(list(modules[owner].children()))
+        if is_another_branch:
             return False
-        return any(f"{layer}.".startswith(f"{owner}.") for layer in layers)
+        return any(f"{layer}.".startswith(f"{owner}.") for layer in taken_layers)
 
     prefix = _unwrapped(match.prefix)
-    names = {name: _unwrapped(name) for name in match.extra}
-    return [
-        n
-        for n, plain in names.items()
-        if plain.startswith(prefix) and is_lost(plain.removeprefix(prefix))
-    ]
+    extras = []
+    for name in match.extra:
+        plain = _unwrapped(name)
+        if plain.startswith(prefix) and matters(plain.removeprefix(prefix)):
+            extras.append(name)
+    return extras
 
 
 def load_checkpoint(
     model: nn.Module, path: Path, key: str | None = None, widens: bool = True
 ) -> None:
+    """Reads the checkpoint at `path` into the model. Raises if it does not fit."""
     load_state(model, read_state(path, model, key), widens)
 
 
-def load_state(model: nn.Module, state: Mapping[str, Any], widens: bool = True) -> None:
-    """With `widens`, a tensor in half precision that could not hold its values becomes float32."""
-    for name, tensor in model.state_dict(keep_vars=True).items() if widens else ():
-        is_other = isinstance(state.get(name), Tensor) and state[name].dtype != tensor.dtype
-        if is_other and not nn.parameter.is_lazy(tensor):
-            tensor.data = widened(tensor.data)
+def load_state(model: nn.Module, state: Mapping[str, StateValue], widens: bool = True) -> None:
+    """Copies `state`, which may be partial, into the model.
+
+    With `widens`, a tensor in half precision that could not hold its values becomes float32.
+    """
+    if widens:
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            value = state.get(name)
+            has_other_dtype = isinstance(value, Tensor) and value.dtype != tensor.dtype
+            if has_other_dtype and not nn.parameter.is_lazy(tensor):
+                tensor.data = widened(tensor.data)
     model.load_state_dict(state, strict=False)
 
 
-def _tables(contents: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _tables(contents: object, place: str) -> Iterator[tuple[str, _StateTable]]:
     """Every dict in the file that holds tensors, with the dotted keys that lead to it."""
-    if not isinstance(contents, Mapping) or place.count(".") > 3:
+    if not isinstance(contents, Mapping) or place.count(".") > _DEEPEST_TABLE:
         return
     table = {
         name: value
@@ -175,7 +248,8 @@ def _tables(contents: Any, place: str) -> Iterator[tuple[str, Mapping[str, Any]]
         yield from _tables(value, f"{place}{name}.")
 
 
-def _selected(tables: Mapping[str, Any], key: str, source: str) -> dict[str, Any]:
+def _selected(tables: Mapping[str, _StateTable], key: str, source: str) -> dict[str, _StateTable]:
+    """The one table that `key` selects: a dict of the file, or the names that start with it."""
     start = f"{key}." if key else ""
     if start in tables:
         return {start: tables[start]}
@@ -192,66 +266,90 @@ def _selected(tables: Mapping[str, Any], key: str, source: str) -> dict[str, Any
 
 
 def _matches(
-    place: str, table: Mapping[str, Any], expected: Mapping[str, Any], needed: list[list[str]]
-) -> Iterator[_Match]:
-    """The table read by exact names if they fit; else with wrappers and a prefix removed."""
+    place: str, table: _StateTable, expected: _StateTable, needed: list[list[str]]
+) -> Iterator[_TableMatch]:
+    """The ways to read a table: by exact names, and unless those fit, without each prefix."""
 
-    def match(prefix: str, ours: Mapping[str, str]) -> _Match:
-        found = {ours[name]: value for name, value in table.items() if name in ours}
-        missing = [names[0] for names in needed if found.keys().isdisjoint(names)]
-        extra = [name for name in table if name not in ours and not name.endswith(_OPTIONAL)]
-        return _Match(f"{place}{prefix}".removesuffix("."), prefix, found, missing, extra)
+    def match(prefix: str, renaming: Mapping[str, str]) -> _TableMatch:
+        state = {renaming[name]: value for name, value in table.items() if name in renaming}
+        missing = [names[0] for names in needed if state.keys().isdisjoint(names)]
+        extra = [name for name in table if name not in renaming and not name.endswith(_OPTIONAL)]
+        key = f"{place}{prefix}".removesuffix(".")
+        return _TableMatch(key, prefix, state, missing, extra)
 
-    yield (exact := match("", {name: name for name in expected}))
-    plain = {_unwrapped(name): name for name in expected}
-    if not (exact.missing or exact.extra) or len(plain) < len(expected):
+    exact = match("", {name: name for name in expected})
+    yield exact
+    if exact.missing or exact.extra:
+        for prefix, renaming in _renamings(table, expected):
+            yield match(prefix, renaming)
+
+
+def _renamings(
+    saved_names: Collection[str], model_names: Collection[str]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each prefix that the file's names may have, with the model's name for each that has it.
+
+    Wrappers are ignored on both sides.
+    """
+    by_plain_name = {_unwrapped(name): name for name in model_names}
+    if len(by_plain_name) < len(model_names):  # Only wrappers tell some of its names apart.
         return
     by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in table:
+    for name in saved_names:
         parts = name.split(".")
         for cut in range(len(parts)):
-            ours = plain.get(_unwrapped(".".join(parts[cut:])))
-            if ours and parts[cut] not in _WRAPPERS:
-                by_prefix[".".join([*parts[:cut], ""])][name] = ours
+            model_name = by_plain_name.get(_unwrapped(".".join(parts[cut:])))
+            if model_name and parts[cut] not in _WRAPPERS:
+                prefix = "".join(f"{part}." for part in parts[:cut])
+                by_prefix[prefix][name] = model_name
+    yield from by_prefix.items()
     # A prefix that differs only by a wrapper may hold the rest of the same model.
-    for prefix, ours_by_theirs in by_prefix.items():
-        yield match(prefix, ours_by_theirs)
     merged: dict[str, dict[str, str]] = defaultdict(dict)
-    for prefix, ours_by_theirs in by_prefix.items():
-        merged[_unwrapped(prefix)] |= ours_by_theirs
-    for prefix, ours_by_theirs in merged.items():
-        unambiguous = max(Counter(ours_by_theirs.values()).values()) == 1
-        if unambiguous and ours_by_theirs not in by_prefix.values():
-            yield match(prefix, ours_by_theirs)
+    for prefix, renaming in by_prefix.items():
+        merged[_unwrapped(prefix)] |= renaming
+    for prefix, renaming in merged.items():
+        is_unambiguous = len(set(renaming.values())) == len(renaming)
+        if is_unambiguous and renaming not in by_prefix.values():
+            yield prefix, renaming
 
 
 def _unwrapped(name: str) -> str:
+    """A dotted name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _parent(name: str) -> str:
+    """A dotted name without its last part."""
+    return name.rpartition(".")[0]
+
+
+def _equal(first: StateValue, second: StateValue) -> bool:
+    """Whether two tensors hold exactly the same values, NaNs included. True for extra state."""
     if first is second or not isinstance(first, Tensor):
         return True
-    return first.shape == second.shape and bool(
-        torch.isclose(first, second.to(first), 0, 0, True).all()
-    )
+    if first.shape != second.shape:
+        return False
+    return bool(torch.isclose(first, second.to(first), rtol=0, atol=0, equal_nan=True).all())
 
 
-def _same(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+def _agree(first: _StateTable, second: _StateTable) -> bool:
+    """Whether two states are equal in the names that both have."""
     return all(_equal(first[name], second[name]) for name in first.keys() & second.keys())
 
 
-def _has_shape(value: Any, tensor: Any) -> bool:
-    return (
-        not isinstance(value, Tensor) or nn.parameter.is_lazy(tensor) or value.shape == tensor.shape
-    )
+def _fits_shape(value: object, target: StateValue) -> bool:
+    """Whether a saved value has its target's shape. Extra state and lazy tensors always fit."""
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(target):
+        return True
+    return bool(value.shape == target.shape)
 
 
-def _require_fit(match: _Match, expected: Mapping[str, Any], source: str) -> None:
+def _require_fit(match: _TableMatch, expected: _StateTable, source: str) -> None:
+    """Raises, with advice, if any tensor is missing, extra or of the wrong shape."""
     misshapen = [
         f"{name} ({list(value.shape)} in the file, {list(expected[name].shape)} in the model)"
-        for name, value in match.found.items()
-        if not _has_shape(value, expected[name])
+        for name, value in match.state.items()
+        if not _fits_shape(value, expected[name])
     ]
     faults = {"missing": match.missing, "extra": match.extra, "wrong shape": misshapen}
     if not any(faults.values()):
@@ -260,7 +358,7 @@ def _require_fit(match: _Match, expected: Mapping[str, Any], source: str) -> Non
     advice = "Check that [model] builds the architecture that was saved."
     if any("embed" in name or "wte" in name for name in misshapen):
         advice += " After tokens were added, its embeddings need resizing too."
-    if match.missing and match.found and all("lora_" in name for name in match.found):
+    if match.missing and match.state and all("lora_" in name for name in match.state):
         advice += (
             " This is an adapter: compare its target_modules and modules_to_save with the "
             'model\'s, or move it alone with vary = ["*lora_*"].'

@@ -7,17 +7,19 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path, PosixPath
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from landscape_service.core.aliases import StateValue, Tree
 from landscape_service.core.errors import JobError, require_exists
 from landscape_service.core.scratch import LARGE_BYTES
 
+# The files that hold a folder's weights, in order of preference.
 _IN_A_FOLDER = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -30,12 +32,13 @@ _IN_A_FOLDER = (
     "diffusion_pytorch_model.bin",
     ".metadata",
 )
-_LIBRARIES_FILES = ("model.", "adapter_model.", "pytorch_model.", "diffusion_pytorch_model.")
+_LIBRARY_PREFIXES = ("model.", "adapter_model.", "pytorch_model.", "diffusion_pytorch_model.")
 _POLICY = "policy.pth"  # In an agent that stable-baselines3 has saved.
 
-# Inert values that training scripts keep beside the weights.
-_multiarray: Any = np._core.multiarray  # type: ignore[attr-defined]
-_ALLOWED: list[Any] = [
+_multiarray: ModuleType = np._core.multiarray  # type: ignore[attr-defined]
+# Inert values that training scripts keep beside the weights. A pair loads its first item in place
+# of the name that is its second.
+_ALLOWED: list[Callable[..., object] | tuple[Callable[..., object], str]] = [
     argparse.Namespace,
     SimpleNamespace,
     PosixPath,
@@ -61,6 +64,7 @@ _ALLOWED: list[Any] = [
 
 
 def require_file(path: Path) -> None:
+    """Raises if the file is missing, or is only a Git LFS pointer."""
     require_exists(path)
     with path.open("rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
@@ -71,10 +75,10 @@ def saved_folder(path: Path) -> Path | None:
     """The folder that a library's `save_pretrained` wrote, if `path` is that or its weights."""
     if path.is_dir():
         return path
-    return path.parent if path.name.startswith(_LIBRARIES_FILES) else None
+    return path.parent if path.name.startswith(_LIBRARY_PREFIXES) else None
 
 
-def read_weight_file(path: Path) -> Any:
+def read_weight_file(path: Path) -> Tree:
     """The contents of a torch or safetensors file, a shard index, or a folder that holds one."""
     if path.is_dir():
         return read_weight_file(_file_in(path))
@@ -85,35 +89,50 @@ def read_weight_file(path: Path) -> Any:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         if path.name == ".metadata" or path.suffix == ".distcp":
+            # Imported here, so that other formats do not wait for `torch.distributed.checkpoint`.
             from landscape_service.checkpoints.distributed_checkpoint import (
                 read_distributed_checkpoint,
             )
 
             return read_distributed_checkpoint(path.parent)
-        with torch.serialization.safe_globals(_ALLOWED):
-            source = _unzipped(path)
-            is_mapped = (
-                source is path and zipfile.is_zipfile(path) and path.stat().st_size > LARGE_BYTES
-            )
-            return torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
+        return _read_torch_file(path)
     except JobError:
         raise
     except Exception as error:
         raise JobError(_explain(path, error)) from error
 
 
+def _read_torch_file(path: Path) -> Tree:
+    """Reads what `torch.save` wrote, or an agent's policy. A large file is mapped into memory."""
+    source: Path | io.BytesIO = path
+    is_mapped = False
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if _POLICY in archive.namelist():
+                source = io.BytesIO(archive.read(_POLICY))
+            else:
+                is_mapped = path.stat().st_size > LARGE_BYTES
+    with torch.serialization.safe_globals(_ALLOWED):
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
+
+
 def _file_in(folder: Path) -> Path:
-    """Its weights. Raises if it holds several sets, other than one set in two formats."""
+    """The file with a folder's weights.
+
+    Raises if the folder holds several sets, other than one set in two formats.
+    """
     files = [folder / name for name in _IN_A_FOLDER if (folder / name).exists()]
     if not files:
         raise JobError(
             f"{folder} is a folder with none of {', '.join(_IN_A_FOLDER)}. Name the file."
         )
     # Saving one file over shards removes the shards, but leaves their index.
-    first, *others = [file for file in files if not _is_stale_index(file)] or files
+    current = [file for file in files if not _is_stale_index(file)]
+    first, *others = current or files
     for other in others:
-        is_adapter = [file.name.startswith("adapter") for file in (first, other)]
-        if is_adapter[0] != is_adapter[1] or first.name == f"{other.name}.index.json":
+        only_one_is_adapter = first.name.startswith("adapter") != other.name.startswith("adapter")
+        is_both_sharded_and_whole = first.name == f"{other.name}.index.json"
+        if only_one_is_adapter or is_both_sharded_and_whole:
             raise JobError(
                 f"{folder} holds two sets of weights, {first.name} and {other.name}. Name the "
                 "file that you mean."
@@ -122,22 +141,15 @@ def _file_in(folder: Path) -> Path:
 
 
 def _is_stale_index(file: Path) -> bool:
+    """Whether `file` is an index with no shards beside it."""
     stem = file.name.partition(".")[0]
     return file.suffix == ".json" and not any(file.parent.glob(f"{stem}-*"))
 
 
-def _unzipped(path: Path) -> Path | io.BytesIO:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if _POLICY in archive.namelist():
-                return io.BytesIO(archive.read(_POLICY))
-    return path
-
-
-def _read_shards(index: Path) -> dict[str, Any]:
-    shards = [
-        index.parent / n for n in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    ]
+def _read_shards(index: Path) -> dict[str, StateValue]:
+    """Reads all the files that an index lists into one state dict."""
+    file_by_tensor = json.loads(index.read_bytes())["weight_map"]
+    shards = [index.parent / name for name in sorted(set(file_by_tensor.values()))]
     for shard in shards:
         if not shard.is_file() or shard.suffix == ".json":
             raise JobError(
@@ -147,11 +159,11 @@ def _read_shards(index: Path) -> dict[str, Any]:
 
 
 def _explain(path: Path, error: Exception) -> str:
-    needed = re.search(r"GLOBAL (\S+)|(Unsupported operand 149|TorchScript)", str(error))
-    if needed:
-        what = (
-            f"pickled objects ({needed[1]})" if needed[1] else "a script or a newer kind of pickle"
-        )
+    """The message for a file that could not be read: what is wrong with it, and what to do."""
+    refusal = re.search(r"GLOBAL (\S+)|Unsupported operand 149|TorchScript", str(error))
+    if refusal:
+        name = refusal[1]
+        what = f"pickled objects ({name})" if name else "a script or a newer kind of pickle"
         return (
             f"{path} holds {what}, and loading that could run code. If you trust the file, "
             "save its weights alone, from a program in which its classes are defined:\n"

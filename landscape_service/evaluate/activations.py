@@ -1,11 +1,12 @@
-"""The most memory that a pass holds at once, beyond the weights and the batch."""
+"""Measures the most memory that a pass holds at once, beyond the weights and the batch."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
+from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from landscape_service.core.aliases import TorchArgument, Tree
 from landscape_service.evaluate.device import is_device_fault
 from landscape_service.evaluate.reference import Prediction, add_up
 from landscape_service.evaluate.replica import Replica, private_copy
@@ -14,45 +15,60 @@ from landscape_service.objective.objective import Objective
 from landscape_service.torch_internals import DispatchMode
 
 
-class _Gauge(DispatchMode):
-    held = peak = 0
+class _MemoryGauge(DispatchMode):
+    """Counts the bytes of each storage that an operation makes, for as long as it lives."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    live_bytes = 0
+    peak_bytes = 0
+
+    def __torch_dispatch__(
+        self,
+        op: Callable[..., TorchArgument],
+        types: object,
+        args: Sequence[TorchArgument] = (),
+        kwargs: Mapping[str, TorchArgument] | None = None,
+    ) -> TorchArgument:
         result = op(*args, **(kwargs or {}))
-        given, made = (
-            {
-                StorageWeakRef(s := t.untyped_storage()): s
-                for t in tree.tensors(each)
-                if not t.is_sparse
-            }
-            for each in ([args, kwargs], [result])
-        )
-        for key in made.keys() - given.keys():
-            self._add(size := made[key].nbytes())
-            weakref.finalize(made[key], self._add, -size)
+        inputs = _storages([args, kwargs])
+        outputs = _storages([result])
+        for key in outputs.keys() - inputs.keys():
+            size = outputs[key].nbytes()
+            self._add(size)
+            weakref.finalize(outputs[key], self._add, -size)
         return result
 
     def _add(self, size: int) -> None:
-        self.held += size
-        self.peak = max(self.peak, self.held)
+        self.live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+
+def _storages(values: Tree) -> dict[StorageWeakRef, UntypedStorage]:
+    """The distinct storages behind the dense tensors in `values`."""
+    storages = (t.untyped_storage() for t in tree.tensors(values) if not t.is_sparse)
+    return {StorageWeakRef(storage): storage for storage in storages}
 
 
 def peak_bytes(function: Callable[[], object]) -> int:
-    """It works on the meta device too."""
-    gauge = _Gauge()
+    """The most bytes that the tensors made by `function` take at once, even on the meta device."""
+    gauge = _MemoryGauge()
     with gauge:
         function()
-    return gauge.peak
+    return gauge.peak_bytes
 
 
 def largest_batch(objective: Objective) -> tuple[str, int]:
-    """Its split and its number."""
+    """The split and the number of the batch with the most bytes."""
+
+    def size(place: tuple[str, int]) -> int:
+        split, number = place
+        return tree.byte_count(objective.splits[split][number])
+
     places = ((name, n) for name, batches in objective.splits.items() for n in range(len(batches)))
-    return max(places, key=lambda place: tree.byte_count(objective.splits[place[0]][place[1]]))
+    return max(places, key=size)
 
 
 def activation_bytes(replica: Replica) -> int | None:
-    """For the largest batch, with its scores. None if that does not run."""
+    """The peak memory for running and scoring the largest batch, or None if that fails."""
     split, number = largest_batch(replica.objective)
     batch = replica.splits[split][number]
     replica.load()

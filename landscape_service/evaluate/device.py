@@ -17,13 +17,13 @@ _REJECTION = re.compile(
     r"invalid (configuration )?argument|too many resources requested|out of memory|captur"
     r"|CUBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)"
 )
-_LARGEST_KEPT_BLOCK = 31 << 20
+_LARGEST_KEPT_BLOCK = 31 << 20  # Just under the 32 MiB at which glibc stops adapting.
 
 Result = TypeVar("Result")
 
 
 def hardware(device: torch.device) -> str:
-    """Machines that share this name can share a plan."""
+    """The name of the device's hardware. Machines that share it can share a plan."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} thread(s)"
@@ -33,14 +33,21 @@ def is_device_fault(error: BaseException | None) -> bool:
     """Whether this error, or one that led to it, calls for a fresh process."""
     if error is None:
         return False
-    headline = str(error).strip().partition("\n")[0] if isinstance(error, RuntimeError) else ""
-    is_fault = bool(_FAULT.search(headline) and not _REJECTION.search(headline))
-    return is_fault or is_device_fault(error.__cause__)
+    if isinstance(error, RuntimeError):
+        message = headline(error)
+        if _FAULT.search(message) and not _REJECTION.search(message):
+            return True
+    return is_device_fault(error.__cause__)
+
+
+def headline(error: BaseException) -> str:
+    """The first line of an error's message."""
+    return str(error).strip().partition("\n")[0]
 
 
 @contextmanager
 def current(device: torch.device) -> Iterator[None]:
-    """Sets the process up to compute there. Streams and graphs belong to the current GPU."""
+    """Sets the process up to compute on `device`. Streams and graphs belong to the current GPU."""
     if device.type != "cuda":
         # glibc keeps freed blocks only up to the size of the largest that it has seen freed.
         # Until then, each call's activations are given back to the system and paged in again.

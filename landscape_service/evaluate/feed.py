@@ -6,13 +6,18 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
+from landscape_service.core.aliases import UserBatch
 from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.objective import tree
 from landscape_service.objective.batches import on_device
 from landscape_service.objective.objective import Batch, ModelConventions
 
+UserSplits = Mapping[str, Sequence[UserBatch]]
+"""Each split's batches, as the user's loader yielded them."""
 Splits = Mapping[str, Sequence[Batch]]
+"""Each split's batches, on the device and divided into inputs and targets."""
 Item = TypeVar("Item")
 
 
@@ -23,9 +28,10 @@ class ByteBudget:
     left: float
 
     def take(self, size: int) -> bool:
-        """Takes that many bytes, if they are there."""
+        """Takes that many bytes if they are there, and says whether they were."""
         fits = size <= self.left
-        self.left -= size if fits else 0
+        if fits:
+            self.left -= size
         return fits
 
 
@@ -34,44 +40,62 @@ class DeviceBatches(Sequence[Batch]):
 
     def __init__(
         self,
-        batches: Sequence[Any],
+        batches: Sequence[UserBatch],
         split: str,
         inferred: ModelConventions,
         device: torch.device,
-        on_device: ByteBudget,
-        locked: ByteBudget,
+        room_on_device: ByteBudget,
+        room_to_lock: ByteBudget,
     ) -> None:
-        """Batches that the device has no room for are page-locked, as far as `locked` goes."""
-        self._batches, self._on_host, self._device = batches, inferred.placement.on_host, device
-        self._divide, self._room, self._room_to_lock = inferred.formats[split], on_device, locked
+        """Batches that the device has no room for are page-locked, while there is room for that."""
+        self._batches = batches
+        self._device = device
+        self._on_host = inferred.placement.on_host
+        self._divide = inferred.formats[split]
+        self._room_on_device = room_on_device
+        self._room_to_lock = room_to_lock
         self._resident: dict[int, Batch] = {}
-        self.locked: dict[int, Any] = {}
+        self.locked: dict[int, UserBatch] = {}
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __getitem__(self, index: Any) -> Any:
+        """The `Batch` with this number. A slice, which `Sequence` promises, is never asked for."""
         if index in self._resident:
             return self._resident[index]
         if index in self.locked:
             return self._sent(self.locked[index], is_locked=True)
-        given = self._batches[index]
-        size = tree.byte_count(given)
-        if self._room.take(size):
-            self._resident[index] = self._sent(given)
+        batch = self._batches[index]
+        size = tree.byte_count(batch)
+        if self._room_on_device.take(size):
+            self._resident[index] = self._sent(batch)
             return self._resident[index]
         if self._device.type == "cuda" and self._room_to_lock.take(size):
-            lock = cache(lambda tensor: tensor if tensor.is_cuda else tensor.pin_memory())
-            self.locked[index] = tree.mapped(lock, given)
-            return self[index]
-        return self._sent(given)
+            self.locked[index] = _page_locked(batch)
+            return self._sent(self.locked[index], is_locked=True)
+        return self._sent(batch)
 
-    def _sent(self, batch: Any, is_locked: bool = False) -> Batch:
-        """Any other copy waits, which tells a CUDA graph in time that it cannot capture it."""
+    def _sent(self, batch: UserBatch, is_locked: bool = False) -> Batch:
+        """Copies a batch to the device, and divides it.
+
+        Unless it is locked the copy waits, which tells a CUDA graph in time not to capture it.
+        """
         return self._divide(on_device(batch, self._device, self._on_host, non_blocking=is_locked))
 
 
+def _page_locked(batch: UserBatch) -> UserBatch:
+    """A copy of the batch in page-locked memory. A tensor that it holds twice is locked once."""
+
+    @cache
+    def lock(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cuda else tensor.pin_memory()
+
+    return tree.mapped(lock, batch)
+
+
 def is_streamed(batches: Sequence[Batch]) -> bool:
+    """Whether some of these batches are sent from page-locked memory in every pass."""
     return isinstance(batches, DeviceBatches) and bool(batches.locked)
 
 
@@ -81,7 +105,8 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
     The host never waits, so a CUDA graph can capture it. An item's memory is safe to use again,
     because the second stream waits for all earlier kernels before it makes the next.
     """
-    computing, copying = torch.cuda.current_stream(), _copying_stream(torch.cuda.current_device())
+    computing = torch.cuda.current_stream()
+    copying = _copying_stream(torch.cuda.current_device())
 
     def fetch() -> Item | None:
         copying.wait_stream(computing)
@@ -100,7 +125,7 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
 
 @cache
 def _copying_stream(device: int) -> torch.cuda.Stream:
-    """Always the same, since torch keeps a pool of memory for each stream."""
+    """A GPU's one stream for copies. Torch keeps a pool of memory for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -113,26 +138,32 @@ def batch_count(splits: Mapping[str, Sized]) -> int:
 
 
 def parts(splits: Splits, span: range | None) -> Iterator[tuple[str, range]]:
-    """Each split's batches within `span`, which counts through one split after another."""
-    start = 0
+    """Each split with its batches' numbers in `span`, which counts through all the splits."""
+    offset = 0
     for name, batches in splits.items():
         numbers = range(len(batches))
-        yield (
-            name,
-            numbers
-            if span is None
-            else numbers[max(span.start - start, 0) : max(span.stop - start, 0)],
-        )
-        start += len(batches)
+        if span is not None:
+            start = max(span.start - offset, 0)
+            stop = max(span.stop - offset, 0)
+            numbers = numbers[start:stop]
+        yield name, numbers
+        offset += len(batches)
+
+
+def first_batches(splits: Splits) -> Splits:
+    """The first batch of each split."""
+    return {name: [batches[0]] for name, batches in splits.items()}
 
 
 def first_samples(splits: Splits, count: int) -> Splits:
     """Whole batches up to `count` samples of each split, or the start of a first that is longer."""
 
     def head(batches: Sequence[Batch]) -> list[Batch]:
-        taken, left = [], count
+        taken = []
+        samples = 0
         for batch in batches:
-            if (left := left - tree.rows(batch)) < 0:
+            samples += tree.rows(batch)
+            if samples > count:
                 break
             taken.append(batch)
         return taken or [start_of(batches[0], count)]
@@ -141,13 +172,15 @@ def first_samples(splits: Splits, count: int) -> Splits:
 
 
 def start_of(batch: Batch, count: int) -> Batch:
-    """Its first samples, for a trial. Targets may be flattened, with several rows for a sample."""
+    """A batch's first `count` samples. Its targets may have several rows for each sample."""
     if graphs_in(batch.inputs) is not None:  # Edges would lead to nodes that are cut off.
         return batch
-    total = tree.rows(batch)
+    samples = tree.rows(batch)
 
-    def cut(targets: torch.Tensor) -> torch.Tensor:
-        divides = targets.ndim and total and len(targets) % total == 0
-        return targets[: len(targets) // total * count] if divides else targets
+    def cut(targets: Tensor) -> Tensor:
+        if targets.ndim == 0 or samples == 0:
+            return targets
+        rows_per_sample, left_over = divmod(len(targets), samples)
+        return targets if left_over else targets[: rows_per_sample * count]
 
     return Batch(tree.sliced(batch.inputs, 0, count), tree.mapped(cut, batch.targets))

@@ -1,21 +1,29 @@
 """The process-wide settings under which evaluation runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from landscape_service.objective.objective import HALVES, Objective, Precision
 from landscape_service.objective.seeding import seeded
 
-_MATMUL = {"tf32": "high", "bf16": "medium"}
+_OLDER_MATMUL_NAMES = {"tf32": "high", "bf16": "medium"}
+# How far two right evaluations of one output may differ, relative to its scale.
+_DOUBLE_ROUNDING = 1e-10
+_SINGLE_ROUNDING = 5e-5
+_COARSER_ROUNDING = {"tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}
+
 _keeps_casts = ContextVar("keeps_casts", default=False)
+
+Result = TypeVar("Result")
 
 
 @contextmanager
 def numerics(objective: Objective) -> Iterator[None]:
+    """Sets the job's default dtype and TF32, seeds the generators, and turns gradients off."""
     default_dtype = torch.get_default_dtype()
     torch.set_default_dtype(objective.default_dtype)
     try:
@@ -27,20 +35,29 @@ def numerics(objective: Objective) -> Iterator[None]:
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
-    switches = [backends.cuda.matmul, onednn.matmul, cudnn.conv, cudnn.rnn, onednn.conv, onednn.rnn]
-    general, backends.fp32_precision = backends.fp32_precision, "none"  # Others inherit this one.
-    saved = [switch.fp32_precision for switch in switches]
+    """Allows or forbids TF32 in every backend, and afterwards puts each back as it was."""
+    backends: Any = torch.backends  # Its switches have no types.
+    switches = {
+        "cuda.matmul": backends.cuda.matmul,
+        "mkldnn.matmul": backends.mkldnn.matmul,
+        "cudnn.conv": backends.cudnn.conv,
+        "cudnn.rnn": backends.cudnn.rnn,
+        "mkldnn.conv": backends.mkldnn.conv,
+        "mkldnn.rnn": backends.mkldnn.rnn,
+    }
+    general = backends.fp32_precision
+    backends.fp32_precision = "none"  # The others inherit this one, which would hide their own.
+    saved = {name: switch.fp32_precision for name, switch in switches.items()}
 
-    # Torch has two sets of switches, and refuses to read either if they disagree.
-    def choose(precisions: list[str]) -> None:
-        torch.set_float32_matmul_precision(_MATMUL.get(precisions[1], "highest"))
-        cudnn.allow_tf32 = precisions[2] == "tf32"
-        for switch, precision in zip(switches, precisions, strict=True):
-            switch.fp32_precision = precision
+    def choose(precisions: Mapping[str, str]) -> None:
+        # Torch has an older set of switches too, and refuses to read either set if they disagree.
+        matmul = _OLDER_MATMUL_NAMES.get(precisions["mkldnn.matmul"], "highest")
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = precisions["cudnn.conv"] == "tf32"
+        for name, switch in switches.items():
+            switch.fp32_precision = precisions[name]
 
-    choose(["tf32" if allowed else "ieee"] * len(switches))
+    choose(dict.fromkeys(switches, "tf32" if allowed else "ieee"))
     try:
         yield
     finally:
@@ -50,7 +67,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def gpu_switches(cudnn_benchmark: bool, allows_tf32: bool) -> Iterator[None]:
-    """Turns on those that are true, and leaves the others as they are."""
+    """Turns on cuDNN's benchmark and TF32 where asked, and otherwise leaves them as they are."""
     before = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = before or cudnn_benchmark
     try:
@@ -60,7 +77,8 @@ def gpu_switches(cudnn_benchmark: bool, allows_tf32: bool) -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
+def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:
+    """Torch's autocast for a half precision, and a context that does nothing for any other."""
     if precision not in HALVES:
         return nullcontext()
     # Inside a caller's own autocast, cached casts would outlive the point that they are of.
@@ -79,18 +97,20 @@ def casts_kept(precision: Precision, device: torch.device) -> Iterator[None]:
         _keeps_casts.reset(token)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compile`, without the rewrites that could turn a NaN into a number."""
-    options: dict[str, Any] = {
-        "pattern_matcher": False,
-        "joint_graph_constant_folding": False,
-        "compile_threads": torch.get_num_threads(),
-    }
-    return torch.compile(function, options=options)
+    return torch.compile(
+        function,
+        options={
+            "pattern_matcher": False,
+            "joint_graph_constant_folding": False,
+            "compile_threads": torch.get_num_threads(),
+        },
+    )
 
 
 def rounding(precision: Precision, dtype: torch.dtype) -> float:
     """How far two right evaluations of one output may differ, relative to its scale."""
     if dtype in (torch.float64, torch.complex128):
-        return 1e-10
-    return {"tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}.get(precision, 5e-5)
+        return _DOUBLE_ROUNDING
+    return _COARSER_ROUNDING.get(precision, _SINGLE_ROUNDING)

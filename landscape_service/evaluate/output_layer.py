@@ -4,7 +4,7 @@ The model runs up to that layer. In place of its logits, each position then gets
 the logits of a few classes, its loss, and whether it is a hit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from landscape_service.core.aliases import ModelInputs, TorchArgument
 from landscape_service.core.tensors import wide, widened
 from landscape_service.evaluate.device import is_device_fault
+from landscape_service.evaluate.excerpts import CLASSES_SHOWN, shown_classes
 from landscape_service.evaluate.numerics import autocast
 from landscape_service.evaluate.padding import labels_by_position
-from landscape_service.evaluate.path import CLASSES_SHOWN, shown_classes
 from landscape_service.evaluate.reference import Prediction
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.tracer import onednn
@@ -28,53 +29,63 @@ from landscape_service.objective.classification import first_highest, is_plain_c
 from landscape_service.objective.objective import Batch, Objective
 from landscape_service.objective.scores import CROSS_ENTROPY, ClassLoss
 
-_FEWEST_CLASSES = 256
+_FEWEST_CLASSES = 256  # A narrower layer is not taken for a vocabulary's.
 # A block's positions and classes. A CPU's fits its cache, and a GPU's hides its launches.
 _BLOCK = {"cpu": (1024, 512), "cuda": (4096, 8192)}
-_PROBED_POSITIONS = 8
-_LOSS, _HIT = CLASSES_SHOWN, CLASSES_SHOWN + 1
+_PROBED_POSITIONS = 8  # Of one sample, in the pass that looks for the layer.
 
-Step = Callable[[Tensor], Tensor]
+# The columns of a summary that follow the logits.
+_LOSS = CLASSES_SHOWN
+_HIT = CLASSES_SHOWN + 1
+_SUMMARY_WIDTH = CLASSES_SHOWN + 2
+
+LogitStep = Callable[[Tensor], Tensor]
+"""Something that the model does to the layer's outputs, such as capping them."""
 
 
 class _Labelled(NamedTuple):
+    """The positions of a flattened batch that have a label, and those labels."""
+
     positions: Tensor
-    """Among all of a batch's, flattened."""
     labels: Tensor
 
 
-class _Partial(NamedTuple):
+class _BlockSummary(NamedTuple):
     """What one block of classes says about each position."""
 
     highest: Tensor
     is_label_highest: Tensor
     log_sum: Tensor
-    of_label: Tensor
-    """Its logit, or zero if it lies in another block."""
+    label_logit: Tensor
+    """Zero if the label lies in another block."""
 
 
 class OutputLayer:
-    def __init__(self, replica: Replica, module: nn.Linear, steps: Sequence[Step]) -> None:
-        """`steps` are what the model does to the module's outputs, such as capping them."""
-        self._module, self._steps = module, steps
+    """The linear layer that makes a language model's logits, run apart from the model."""
+
+    def __init__(self, replica: Replica, module: nn.Linear, steps: Sequence[LogitStep]) -> None:
+        self._module = module
+        self._steps = steps
         self.objective = _on_summaries(replica.objective)
-        """The job's, with scores that read summaries."""
-        own = set(map(id, module.parameters()))
-        self.tensor_names = {name for name, t in replica.tensors.items() if id(t) in own}
+        """The job's objective, with scores that read summaries."""
+        parameter_ids = set(map(id, module.parameters()))
+        self.tensor_names = {name for name, t in replica.tensors.items() if id(t) in parameter_ids}
         self._block_rows, self._block_classes = _BLOCK[replica.device.type]
-        is_plain = module.weight.dtype == torch.float32 and not self.objective.is_autocast
-        takes_onednn = is_plain and onednn.HAS_AVX512 and replica.device.type == "cpu"
+        is_float32 = module.weight.dtype == torch.float32 and not self.objective.is_autocast
+        takes_onednn = is_float32 and onednn.HAS_AVX512 and replica.device.type == "cpu"
         self._linear = onednn.linear if takes_onednn else functional.linear
-        self._has_cache = bool(getattr(getattr(replica.model, "config", None), "use_cache", False))
+        config = getattr(replica.model, "config", None)
+        self._has_cache = bool(getattr(config, "use_cache", False))
         self._received: Tensor | None = None
-        # Finding them means a wait for the GPU, so it is done once for each batch.
         self._labelled: dict[Tensor, _Labelled] = WeakIdKeyDictionary()  # type: ignore[assignment]
 
     @property
     def classes(self) -> int:
         return self._module.out_features
 
-    def inputs_of(self, forward: Callable[..., Any], inputs: Any, *more: Any) -> Tensor:
+    def inputs_of(
+        self, forward: Callable[..., object], inputs: ModelInputs, *more: object
+    ) -> Tensor:
         """Runs `forward`, and returns what the model gives this layer."""
         args, kwargs = inputs
         # Without a cache, transformers would read `position_ids` as marks of packed sequences.
@@ -85,103 +96,130 @@ class OutputLayer:
             forward((args, kwargs), *more)
         finally:
             del vars(self._module)["forward"]
-        hidden, self._received = self._received, None
+        hidden = self._received
+        self._received = None
         assert hidden is not None
         return hidden
 
     def _receive(self, hidden: Tensor) -> Tensor:
+        """Stands in for the layer: keeps its input, and returns the logits of no classes."""
         self._received = hidden
         return hidden[..., :0]
 
     def summarised(self, prediction: Prediction) -> Prediction:
-        """From a prediction that holds this layer's inputs."""
+        """Replaces this layer's inputs in a prediction with a summary of each position."""
         hidden = prediction.outputs.flatten(0, 1)
         positions, labels = self._labelled_in(prediction.targets)
-        summaries = hidden.new_zeros(len(hidden), _HIT + 1, dtype=wide(hidden.dtype))
+        summaries = hidden.new_zeros(len(hidden), _SUMMARY_WIDTH, dtype=wide(hidden.dtype))
         for start in range(0, len(positions), self._block_rows):
             block = slice(start, start + self._block_rows)
             summaries[positions[block]] = self._summaries(hidden[positions[block]], labels[block])
         return prediction._replace(outputs=summaries.view(*prediction.targets.shape, -1))
 
     def _labelled_in(self, targets: Tensor) -> _Labelled:
+        """Finds a batch's labelled positions. That means a wait for the GPU, so it is done once."""
         if targets not in self._labelled:
-            found = labels_by_position(self.objective, targets)
-            assert found
-            labels, is_counted = (each.flatten() for each in found)
-            positions = is_counted.nonzero()[:, 0]
-            self._labelled[targets] = _Labelled(positions, labels[positions])
+            by_position = labels_by_position(self.objective, targets)
+            assert by_position
+            positions = by_position.is_counted.flatten().nonzero()[:, 0]
+            self._labelled[targets] = _Labelled(positions, by_position.labels.flatten()[positions])
         return self._labelled[targets]
 
     def _summaries(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """The summaries of some labelled positions, put together from each block of classes."""
         starts = range(0, self.classes, self._block_classes)
-        blocks = [self._of_block(hidden, labels, start) for start in starts]
-        highest, is_label_highest, log_sums, of_labels = map(torch.stack, zip(*blocks, strict=True))
-        losses = log_sums.logsumexp(0) - of_labels.sum(0)
-        best, first_with_best = highest.max(0, keepdim=True)
-        hits = is_label_highest.gather(0, first_with_best) & ~best.isnan()
+        blocks = [self._block_summary(hidden, labels, start) for start in starts]
+        stacked = _BlockSummary(*map(torch.stack, zip(*blocks, strict=True)))
+        losses = stacked.log_sum.logsumexp(0) - stacked.label_logit.sum(0)
+        highest, block_of_highest = stacked.highest.max(0, keepdim=True)
+        hits = stacked.is_label_highest.gather(0, block_of_highest) & ~highest.isnan()
         shown = self._logits(hidden, shown_classes(self.classes))
         return torch.column_stack([shown, losses, hits[0]])
 
-    def _of_block(self, hidden: Tensor, labels: Tensor, start: int) -> _Partial:
+    def _block_summary(self, hidden: Tensor, labels: Tensor, start: int) -> _BlockSummary:
+        """Summarises the block of classes that begins at `start`."""
         logits = self._logits(hidden, slice(start, start + self._block_classes))
-        top, within = first_highest(logits)[:, None], (labels - start)[:, None]
-        nearest = within.clamp(0, logits.shape[1] - 1)
-        highest = logits.gather(1, top)
+        top_column = first_highest(logits)[:, None]
+        label_column = (labels - start)[:, None]
+        nearest_column = label_column.clamp(0, logits.shape[1] - 1)
+        highest = logits.gather(1, top_column)
         # Several times as fast on a CPU as `logsumexp`.
-        log_sum = highest - logits.log_softmax(1).gather(1, top)
-        of_label = logits.gather(1, nearest).where(nearest == within, 0)
-        return _Partial(highest[:, 0], (top == within)[:, 0], log_sum[:, 0], of_label[:, 0])
+        log_sum = highest - logits.log_softmax(1).gather(1, top_column)
+        label_logit = logits.gather(1, nearest_column).where(nearest_column == label_column, 0)
+        return _BlockSummary(
+            highest=highest[:, 0],
+            is_label_highest=(top_column == label_column)[:, 0],
+            log_sum=log_sum[:, 0],
+            label_logit=label_logit[:, 0],
+        )
 
     def _logits(self, hidden: Tensor, classes: slice) -> Tensor:
-        weight, bias = self._module.weight, self._module.bias
+        """The logits of some classes, as the model would return them."""
+        weight = self._module.weight[classes]
+        bias = None if self._module.bias is None else self._module.bias[classes]
         with autocast(self.objective.precision, hidden.device):
-            logits = self._linear(hidden, weight[classes], None if bias is None else bias[classes])
+            logits = self._linear(hidden, weight, bias)
             for step in self._steps:
                 logits = step(logits)
         return widened(logits)
 
 
-class _FromSummaries(ClassLoss):
+class _SummaryLoss(ClassLoss):
+    """Cross-entropy and accuracy, read from summaries that stand where the logits would."""
+
     def loss(self, criterion: Any, logits: Tensor, labels: Tensor) -> Tensor:
         total = logits[:, _LOSS].sum(dtype=torch.float64)
-        return (
-            total if criterion.reduction == "sum" else total / (labels != self.ignore_index).sum()
-        )
+        if criterion.reduction == "sum":
+            return total
+        return total / (labels != self.ignore_index).sum()
 
     def hits(self, logits: Tensor, labels: Tensor) -> Tensor:
         return logits[:, _HIT] > 0
 
 
 def _on_summaries(objective: Objective) -> Objective:
-    classes = objective.loss_score.call
-    assert isinstance(classes, ClassLoss)
-    twin = _FromSummaries(**asdict(classes))
+    """The objective with scores that read summaries in place of logits."""
+    class_loss = objective.loss_score.call
+    assert isinstance(class_loss, ClassLoss)
+    summary_loss = _SummaryLoss(**asdict(class_loss))
     scores = [
-        replace(score, call=twin.accuracy if score.is_share else twin)
+        replace(score, call=summary_loss.accuracy if score.is_share else summary_loss)
         for score in objective.inferred.scores
     ]
     return replace(objective, tried=replace(objective.inferred, scores=scores))
 
 
-class _Finder(TorchFunctionMode):
+class _LayerFinder(TorchFunctionMode):
     """Keeps the last linear layer that has run, and each step that is taken on its outputs."""
 
     def __init__(self) -> None:
         super().__init__()
         self.module: nn.Linear | None = None
         self.latest: Tensor | None = None
-        self.steps: list[Step] = []
+        """The layer's outputs, after the steps so far."""
+        self.steps: list[LogitStep] = []
 
     def saw_layer(self, module: nn.Linear, inputs: object, outputs: Tensor) -> None:
-        self.module, self.latest, self.steps = module, outputs, []
+        """The forward hook for each layer that may be the one."""
+        self.module = module
+        self.latest = outputs
+        self.steps = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        is_step = args and args[0] is self.latest and not tree.tensors([args[1:], kwargs])
-        if is_step and isinstance(result, Tensor) and result.shape == args[0].shape:
-            rest = args[1:]
-            self.steps.append(lambda logits: func(logits, *rest, **kwargs))
+    def __torch_function__(
+        self,
+        func: Callable[..., TorchArgument],
+        types: object,
+        args: Sequence[TorchArgument] = (),
+        kwargs: Mapping[str, TorchArgument] | None = None,
+    ) -> TorchArgument:
+        keywords = kwargs or {}
+        result = func(*args, **keywords)
+        if self.latest is None or not args or args[0] is not self.latest:
+            return result
+        rest = args[1:]
+        keeps_shape = isinstance(result, Tensor) and result.shape == self.latest.shape
+        if not tree.tensors([rest, keywords]) and keeps_shape:
+            self.steps.append(lambda logits: func(logits, *rest, **keywords))
             self.latest = result
         return result
 
@@ -203,7 +241,7 @@ def find_output_layer(replica: Replica, batch: Batch) -> OutputLayer | None:
         inputs = tree.mapped(lambda tensor: tensor[:, :_PROBED_POSITIONS], inputs)
     replica.load()
     try:
-        with ExitStack() as hooks, _Finder() as finder:
+        with ExitStack() as hooks, _LayerFinder() as finder:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_hook(finder.saw_layer))
             logits = replica.forward(inputs)

@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-_SLICES_SORTED = 4
+_SLICES_SORTED = 4  # Padded sequences are sorted by length among this many slices' worth.
+
+ColumnErrors = dict[str, float]
+"""The largest relative error in each column."""
 
 
 def _rung(text: str, off: int | None = False, needs: str | None = None) -> Any:
+    """A field of `Plan`, with its description, its value when unused, and a rung it needs."""
     return field(default=off, metadata={"text": text, "needs": needs})
 
 
@@ -35,11 +39,12 @@ class Plan:
     @property
     def rungs(self) -> dict[str, str]:
         """The name of each rung in use, with its description."""
-        return {
-            rung.name: rung.metadata["text"].format(getattr(self, rung.name))
-            for rung in fields(self)
-            if getattr(self, rung.name) != rung.default
-        }
+        descriptions = {}
+        for rung in fields(self):
+            value = getattr(self, rung.name)
+            if value != rung.default:
+                descriptions[rung.name] = rung.metadata["text"].format(value)
+        return descriptions
 
     def beyond(self, lower: "Plan") -> str:
         """Describes the rungs that `lower` lacks."""
@@ -47,11 +52,11 @@ class Plan:
 
     def without(self, name: str) -> "Plan":
         """Leaves out one rung, and those that need it."""
-        gone: dict[str, Any] = {}
+        switched_off: dict[str, Any] = {}
         for rung in fields(self):
-            if rung.name == name or rung.metadata["needs"] in gone:
-                gone[rung.name] = rung.default
-        return replace(self, **gone)
+            if rung.name == name or rung.metadata["needs"] in switched_off:
+                switched_off[rung.name] = rung.default
+        return replace(self, **switched_off)
 
     def fallbacks(self) -> Iterator["Plan"]:
         """The plans to try if this one fails: each lacks one rung, the highest first."""
@@ -61,17 +66,23 @@ class Plan:
         """The plans to try if this one runs out of memory: each needs less than the one before."""
         plan = self
         while plan.points > 1:
-            yield (plan := replace(plan, points=plan.points // 2))
+            plan = replace(plan, points=plan.points // 2)
+            yield plan
         for holds_memory in ("cached_products", "traced", "cuda_graph"):
             if holds_memory in plan.rungs:
-                yield (plan := plan.without(holds_memory))
-        while (samples := plan.samples or batch_size) > 1:
-            yield (plan := replace(plan, samples=samples // 2))
+                plan = plan.without(holds_memory)
+                yield plan
+        samples = plan.samples or batch_size
+        while samples > 1:
+            samples //= 2
+            yield replace(plan, samples=samples)
 
     @property
     def joined_samples(self) -> int | None:
-        """How many samples are joined. Padded sequences are sorted among several slices' worth."""
-        return self.samples and self.samples * (_SLICES_SORTED if self.trimmed else 1)
+        """How many samples are joined before they are cut into slices."""
+        if self.samples and self.trimmed:
+            return self.samples * _SLICES_SORTED
+        return self.samples
 
 
 @dataclass(frozen=True)
@@ -82,5 +93,5 @@ class PlanChoice:
     reason: str
     seconds_per_point: float
     """An estimate, from part of the data."""
-    tf32_errors: dict[str, float] = field(default_factory=dict)
+    tf32_errors: ColumnErrors = field(default_factory=dict)
     """With TF32, the largest relative error that was measured in each column."""

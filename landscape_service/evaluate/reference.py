@@ -1,17 +1,18 @@
 """What a value means: what the user's own script would print. Fast paths must agree with it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from landscape_service.core.aliases import Outputs, Targets
 from landscape_service.core.tally import Tally
 from landscape_service.evaluate.feed import Splits, parts
 from landscape_service.evaluate.replica import Replica, Weights, private_copy
-from landscape_service.objective.objective import Batch, Objective
+from landscape_service.objective.objective import Batch, Objective, Score
 from landscape_service.objective.samples import joined
 
 
@@ -19,13 +20,16 @@ class Prediction(NamedTuple):
     """What the model made of one batch."""
 
     split: str
-    outputs: Any
-    targets: Any
+    outputs: Outputs
+    targets: Targets
     own_loss: Tensor | None = None
-    """The model's own, where fast paths compute it from the logits."""
+    """The model's own loss, where fast paths compute it from the logits."""
 
 
 Predictions = Iterable[Prediction]
+
+_Column = tuple[str, str]
+"""A split and a metric."""
 
 
 def reference(
@@ -36,6 +40,10 @@ def reference(
     statistics_from: Sequence[Batch] | None = None,
     channels_last: bool = False,
 ) -> Iterator[Prediction]:
+    """Runs the model on each batch in `span`, loading `weights` afresh for each split.
+
+    BatchNorm's statistics are first recomputed from the batches `statistics_from`, if given.
+    """
     statistics: Weights = ()
     if statistics_from:
         replica.load(weights())
@@ -45,49 +53,66 @@ def reference(
             if number == numbers[0] or replica.objective.state == "reset":
                 replica.load(chain(weights(), statistics))
             inputs, targets = splits[split][number]
-            own = Batch(private_copy(inputs, channels_last), targets)
-            outputs, own_loss = replica.forward_with_own_loss(own, number)
+            batch = Batch(private_copy(inputs, channels_last), targets)
+            outputs, own_loss = replica.forward_with_own_loss(batch, number)
             yield Prediction(split, outputs, targets, own_loss)
 
 
 def add_up(objective: Objective, predictions: Predictions, device: torch.device) -> list[Tensor]:
-    """The total and the count of each column, in float64."""
-    totals: dict[tuple[str, str], Tensor] = {}
-    counts: dict[tuple[str, str], Tensor | int] = {}
-    kept: dict[str, list[tuple[Any, Any]]] = {}
-    on_whole = [score for score in objective.inferred.scores if score.needs_whole_split]
-    per_batch = [score for score in objective.inferred.scores if not score.needs_whole_split]
+    """Scores the predictions. Returns the totals and the counts of the columns, in float64."""
+    totals: dict[_Column, Tensor] = {}
+    counts: dict[_Column, Tensor | int] = {}
+    kept: dict[str, list[tuple[Outputs, Targets]]] = {}
+    whole_scores = [score for score in objective.inferred.scores if score.needs_whole_split]
+    batch_scores = [score for score in objective.inferred.scores if not score.needs_whole_split]
 
-    def add(split: str, scores: Any, outputs: Any, targets: Any, own_loss: Any = None) -> None:
+    def add(scores: Sequence[Score], prediction: Prediction) -> None:
+        split, outputs, targets, own_loss = prediction
         for score in scores:
-            for name, total, count in objective.shares(score, outputs, targets, own_loss):
-                key = split, name
-                totals[key] = totals[key] + total if key in totals else total
-                counts[key] = counts[key] + count if key in counts else count
+            for metric, total, count in objective.shares(score, outputs, targets, own_loss):
+                column = split, metric
+                totals[column] = totals[column] + total if column in totals else total
+                counts[column] = counts[column] + count if column in counts else count
 
-    for split, outputs, targets, own_loss in predictions:
-        add(split, per_batch, outputs, targets, own_loss)
-        if on_whole:  # Only a loss's part of a pair is ever needed whole.
-            kept.setdefault(split, []).append((on_whole[0].own(outputs), on_whole[0].own(targets)))
-    for split, batches in kept.items():
-        unpaired = [replace(score, part=None) for score in on_whole]
-        add(split, unpaired, *map(joined, zip(*batches, strict=True)))
+    for prediction in predictions:
+        add(batch_scores, prediction)
+        if whole_scores:  # Only a loss's part of a pair is ever needed whole.
+            part_of = whole_scores[0].own
+            pair = part_of(prediction.outputs), part_of(prediction.targets)
+            kept.setdefault(prediction.split, []).append(pair)
+    for split, pairs in kept.items():
+        unpaired_scores = [replace(score, part=None) for score in whole_scores]
+        outputs, targets = zip(*pairs, strict=True)
+        add(unpaired_scores, Prediction(split, joined(outputs), joined(targets)))
+
+    columns = [(split, metric) for split in objective.splits for metric in objective.metrics]
+    return [_as_row(totals, columns, device), _as_row(counts, columns, device)]
+
+
+def _as_row(
+    values: Mapping[_Column, Tensor | int], columns: Sequence[_Column], device: torch.device
+) -> Tensor:
+    """The values in the order of `columns`, on the device, with zero for those that are absent."""
 
     def scalar(value: Tensor | int) -> Tensor:
         if isinstance(value, Tensor):  # A metric may return its number on the host.
             return value.to(device, torch.float64)
         return torch.full((), value, dtype=torch.float64, device=device)
 
-    keys = [(split, name) for split in objective.splits for name in objective.metrics]
-    columns = ([scalar(each.get(key, 0)) for key in keys] for each in (totals, counts))
-    return [torch.stack(row) if len(row) > 1 else row[0][None] for row in columns]
+    scalars = [scalar(values.get(column, 0)) for column in columns]
+    return torch.stack(scalars) if len(scalars) > 1 else scalars[0][None]
 
 
 def measure(replica: Replica, weights: Weights, recomputes: bool = True) -> dict[str, float]:
-    """Every metric, for weights that need not lie in any subspace."""
-    objective, splits, given = replica.objective, replica.splits, list(weights)
-    source = splits.get(objective.batchnorm_split or "") if recomputes else None
-    predictions = reference(replica, lambda: given, splits, None, source)
-    totals, counts = (t.cpu().numpy() for t in add_up(objective, predictions, replica.device))
-    values = Tally(totals, counts, objective.is_mean).values
+    """The value of each column, for weights that need not lie in any subspace.
+
+    Unless it `recomputes` them, BatchNorm's statistics are used as they are, whatever the job says.
+    """
+    objective = replica.objective
+    splits = replica.splits
+    weights = list(weights)
+    statistics_from = splits.get(objective.batchnorm_split or "") if recomputes else None
+    predictions = reference(replica, lambda: weights, splits, None, statistics_from)
+    totals, counts = add_up(objective, predictions, replica.device)
+    values = Tally(totals.cpu().numpy(), counts.cpu().numpy(), objective.is_mean).values
     return dict(zip(objective.columns, values.tolist(), strict=True))

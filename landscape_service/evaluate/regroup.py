@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 from torch import Tensor
 
-from landscape_service.evaluate.feed import Splits, is_streamed, parts, prefetched
+from landscape_service.core.aliases import ModelInputs, Outputs, Targets
+from landscape_service.evaluate.feed import ByteBudget, Splits, is_streamed, parts, prefetched
 from landscape_service.evaluate.geometric import graphs_in, joined_inputs
 from landscape_service.evaluate.padding import Join, evened, slices
 from landscape_service.evaluate.path import PathRefused
@@ -18,7 +18,7 @@ from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, Objective
 
-_POOLED_ENTRIES = 1 << 15
+_POOLED_ENTRIES = 1 << 15  # Smaller outputs are scored together, until they have this many.
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,18 @@ class BatchGroup:
 
     split: str
     numbers: range
-    slices: list[Any]
+    slices: list[ModelInputs]
+    """The inputs of each call, or what `prepare` made of them."""
     join: Join
-    targets: list[Any]
+    targets: list[Targets]
+    """The targets of each batch."""
     joined_targets: Tensor | None
-    """Only if the scores add up over samples."""
+    """The targets of the whole group, if the scores add up over samples."""
     sliced_targets: Sequence[Tensor]
-    """Only if, besides, each slice can be scored by itself while it is in the cache."""
+    """The targets of each slice, if it can also be scored by itself while it is in the cache."""
 
-    def predictions(self, forward: Callable[[Any], Any], wanted: range) -> Predictions:
-        """Runs `forward` on each slice, for those of its batches that are `wanted`."""
+    def predictions(self, forward: Callable[[ModelInputs], Outputs], wanted: range) -> Predictions:
+        """Runs `forward` on each slice, and yields predictions for the batches in `wanted`."""
         is_all_wanted = self.numbers[0] in wanted and self.numbers[-1] in wanted
         if is_all_wanted and self.sliced_targets:
             for piece, targets in zip(self.slices, self.sliced_targets, strict=True):
@@ -53,7 +55,11 @@ class BatchGroup:
 
 
 class Regrouped:
-    """The data in groups. Each is prepared when first needed, and kept while there is room."""
+    """The data in groups. Each is prepared when first needed, and kept while there is room.
+
+    A block is a run of batches with about the plan's number of samples. It makes one group,
+    or several if its batches differ in form.
+    """
 
     def __init__(
         self,
@@ -61,54 +67,69 @@ class Regrouped:
         splits: Splits,
         plan: Plan,
         budget: float = math.inf,
-        prepare: Callable[[Any], Any] | None = None,
+        prepare: Callable[[ModelInputs], object] | None = None,
     ) -> None:
-        """`prepare` turns a slice's inputs into what is kept of them."""
-        self._objective, self._splits, self._plan = replica.objective, splits, plan
-        self._budget, self._prepare = budget, prepare
+        """`budget` is in bytes. `prepare` turns a slice's inputs into what is kept of them."""
+        self._objective = replica.objective
+        self._splits = splits
+        self._plan = plan
+        self._budget = ByteBudget(budget)
+        self._prepare = prepare
         self._kept: dict[tuple[str, range], list[BatchGroup]] = {}
-        self._rows = {name: tree.rows(batches[0]) for name, batches in splits.items()}
+        self._batch_sizes = {name: tree.rows(batches[0]) for name, batches in splits.items()}
 
     def within(self, span: range | None) -> Iterator[tuple[BatchGroup, range]]:
         """The groups that meet `span`, each with the batches of its split that lie in `span`."""
         for split, wanted in parts(self._splits, span):
             count = len(self._splits[split])
-            blocks = _blocks(count, self._rows[split], self._plan.joined_samples, wanted)
-            ready = (self._groups(split, block) for block in blocks)
-            is_sent = is_streamed(self._splits[split]) and not self._prepare
-            for groups in prefetched(ready) if is_sent else ready:
+            blocks = _blocks(count, self._batch_sizes[split], self._plan.joined_samples, wanted)
+            groups_by_block: Iterator[list[BatchGroup]]
+            groups_by_block = (self._groups(split, block) for block in blocks)
+            if is_streamed(self._splits[split]) and not self._prepare:
+                groups_by_block = prefetched(groups_by_block)
+            for groups in groups_by_block:
                 for group in groups:
                     if group.numbers.start < wanted.stop and wanted.start < group.numbers.stop:
                         yield group, wanted
 
     def _groups(self, split: str, block: range) -> list[BatchGroup]:
+        """The groups that one block of batches makes."""
         if (split, block) in self._kept:
             return self._kept[split, block]
         batches = [self._splits[split][number] for number in block]
-        batches = evened(self._objective, batches) if self._plan.trimmed else batches
-        groups, start = [], block.start
+        if self._plan.trimmed:
+            batches = evened(self._objective, batches)
+        groups = []
+        start = block.start
         for members in _joinable(batches, _form):
             groups.append(self._group(split, range(start, start + len(members)), members))
             start += len(members)
-        if (size := tree.byte_count(batches)) <= self._budget:
+        if self._budget.take(tree.byte_count(batches)):
             self._kept[split, block] = groups
-            self._budget -= size
         return groups
 
     def _group(self, split: str, numbers: range, members: list[Batch]) -> BatchGroup:
-        inputs, targets = zip(*members, strict=True)
-        adds_up = self._objective.has_only_torch_losses and isinstance(targets[0], Tensor)
-        together = tree.joined(targets) if adds_up and targets[0].ndim else None
-        pieces, join = slices(self._objective, joined_inputs(inputs), together, self._plan)
-        rows, by_slice = list(map(tree.rows, pieces)), ()
-        if together is not None and len(together) == sum(rows) and not self._plan.trimmed:
-            by_slice = together.split(rows)
-        pieces = list(map(self._prepare, pieces)) if self._prepare else pieces
-        return BatchGroup(split, numbers, pieces, join, list(targets), together, by_slice)
+        """Joins batches of one form, and cuts them into slices."""
+        inputs = [batch.inputs for batch in members]
+        targets = [batch.targets for batch in members]
+        joined_targets = None
+        if self._objective.has_only_torch_losses and _has_rows(targets[0]):
+            joined_targets = tree.joined(targets)
+        pieces, join = slices(self._objective, joined_inputs(inputs), joined_targets, self._plan)
+        sizes = list(map(tree.rows, pieces))
+        sliced_targets: Sequence[Tensor] = ()
+        is_in_order = not self._plan.trimmed
+        if is_in_order and joined_targets is not None and len(joined_targets) == sum(sizes):
+            sliced_targets = joined_targets.split(sizes)
+        if self._prepare:
+            pieces = list(map(self._prepare, pieces))
+        return BatchGroup(split, numbers, pieces, join, targets, joined_targets, sliced_targets)
 
 
-def joined_batches(batches: Sequence[Batch], samples: int | None) -> Iterator[tuple[Any, int]]:
-    """The inputs of whole batches of one size, joined up to `samples`, with how many they are."""
+def joined_batches(
+    batches: Sequence[Batch], samples: int | None
+) -> Iterator[tuple[ModelInputs, int]]:
+    """Joins whole batches of one size up to `samples`. Yields their inputs, and their number."""
     count = len(batches)
     for block in _blocks(count, tree.rows(batches[0]), samples, range(count)):
         for members in _joinable([batches[number] for number in block], tree.form):
@@ -116,71 +137,95 @@ def joined_batches(batches: Sequence[Batch], samples: int | None) -> Iterator[tu
 
 
 def group_starts(splits: Splits, plan: Plan) -> list[range]:
-    """For each split, the batches at which a run of joined ones starts, counted through all."""
-    found, start = [], 0
+    """For each split, the batches at which a block starts, counted through all the splits."""
+    starts = []
+    offset = 0
     for batches in splits.values():
-        step = _batches_joined(tree.rows(batches[0]), plan.joined_samples)
-        found.append(range(start, start + len(batches), step))
-        start += len(batches)
-    return found
+        step = _batches_per_block(tree.rows(batches[0]), plan.joined_samples)
+        starts.append(range(offset, offset + len(batches), step))
+        offset += len(batches)
+    return starts
 
 
-def _batches_joined(rows: int, samples: int | None) -> int:
-    return max(1, (samples or 0) // max(rows, 1))
+def _batches_per_block(batch_size: int, samples: int | None) -> int:
+    if not samples:
+        return 1
+    return max(1, samples // max(batch_size, 1))
 
 
-def _blocks(count: int, rows: int, samples: int | None, wanted: range) -> list[range]:
-    """The runs of batches that meet `wanted`. Their edges do not depend on it."""
-    size = _batches_joined(rows, samples)
-    starts = range(wanted.start // size * size, wanted.stop, size) if wanted else ()
-    return [range(start, min(start + size, count)) for start in starts]
+def _blocks(count: int, batch_size: int, samples: int | None, wanted: range) -> list[range]:
+    """The blocks of `count` batches that meet `wanted`. Their edges do not depend on it."""
+    if not wanted:
+        return []
+    size = _batches_per_block(batch_size, samples)
+    first = wanted.start // size * size
+    return [range(start, min(start + size, count)) for start in range(first, wanted.stop, size)]
 
 
 def _joinable(batches: list[Batch], form: Callable[[Batch], Hashable]) -> Iterator[list[Batch]]:
     """Divides batches into runs that can go through the model together."""
-    for _, run in groupby(batches, form if len(batches) > 1 else id):
+    if len(batches) == 1:
+        yield batches
+        return
+    for _, run in groupby(batches, form):
         alike = list(run)
-        lengths = {tensor.shape[:1] for tensor in tree.tensors(alike[0].inputs)}
-        if graphs_in(alike[0].inputs) is not None or (len(lengths) == 1 and lengths != {()}):
+        if _can_be_joined(alike[0].inputs):
             yield alike
         else:
             yield from ([batch] for batch in alike)
 
 
+def _can_be_joined(inputs: ModelInputs) -> bool:
+    """Whether these are graphs, or tensors that all have the same number of rows."""
+    if graphs_in(inputs) is not None:
+        return True
+    lengths = {tensor.shape[:1] for tensor in tree.tensors(inputs)}
+    return len(lengths) == 1 and lengths != {()}
+
+
 def _form(batch: Batch) -> Hashable:
-    """Graphs of any sizes can be joined."""
+    """What batches must have in common to be joined. Graphs may be of any sizes."""
     return tree.form(batch if graphs_in(batch.inputs) is None else batch.targets)
 
 
-def _divided(outputs: Any, count: int) -> list[Any]:
-    """Each of `count` equal batches' share."""
+def _has_rows(value: object) -> bool:
+    """Whether it is a tensor, and not a scalar."""
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _divided(outputs: Outputs, count: int) -> list[Outputs]:
+    """Divides the outputs of `count` equal batches into those of each."""
     if count == 1:
         return [outputs]
-    leaves, build = tree.flatten(outputs)
-    if any(not leaf.ndim or len(leaf) % count for leaf in leaves):
+    leaves, rebuild = tree.flatten(outputs)
+    if any(leaf.ndim == 0 or len(leaf) % count != 0 for leaf in leaves):
         raise PathRefused("its outputs do not have a row for each sample")
-    return list(map(build, zip(*(leaf.chunk(count) for leaf in leaves), strict=True)))
+    chunks_by_leaf = [leaf.chunk(count) for leaf in leaves]
+    return [rebuild(chunks) for chunks in zip(*chunks_by_leaf, strict=True)]
 
 
 def pooled(objective: Objective, predictions: Predictions) -> Iterator[Prediction]:
-    """Scoring small outputs costs more in calls than in arithmetic, so they are scored together."""
+    """Joins runs of small predictions, whose scoring costs more in calls than in arithmetic."""
     if not objective.has_only_torch_losses:
         yield from predictions
         return
     pool: list[tuple[Tensor, Tensor]] = []
-    kind: Any = None
-    size = 0
+    pool_split = ""
+    pool_kind: Hashable = None
+    pool_entries = 0
     for split, outputs, targets, _ in predictions:
-        is_small = all(isinstance(t, Tensor) and t.ndim for t in (outputs, targets))
-        is_small = is_small and outputs.numel() < _POOLED_ENTRIES
-        own = (split, outputs.shape[1:], targets.shape[1:]) if is_small else None
-        if pool and (own != kind or size >= _POOLED_ENTRIES):
-            yield Prediction(kind[0], *tree.joined(pool))
-            pool, size = [], 0
-        if kind := own:
+        is_small = _has_rows(outputs) and _has_rows(targets) and outputs.numel() < _POOLED_ENTRIES
+        kind = (split, outputs.shape[1:], targets.shape[1:]) if is_small else None
+        if pool and (kind != pool_kind or pool_entries >= _POOLED_ENTRIES):
+            yield Prediction(pool_split, *tree.joined(pool))
+            pool = []
+            pool_entries = 0
+        if is_small:
             pool.append((outputs, targets))
-            size += outputs.numel()
+            pool_split = split
+            pool_kind = kind
+            pool_entries += outputs.numel()
         else:
             yield Prediction(split, outputs, targets)
     if pool:
-        yield Prediction(kind[0], *tree.joined(pool))
+        yield Prediction(pool_split, *tree.joined(pool))

@@ -13,7 +13,7 @@ from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
 from landscape_service.objective.memory import free_memory
 
-_LEAST_SHARE_FOR_ACTIVATIONS = 0.2
+_LEAST_SHARE_FOR_ACTIVATIONS = 0.2  # Of the free memory, however little one pass takes.
 _ACTIVATION_MARGIN = 1.5  # For the allocator's gaps, and for what a pass keeps of the last batch.
 _HOST = torch.device("cpu")
 
@@ -24,7 +24,8 @@ def on_worker(subspace: Subspace, replica: Replica) -> Subspace:
     if device == subspace.device:
         return subspace
     needed = held_bytes(subspace.stacks)
-    room = ByteBudget(_room(replica, needed, replace(subspace, device=device).forming_bytes))
+    forming = replace(subspace, device=device).forming_bytes
+    room = ByteBudget(_room(replica, needed, forming))
     fits_whole = needed <= room.left
     # Other workers of this node may be locking memory too, so what is free is read each time.
     kept_free = free_memory(_HOST) / 2
@@ -47,7 +48,10 @@ def on_worker(subspace: Subspace, replica: Replica) -> Subspace:
 
 
 def _room(replica: Replica, needed: int, forming: int) -> float:
-    """The bytes that stacks may take, once the data and the activations have theirs."""
+    """The bytes that stacks may take, once the data and the activations have theirs.
+
+    The stacks have `needed` bytes, and forming a block of weights from them takes `forming`.
+    """
     if needed <= replica.budget():
         return needed
     activations = activation_bytes(replica) or 0  # If even one batch is too much, it will be cut.

@@ -14,9 +14,11 @@ ADVICE = 'Use a larger machine, or for a model in half precision set numerics.pr
 
 
 def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still use on `device`, within its container's limit."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        unreserved, _ = torch.cuda.mem_get_info(device)
+        return unreserved + cached
     free = int(psutil.virtual_memory().available)
     for limit in cgroup_limits("memory.max"):
         free = min(free, int(limit) - int(psutil.Process().memory_info().rss))
@@ -32,7 +34,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 @contextmanager
 def suppress_but_memory() -> Iterator[None]:
-    """Around a trial that may fail. A lack of memory would say nothing about the model."""
+    """Suppresses a trial's errors, except a lack of memory, which says nothing about the model."""
     try:
         yield
     except Exception as error:
@@ -41,27 +43,35 @@ def suppress_but_memory() -> Iterator[None]:
 
 
 def private_memory() -> int:
-    """Of this process, without the files and shared memory that it has mapped."""
+    """The bytes that this process holds, without the files and shared memory that it maps."""
     usage = psutil.Process().memory_info()
     return int(usage.rss - usage.shared)
 
 
 def weight_bytes(tensors: Iterable[torch.Tensor], widened: bool = True) -> int:
-    return sum(t.numel() * max(t.element_size(), 4 * widened) for t in tensors)
+    """The size of some tensors. With `widened`, no element counts as smaller than float32."""
+    smallest = torch.float32.itemsize if widened else 0
+    return sum(tensor.numel() * max(tensor.element_size(), smallest) for tensor in tensors)
 
 
 def require_memory(needed: int, device: torch.device, what: str, advice: str = ADVICE) -> None:
-    if needed > (free := free_memory(device)):
+    """Raises unless `needed` bytes are free on `device`. `what` starts the message."""
+    free = free_memory(device)
+    if needed > free:
         raise JobError(
             f"{what} needs {size(needed)} of memory, and {size(free)} is available. {advice}"
         )
 
 
 def require_holdable(tensors: Iterable[torch.Tensor]) -> None:
-    """A mapped file can be larger than any memory, and reading it through would take long."""
-    held = weight_bytes((tensor for tensor in tensors if not tensor.is_cuda), widened=False)
-    if held > (total := psutil.virtual_memory().total):
+    """Raises if the tensors on the host are larger than all its memory.
+
+    A mapped file can be, and reading it through would take long.
+    """
+    needed = weight_bytes((tensor for tensor in tensors if not tensor.is_cuda), widened=False)
+    total = psutil.virtual_memory().total
+    if needed > total:
         raise JobError(
-            f"The driver needs {size(held)} of memory for the model, and {size(total)} is "
+            f"The driver needs {size(needed)} of memory for the model, and {size(total)} is "
             "available. Use a larger machine, or load the model in half precision."
         )

@@ -4,7 +4,6 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ _generators = threading.RLock()  # The members of a matrix run in threads.
 
 
 def seed_all(seed: int) -> None:
+    """Seeds every global generator, without initialising CUDA."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -27,11 +27,13 @@ def _seed_cuda_once_it_starts(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def random_state() -> tuple[Any, ...]:
-    """Compares unequal once any global generator has been used."""
+def random_state() -> tuple[object, ...]:
+    """The state of all global generators. It compares unequal once any has been used."""
     _, key, position, *_ = np.random.get_state()
-    on_gpu = torch.cuda.get_rng_state().tolist() if _gpus_in_use() else None
-    return random.getstate(), bytes(key), position, torch.get_rng_state().numpy().tobytes(), on_gpu  # type: ignore[arg-type]
+    of_numpy = bytes(key), position  # type: ignore[arg-type]
+    of_torch = torch.get_rng_state().numpy().tobytes()
+    of_gpu = torch.cuda.get_rng_state().tolist() if _gpus_in_use() else None
+    return random.getstate(), *of_numpy, of_torch, of_gpu
 
 
 def _gpus_in_use() -> list[int]:
@@ -40,9 +42,11 @@ def _gpus_in_use() -> list[int]:
 
 @contextmanager
 def seeded(seed: int = 0) -> Iterator[None]:
-    """Afterwards the caller's generators are where they were."""
+    """Seeds the global generators for a block, and then puts them back where they were."""
     with _generators:
-        python_state, numpy_state, gpus = random.getstate(), np.random.get_state(), _gpus_in_use()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        gpus = _gpus_in_use()
         try:
             with torch.random.fork_rng(devices=gpus):
                 seed_all(seed)

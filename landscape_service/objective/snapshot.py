@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from contextlib import contextmanager
 from itertools import chain
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +22,8 @@ _OBJECT_DEPTH = 2
 _NOT_STATE = (ModuleType, logging.Logger, torch.optim.Optimizer, Dataset, DataLoader)
 _LEAVES = (bool, int, float, str, type(None))
 
+_MutableCollection = list[object] | set[object] | deque[object]
+
 
 class Snapshot:
     """Every attribute of some modules, and the memory that each of their tensors points to.
@@ -30,50 +31,54 @@ class Snapshot:
     The values in that memory are not copied.
     """
 
-    def __init__(self, roots: Iterable[Any], skipped: type | None = None) -> None:
+    def __init__(self, roots: Iterable[object], skipped: type | None = None) -> None:
+        """Values of the type `skipped` are neither entered nor listed among the `tensors`."""
         self._leaves = (*_LEAVES, skipped) if skipped else _LEAVES
         self.tensors: list[Tensor] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._collections: list[Any] = []
-        self._scripted: list[tuple[nn.Module, str, Any]] = []
-        self._arrays: list[tuple[Any, Any]] = []
+        self._dicts: list[dict[object, object]] = []
+        self._collections: list[_MutableCollection] = []
+        self._scripted: list[tuple[nn.Module, str, object]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._seen: set[int] = set()
         self._visit(list(roots), _OBJECT_DEPTH)
         self.memory = [tensor.data for tensor in self.tensors]
         self._gradients = [(t, t.requires_grad, t.grad) for t in self.tensors if t.is_leaf]
         self._saved_dicts = list(map(dict, self._dicts))
         self._saved_collections = list(map(list, self._collections))
-        self._entries, self._addresses = self._present_entries(), self._present_addresses()
+        self._entries = self._present_entries()
+        self._addresses = self._present_addresses()
 
-    def _visit(self, values: Iterable[Any], depth: int) -> None:
+    def _visit(self, values: Iterable[object], depth: int) -> None:
+        """Notes everything mutable among `values`, entering at most `depth` plain objects."""
         for value in values:
             if isinstance(value, self._leaves) or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, Tensor):
-                self.tensors += [] if nn.parameter.is_lazy(value) else [value]
+                if not nn.parameter.is_lazy(value):
+                    self.tensors.append(value)
             elif isinstance(value, np.ndarray):
-                self._arrays += (
-                    [(value, value.copy())]
-                    if value.flags.writeable and value.dtype.kind in "biufc"
-                    else []
-                )
+                if value.flags.writeable and value.dtype.kind in "biufc":
+                    self._arrays.append((value, value.copy()))
             elif isinstance(value, dict):
                 self._dicts.append(value)
                 self._visit(value.values(), depth)
             elif isinstance(value, list | set | deque | tuple):
-                self._collections += [] if isinstance(value, tuple) else [value]
+                if not isinstance(value, tuple):
+                    self._collections.append(value)
                 self._visit(value, depth)
             elif isinstance(value, torch.jit.ScriptModule):  # Its attributes live outside Python.
-                held = {"training": value.training, **dict(value.named_buffers(recurse=False))}
-                self._scripted += [(value, name, each) for name, each in held.items()]
-                self._visit(chain(held.values(), value.parameters(False), value.children()), depth)
+                state = {"training": value.training, **dict(value.named_buffers(recurse=False))}
+                self._scripted += [(value, name, each) for name, each in state.items()]
+                parameters = value.parameters(recurse=False)
+                self._visit(chain(state.values(), parameters, value.children()), depth)
             elif isinstance(value, nn.Module):
                 self._visit([vars(value)], depth)
             elif depth and not callable(value) and not isinstance(value, _NOT_STATE):
                 self._visit([getattr(value, "__dict__", None)], depth - 1)
 
-    def _present_entries(self) -> list[Any]:
+    def _present_entries(self) -> list[object]:
+        """What the noted containers hold now, as one list."""
         filled = map(dict.values, filter(None, self._dicts))
         return list(chain(*filled, *self._collections))
 
@@ -85,26 +90,37 @@ class Snapshot:
         entries = self._present_entries()
         return (
             len(entries) == len(self._entries)
-            and all(map(operator.is_, entries, self._entries))
+            and _are_identical(entries, self._entries)
             and self._present_addresses() == self._addresses
             and all(np.array_equal(now, then, equal_nan=True) for now, then in self._arrays)
             and all(getattr(module, name) is value for module, name, value in self._scripted)
         )
 
     def restore(self) -> None:
-        for table, entries in zip(self._dicts, self._saved_dicts, strict=True):
-            if list(table) != list(entries) or not _same(table.values(), entries.values()):
-                table.clear()
-                for key, value in entries.items():
-                    table[key] = value
-        for collection, items in zip(self._collections, self._saved_collections, strict=True):
-            if len(collection) != len(items) or not _same(collection, items):
-                collection.clear()
-                (collection.update if isinstance(collection, set) else collection.extend)(items)
+        """Puts every attribute back, and points each tensor at the memory that it had."""
+        self._restore_containers()
         for array, values in self._arrays:
             array[...] = values
         for module, name, value in self._scripted:
             setattr(module, name, value)
+        self._restore_tensors()
+
+    def _restore_containers(self) -> None:
+        for table, entries in zip(self._dicts, self._saved_dicts, strict=True):
+            if list(table) != list(entries) or not _are_identical(table.values(), entries.values()):
+                table.clear()
+                for key, value in entries.items():
+                    table[key] = value
+        for collection, items in zip(self._collections, self._saved_collections, strict=True):
+            if len(collection) != len(items) or not _are_identical(collection, items):
+                collection.clear()
+                if isinstance(collection, set):
+                    collection.update(items)
+                else:
+                    collection.extend(items)
+
+    def _restore_tensors(self) -> None:
+        # A gradient must match its tensor's device and dtype, so it returns after the memory.
         for tensor, requires_grad, _ in self._gradients:
             tensor.grad = None
             if tensor.requires_grad != requires_grad:
@@ -116,18 +132,18 @@ class Snapshot:
                 tensor.grad = gradient
 
 
-def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+def _are_identical(these: Iterable[object], those: Iterable[object]) -> bool:
     return all(map(operator.is_, these, those))
 
 
 @contextmanager
 def working_copy(
-    roots: Sequence[Any],
+    roots: Sequence[object],
     device: torch.device,
     widens: bool = True,
     on_host: Collection[Tensor] = (),
 ) -> Iterator[Snapshot]:
-    """Give every tensor memory of its own, on `device` or `on_host`, and then undo it all.
+    """Gives every tensor memory of its own, on `device` or `on_host`, and then undoes it all.
 
     The modules themselves are used, since hooks and losses may refer to them and would miss a
     copy. The snapshot has the memory that they came with, which is never written.
@@ -144,14 +160,20 @@ def working_copy(
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are views of one piece of memory."""
+    """A key that is equal for tensors that are views of one piece of memory."""
     is_dense = tensor.layout == torch.strided and type(tensor.data) is Tensor
-    return (StorageWeakRef(tensor.untyped_storage()) if is_dense else id(tensor)), tensor.dtype
+    storage = StorageWeakRef(tensor.untyped_storage()) if is_dense else id(tensor)
+    return storage, tensor.dtype
 
 
 def move(tensors: Iterable[Tensor], device: torch.device, widens: bool) -> None:
     """Points each tensor at a copy of its memory on `device`."""
-    convert(tensors, lambda t: t.to(device, wide(t.dtype) if widens else t.dtype, copy=True))
+
+    def copied(memory: Tensor) -> Tensor:
+        dtype = wide(memory.dtype) if widens else memory.dtype
+        return memory.to(device, dtype, copy=True)
+
+    convert(tensors, copied)
 
 
 def convert(tensors: Iterable[Tensor], conversion: Callable[[Tensor], Tensor]) -> None:
@@ -164,20 +186,21 @@ def convert(tensors: Iterable[Tensor], conversion: Callable[[Tensor], Tensor]) -
 
 
 def _convert_together(tensors: list[Tensor], conversion: Callable[[Tensor], Tensor]) -> None:
-    """Views of one piece of memory, such as a weight and its transpose, stay views of one."""
+    """Converts views of one memory, such as a weight and its transpose, into views of one."""
+    is_shared = len(tensors) > 1
     memory = tensors[0].data
-    if len(tensors) > 1:
+    if is_shared:
         length = memory.untyped_storage().nbytes() // memory.element_size()
         memory = memory.as_strided((length,), (1,), 0)
-    moved = conversion(memory)
+    converted = conversion(memory)
     for tensor in tensors:
         if tensor.is_leaf:
             tensor.grad = None
-        tensor.data = (
-            moved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            if len(tensors) > 1
-            else moved
-        )
+        if is_shared:
+            offset = tensor.storage_offset()
+            tensor.data = converted.as_strided(tensor.shape, tensor.stride(), offset)
+        else:
+            tensor.data = converted
 
 
 class StateWatch:
@@ -186,23 +209,26 @@ class StateWatch:
     Parameters are left to whoever moves them.
     """
 
-    def __init__(self, roots: Sequence[Any], ignored: Collection[Tensor] = ()) -> None:
-        self._snapshot, skipped = Snapshot(roots, nn.Parameter), set(map(id, ignored))
-        self._values = [
-            (t, t.detach().clone()) for t in self._snapshot.tensors if id(t) not in skipped
-        ]
+    def __init__(self, roots: Sequence[nn.Module], ignored: Collection[Tensor] = ()) -> None:
+        self._snapshot = Snapshot(roots, skipped=nn.Parameter)
+        ignored_ids = set(map(id, ignored))
+        watched = [tensor for tensor in self._snapshot.tensors if id(tensor) not in ignored_ids]
+        self._values = [(tensor, tensor.detach().clone()) for tensor in watched]
         self._parameters = [(p, version(p)) for p in nn.ModuleList(roots).parameters()]
         self.has_seen_state = False
 
     def has_changed(self) -> bool:
-        self.has_seen_state |= (
-            has_changed := not self._snapshot.is_current()
+        """Whether the modules differ from how they started. `has_seen_state` remembers if so."""
+        has_changed = (
+            not self._snapshot.is_current()
             or any(version(parameter) != before for parameter, before in self._parameters)
             or not all(equal(tensor, before) for tensor, before in self._values)
         )
+        self.has_seen_state |= has_changed
         return has_changed
 
     def rewind(self) -> None:
+        """Puts the modules back as they started, except for the values of their parameters."""
         if self.has_changed():
             self._snapshot.restore()
             for tensor, before in self._values:
@@ -210,8 +236,11 @@ class StateWatch:
 
 
 def equal(first: Tensor, second: Tensor) -> bool:
-    """With NaN equal to NaN."""
-    first, second = first.detach().to_dense(), second.detach().to_dense()
-    return first.shape == second.shape and (
-        torch.equal(first, second) or torch.allclose(first, second, 0, 0, equal_nan=True)
-    )
+    """Whether two tensors have the same shape and values, with NaN equal to NaN."""
+    first = first.detach().to_dense()
+    second = second.detach().to_dense()
+    if first.shape != second.shape:
+        return False
+    if torch.equal(first, second):
+        return True
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

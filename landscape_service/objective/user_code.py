@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
+from landscape_service.core.aliases import UserFunction
 from landscape_service.core.errors import JobError, as_job_error, suggest
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -25,19 +25,15 @@ _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
 
 @contextlib.contextmanager
 def inside(folder: Path) -> Iterator[None]:
-    """Work in `folder` and import from it afresh, so that one process can run many jobs."""
+    """Works in `folder` and imports from it afresh, so that one process can run many jobs."""
     roots = _roots(folder)
-    offered = {module.name for module in pkgutil.iter_modules(roots)}
-    shadowed = [
-        n
-        for n, m in list(sys.modules.items())
-        if n.partition(".")[0] in offered and _own_file(n, m)
-    ]
-    hidden = {name: sys.modules.pop(name) for name in {*shadowed, *modules_from(folder)}}
-    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    previous = Path.cwd()
+    hidden = {name: sys.modules.pop(name) for name in {*_shadowed(roots), *modules_from(folder)}}
+    previous_bytecode_flag = sys.dont_write_bytecode
+    previous_folder = Path.cwd()
+    previous_arguments = sys.argv
+    sys.dont_write_bytecode = True
     sys.path[:0] = roots
-    arguments, sys.argv = sys.argv, sys.argv[:1]  # A script may parse them as it is imported.
+    sys.argv = sys.argv[:1]  # A script may parse them as it is imported.
     importlib.invalidate_caches()
     try:
         os.chdir(folder)
@@ -45,21 +41,33 @@ def inside(folder: Path) -> Iterator[None]:
     finally:
         # Ray replaces a submitted job's folder when another node on this host unpacks it.
         with contextlib.suppress(FileNotFoundError):
-            os.chdir(previous)
+            os.chdir(previous_folder)
         for name in modules_from(folder):
             del sys.modules[name]
         sys.modules.update(hidden)
         for root in roots:
             sys.path.remove(root)
-        sys.argv = arguments
-        sys.dont_write_bytecode = wrote_bytecode
+        sys.argv = previous_arguments
+        sys.dont_write_bytecode = previous_bytecode_flag
 
 
 def _roots(folder: Path) -> list[str]:
-    return [str(folder), *(str(folder / "src") for _ in range((folder / "src").is_dir()))]
+    """The folders from which a job imports: its own, and `src` if it has one."""
+    src = folder / "src"
+    return [str(folder), str(src)] if src.is_dir() else [str(folder)]
 
 
-def _own_file(name: str, module: Any) -> Path | None:
+def _shadowed(roots: list[str]) -> list[str]:
+    """The user's modules that are imported already, under names that `roots` offer too."""
+    offered = {module.name for module in pkgutil.iter_modules(roots)}
+    return [
+        name
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] in offered and _own_file(name, module)
+    ]
+
+
+def _own_file(name: str, module: object) -> Path | None:
     """The source file or namespace folder of a module that is not part of an installation."""
     attributes = vars(module) if isinstance(module, ModuleType) else {}
     place = attributes.get("__file__")
@@ -73,24 +81,32 @@ def _own_file(name: str, module: Any) -> Path | None:
 
 
 def modules_from(folder: Path) -> dict[str, Path]:
+    """The modules that have been imported from `folder`, each with its file."""
     files = {name: _own_file(name, module) for name, module in list(sys.modules.items())}
-    return {n: file for n, file in sorted(files.items()) if file and file.is_relative_to(folder)}
+    return {
+        name: file for name, file in sorted(files.items()) if file and file.is_relative_to(folder)
+    }
 
 
 def sources_from(folder: Path) -> dict[str, Path]:
     """The modules imported from `folder`, and those that their functions would import from it."""
-    found = modules_from(folder)
-    unread = list(found)
+    files = modules_from(folder)
+    unread = list(files)
     while unread:
-        for name in _imports(module := unread.pop(), found[module]):
-            parent = found.get(name.rpartition(".")[0]) if "." in name else folder
-            if parent and name not in found and name not in sys.modules:
-                within = parent.parent if parent.name == "__init__.py" else parent
-                spec = PathFinder.find_spec(name.rpartition(".")[2], [str(within)])
-                if spec and name not in _NEVER_THE_USERS:
-                    found[name] = Path(spec.origin or within / spec.name)
-                    unread.append(name)
-    return {name: file for name, file in found.items() if file.suffix == ".py" or file.is_dir()}
+        module = unread.pop()
+        for name in _imports(module, files[module]):
+            if name in files or name in sys.modules or name in _NEVER_THE_USERS:
+                continue
+            package, _, last_name = name.rpartition(".")
+            parent = files.get(package) if "." in name else folder
+            if parent is None:
+                continue
+            within = parent.parent if parent.name == "__init__.py" else parent
+            spec = PathFinder.find_spec(last_name, [str(within)])
+            if spec:
+                files[name] = Path(spec.origin or within / spec.name)
+                unread.append(name)
+    return {name: file for name, file in files.items() if file.suffix == ".py" or file.is_dir()}
 
 
 def _imports(module: str, file: Path) -> Iterator[str]:
@@ -98,16 +114,20 @@ def _imports(module: str, file: Path) -> Iterator[str]:
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     with contextlib.suppress(OSError, SyntaxError, ImportError):
         for node in ast.walk(ast.parse(file.read_bytes())):
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                name = alias.name
-                if isinstance(node, ast.ImportFrom):
-                    start = "." * node.level + (node.module or "")
-                    name = f"{importlib.util.resolve_name(start, package)}.{name}"
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                relative = "." * node.level + (node.module or "")
+                absolute = importlib.util.resolve_name(relative, package)
+                names = [f"{absolute}.{alias.name}" for alias in node.names]
+            else:
+                continue
+            for name in names:
                 yield from itertools.accumulate(name.split("."), "{}.{}".format)
 
 
 def require_module(call: str, key: str, folder: Path) -> None:
-    """Without importing it."""
+    """Raises unless the module of a "module:name" can be found, without importing it."""
     module = call.partition(":")[0]
     top = module.partition(".")[0]
     if not (
@@ -125,38 +145,39 @@ def _no_module(module: str, key: str, folder: Path) -> JobError:
     )
 
 
-def resolve(call: str, key: str) -> Any:
-    """The object that "module:name" names. `key` is where the job says so."""
+def resolve(call: str, key: str) -> UserFunction:
+    """Imports the function or class that "module:name" names. `key` is where the job says so."""
     module_name, _, path = call.partition(":")
-    top = module_name.partition(".")[0]
-    own = PathFinder.find_spec(top, _roots(Path.cwd()))
-    taken = sys.modules.get(top)
-    if (
-        own
-        and own.origin
-        and taken
-        and getattr(taken, "__file__", None) != own.origin
-        and top not in _NEVER_THE_USERS
-    ):
-        raise JobError(
-            f"{key}: {own.origin} has the name of a module that Python or a library has imported "
-            "already, which would be used in its place. Rename it."
-        )
+    _require_unshadowed(module_name.partition(".")[0], key)
     with as_job_error(f"{key}: importing {module_name}"):
         try:
-            found = importlib.import_module(module_name)
+            target: object = importlib.import_module(module_name)
         except ModuleNotFoundError as error:
             if not f"{module_name}.".startswith(f"{error.name}."):
-                raise
+                raise  # What is missing is one of the module's own imports.
             raise _no_module(module_name, key, Path.cwd()) from error
         for name in path.split("."):
-            if not hasattr(found, name):
-                public = (entry for entry in dir(found) if not entry.startswith("_"))
+            if not hasattr(target, name):
+                public = (entry for entry in dir(target) if not entry.startswith("_"))
                 raise JobError(f"{key}: '{module_name}' has no '{path}'. {suggest(name, public)}")
-            found = getattr(found, name)
-    if not callable(found):
-        raise JobError(f"{key}: {call} is a {type(found).__name__}. Name a function or a class.")
-    return found
+            target = getattr(target, name)
+    if not callable(target):
+        raise JobError(f"{key}: {call} is a {type(target).__name__}. Name a function or a class.")
+    function: UserFunction = target
+    return function
+
+
+def _require_unshadowed(top: str, key: str) -> None:
+    """Raises if the job's folder has this top-level module, but another is imported in its name."""
+    spec = PathFinder.find_spec(top, _roots(Path.cwd()))
+    imported = sys.modules.get(top)
+    if not (spec and spec.origin and imported) or top in _NEVER_THE_USERS:
+        return
+    if getattr(imported, "__file__", None) != spec.origin:
+        raise JobError(
+            f"{key}: {spec.origin} has the name of a module that Python or a library has imported "
+            "already, which would be used in its place. Rename it."
+        )
 
 
 @dataclass(frozen=True)
@@ -170,15 +191,20 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     @classmethod
     def of(cls, folder: Path | None) -> "CodeBundle":
+        """Bundles the sources from `folder`, or from the working directory."""
         folder = folder or Path.cwd()
-        sources = {
-            name: (file / "__init__.py", b"") if file.is_dir() else (file, file.read_bytes())
-            for name, file in sources_from(folder).items()
-        }
+        sources = {}
+        for name, file in sources_from(folder).items():
+            if file.is_dir():  # A namespace package travels as an empty ordinary one.
+                sources[name] = file / "__init__.py", b""
+            else:
+                sources[name] = file, file.read_bytes()
         return cls(folder, sources, [os.path.abspath(entry) for entry in sys.path])
 
     def install(self) -> None:
-        sys.meta_path[:] = [self, *(f for f in sys.meta_path if not isinstance(f, CodeBundle))]
+        """Makes this process import from the bundle first, in place of any earlier bundle."""
+        other_finders = [finder for finder in sys.meta_path if not isinstance(finder, CodeBundle)]
+        sys.meta_path[:] = [self, *other_finders]
         sys.argv = sys.argv[:1]
         for name in self.sources.keys() & sys.modules.keys():  # Ray's, by chance of the same name.
             del sys.modules[name]
@@ -187,10 +213,10 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self.sources:
             return None
-        file = self.sources[name][0]
+        file, _ = self.sources[name]
         inner = [str(file.parent)] if file.name == "__init__.py" else None
         return importlib.util.spec_from_file_location(
             name, file, loader=self, submodule_search_locations=inner

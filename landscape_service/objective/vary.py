@@ -15,25 +15,26 @@ def matches(name: str, pattern: str) -> bool:
 
 def select(model: nn.Module, vary: Sequence[str] | None = None) -> dict[str, Tensor]:
     """The parameters that `vary` matches under any of their names, in their own dtypes."""
-    real = {
+    movable = {
         name: parameter
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if (parameter.is_floating_point() or parameter.is_complex()) and parameter.numel()
     }
-    if not real:
+    if not movable:
         raise JobError("The model has no floating-point parameters, so nothing can move.")
     if vary is not None and not vary:
         raise JobError("model.vary is empty, so nothing would move. Remove it, or name parameters.")
     chosen: set[int] = set()
-    for pattern in ["*"] if vary is None else vary:
-        names = [n for n in real if matches(n, pattern)]
+    patterns = ["*"] if vary is None else vary
+    for pattern in patterns:
+        names = [name for name in movable if matches(name, pattern)]
         if not names:
             raise JobError(
-                f"model.vary: '{pattern}' matches no parameter. {suggest(pattern, real)}"
+                f"model.vary: '{pattern}' matches no parameter. {suggest(pattern, movable)}"
             )
-        chosen |= {id(real[name]) for name in names}
+        chosen |= {id(movable[name]) for name in names}
     return {
-        n: p.detach() if p.is_meta else p.detach().cpu()
-        for n, p in model.named_parameters()
-        if id(p) in chosen
+        name: parameter.detach() if parameter.is_meta else parameter.detach().cpu()
+        for name, parameter in model.named_parameters()
+        if id(parameter) in chosen
     }

@@ -3,43 +3,54 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import ModelInputs, Outputs, Tree, UserBatch
 from landscape_service.core.errors import JobError, listed
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch, BatchKeys, Key
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_LEAST_INDEXED = 12
+_FEWEST_INDICES = 12  # Fewer numbers that never repeat might still be labels.
 
 Place = tuple[Key, ...]
 """The keys that lead to an entry. The batch itself has none."""
 
+Places = tuple[Place, ...]
+WHOLE_BATCH: Places = ((),)
 
-def entry(outputs: Any, name: str) -> Any:
+Standing = Literal["usual", "fallback", "rival"]
+"""When a reading counts. A fallback counts only if no usual reading fits. A rival leaves data out,
+so it is never taken unasked, but it shows that a usual reading is not the only one."""
+
+
+def entry(outputs: Outputs, name: str) -> Tree:
     """`outputs.name` or `outputs[name]`, or None."""
     if isinstance(outputs, Mapping):
         return outputs.get(name)
     return None if isinstance(outputs, Tensor) else getattr(outputs, name, None)
 
 
-def entries(batch: Any) -> Mapping[Any, Any]:
-    """As the user would name them. A graph keeps its entries out of sight, but has `keys()`."""
+def entries(batch: UserBatch) -> Mapping[tree.ChildKey, Tree]:
+    """A batch's entries, by the keys that the user would name them with."""
+    # A graph keeps its entries out of sight, but has `keys()`.
     if callable(getattr(batch, "keys", None)) and not isinstance(batch, Mapping):
         return {key: batch[key] for key in batch.keys()}  # noqa: SIM118
     return {} if isinstance(batch, Tensor) else tree.children(batch)
 
 
-def at(batch: Any, place: Place) -> Any:
+def at(batch: UserBatch, place: Place) -> Tree:
+    """The entry of `batch` that `place` leads to."""
     for key in place:
         batch = entries(batch)[key]
     return batch
 
 
-def spelled(place: Place) -> str:
+def _spelled(place: Place) -> str:
+    """A place as Python would index it, such as batch[0]['image']."""
     return "batch" + "".join(f"[{key!r}]" for key in place)
 
 
@@ -47,41 +58,46 @@ def spelled(place: Place) -> str:
 class BatchFormat:
     """Turns a user's batch into the model's (args, kwargs) and the loss's targets."""
 
-    inputs: tuple[Place, ...]
-    targets: tuple[Place, ...]
+    inputs: Places
+    targets: Places
     passing: Literal["by position", "by name", "unpacked", "without"] = "by position"
-    """The last two take one container: as the arguments, or as one argument."""
+    """How the inputs are passed. The last two take one container, less what is `left_out`:
+    "unpacked" passes its entries as the arguments, and "without" passes them as one dict."""
     left_out: frozenset[Key] = frozenset()
-    """Of that container. A later batch may have entries that the first lacks."""
+    """The keys of that container to withhold. A later batch may have some that the first lacks."""
 
-    def __call__(self, batch: Any) -> Batch:
-        given, targets = (
-            [at(batch, place) for place in side] for side in (self.inputs, self.targets)
-        )
-        args, kwargs = tuple(given), {}
+    def __call__(self, batch: UserBatch) -> Batch:
+        inputs = [at(batch, place) for place in self.inputs]
+        targets = [at(batch, place) for place in self.targets]
+        return Batch(self._arguments(inputs), targets[0] if len(targets) == 1 else tuple(targets))
+
+    def _arguments(self, inputs: list[Tree]) -> ModelInputs:
+        """The (args, kwargs) that pass these entries to the model."""
+        if self.passing == "by position":
+            return tuple(inputs), {}
         if self.passing == "by name":
-            args, kwargs = (
-                (),
-                {place[-1]: value for place, value in zip(self.inputs, given, strict=True)},
-            )
-        elif self.passing != "by position":
-            kept = {k: v for k, v in entries(given[0]).items() if k not in self.left_out}
-            if self.passing == "without":
-                args = (kept,)
-            elif isinstance(given[0], list | tuple):
-                args = tuple(kept.values())
-            else:
-                args, kwargs = (), kept
-        return Batch((args, kwargs), targets[0] if len(targets) == 1 else tuple(targets))
+            return (), {place[-1]: value for place, value in zip(self.inputs, inputs, strict=True)}
+        container = inputs[0]
+        kept = {key: value for key, value in entries(container).items() if key not in self.left_out}
+        if self.passing == "without":
+            return (kept,), {}
+        if isinstance(container, list | tuple):
+            return tuple(kept.values()), {}
+        return (), kept
 
     def __str__(self) -> str:
-        arguments = [spelled(place) for place in self.inputs]
-        if self.passing == "by name":
-            arguments = [f"{place[-1]}={spelled(place)}" for place in self.inputs]
-        elif self.passing != "by position":
-            rest = f" without {listed(sorted(map(repr, self.left_out)))}" if self.left_out else ""
-            arguments = ["the entries of " * (self.passing == "unpacked") + arguments[0] + rest]
-        return f"model({', '.join(arguments)}), against {' and '.join(map(spelled, self.targets))}"
+        if self.passing == "by position":
+            arguments = ", ".join(map(_spelled, self.inputs))
+        elif self.passing == "by name":
+            arguments = ", ".join(f"{place[-1]}={_spelled(place)}" for place in self.inputs)
+        else:
+            arguments = _spelled(self.inputs[0])
+            if self.passing == "unpacked":
+                arguments = f"the entries of {arguments}"
+            if self.left_out:
+                arguments += f" without {listed(sorted(map(repr, self.left_out)))}"
+        targets = " and ".join(map(_spelled, self.targets))
+        return f"model({arguments}), against {targets}"
 
 
 @dataclass(frozen=True)
@@ -89,54 +105,61 @@ class Reading:
     """One choice of inputs and targets, with the ways to call the model. The first to run wins."""
 
     formats: list[BatchFormat]
-    standing: Literal["usual", "fallback", "rival"] = "usual"
-    """A fallback counts only if no usual reading fits. A rival leaves data out, so it is never
-    taken unasked, but it shows that a usual reading is not the only one."""
+    standing: Standing = "usual"
 
 
-def readings(model: nn.Module, batches: Sequence[Any], keys: BatchKeys) -> list[Reading]:
-    """Those that fit the model's signature, likeliest first."""
-    signature, batch = _signature(model), batches[0]
-    inputs, targets = (
-        places_of(batch, side, getattr(keys, side)) for side in ("inputs", "targets")
-    )
-    found: Iterator[Reading]
+def readings(model: nn.Module, batches: Sequence[UserBatch], keys: BatchKeys) -> list[Reading]:
+    """The readings of these batches that fit the model's signature, likeliest first."""
+    signature = _signature(model)
+    batch = batches[0]
+    inputs = places_of(batch, "inputs", keys.inputs)
+    targets = places_of(batch, "targets", keys.targets)
+    candidates: Iterator[Reading]
     if inputs:
-        found = _with_inputs(batch, inputs, targets, signature)
-    elif isinstance(batch, list | tuple) and not _is_list_of_samples(batches):
-        found = _by_position(batches, targets, signature)
+        candidates = _readings_with_inputs(batch, inputs, targets, signature)
+    elif isinstance(batch, list | tuple) and not is_text(batch):
+        candidates = _readings_by_position(batches, targets, signature)
     elif entries(batch) and not isinstance(batch, list | tuple):
-        found = _by_name(batches, targets, signature)
+        candidates = _readings_by_name(batches, targets, signature)
     else:
-        found = iter([Reading([BatchFormat(((),), targets or ((),))])])
-    accepted = (
-        replace(
-            reading, formats=[f for f in reading.formats if _accepts(signature, f(batch).inputs)]
-        )
-        for reading in found
-    )
-    return [reading for reading in accepted if reading.formats]
+        candidates = iter([Reading([BatchFormat(WHOLE_BATCH, targets or WHOLE_BATCH)])])
+    fitting = []
+    for reading in candidates:
+        formats = [form for form in reading.formats if _accepts(signature, form(batch).inputs)]
+        if formats:
+            fitting.append(replace(reading, formats=formats))
+    return fitting
 
 
-def places_of(batch: Any, side: str, given: Sequence[Key] | None) -> tuple[Place, ...]:
-    """A key with dots in it, such as "0.image", leads inside an entry."""
+def places_of(batch: UserBatch, side: str, keys: Sequence[Key] | None) -> Places:
+    """The places that the user's keys name. `side` is "inputs" or "targets", for the error.
+
+    A key with dots in it, such as "0.image", leads inside an entry.
+    """
     places = []
-    for key in given or ():
+    for key in keys or ():
+        steps = [key] if key in entries(batch) else str(key).split(".")
         place: Place = ()
-        for step in [key] if key in entries(batch) else str(key).split("."):
-            inside = list(entries(at(batch, place)))
-            is_position = str(step).lstrip("-").isdecimal() and step not in inside
-            if is_position and -len(inside) <= int(step) < len(inside):
-                step = inside[int(step)]
-            elif step in (fields := getattr(at(batch, place), "_fields", ())):
-                step = fields.index(step)
-            if step not in inside:
+        for step in steps:
+            container = at(batch, place)
+            child = _child_key(container, step)
+            if child not in list(entries(container)):
                 raise JobError(
                     f"`{side}` names {key!r}, but the first batch is {tree.sketch(batch)}."
                 )
-            place = (*place, step)
+            place = (*place, child)
         places.append(place)
     return tuple(places)
+
+
+def _child_key(container: Tree, step: Key) -> Key:
+    """The key that `step` stands for, if it is a position or a named tuple's field, or `step`."""
+    keys: list[Key] = list(entries(container))
+    is_position = str(step).lstrip("-").isdecimal() and step not in keys
+    if is_position and -len(keys) <= int(step) < len(keys):
+        return keys[int(step)]
+    fields = getattr(container, "_fields", ())
+    return fields.index(step) if step in fields else step
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
@@ -145,106 +168,138 @@ def _signature(model: nn.Module) -> inspect.Signature:
     return inspect.signature(model.forward)
 
 
-def _accepts(signature: inspect.Signature, inputs: Any) -> bool:
+def _accepts(signature: inspect.Signature, inputs: ModelInputs) -> bool:
+    args, kwargs = inputs
     try:
-        signature.bind(*inputs[0], **inputs[1])
+        signature.bind(*args, **kwargs)
     except TypeError:
         return False
     return True
 
 
-def _is_list_of_samples(batches: Sequence[Any]) -> bool:
-    return all(isinstance(item, str) for item in batches[0])
+def is_text(batch: UserBatch) -> bool:
+    """Whether a batch is a list of strings, each of which is a sample."""
+    return isinstance(batch, list | tuple) and all(isinstance(item, str) for item in batch)
 
 
-def _is_one_number_a_sample(value: Any) -> bool:
+def _is_one_integer_a_sample(value: object) -> bool:
     return (
         isinstance(value, Tensor) and value.ndim <= 1 and value.dtype in (torch.int32, torch.int64)
     )
 
 
-def _says_which_sample(batches: Sequence[Any], place: Place, least: int = _LEAST_INDEXED) -> bool:
-    """An index or a file name. Labels would repeat."""
-    if not tree.tensors(first := at(batches[0], place)):
+def _identifies_samples(
+    batches: Sequence[UserBatch], place: Place, fewest: int = _FEWEST_INDICES
+) -> bool:
+    """Whether an entry looks like an index or a file name. Labels would repeat."""
+    first = at(batches[0], place)
+    if not tree.tensors(first):
         return True
-    if not _is_one_number_a_sample(first):
+    if not _is_one_integer_a_sample(first):
         return False
     numbers = torch.cat([at(batch, place).reshape(-1) for batch in batches])
-    return len(numbers.unique()) == len(numbers) >= least
+    never_repeats = len(numbers.unique()) == len(numbers)
+    return never_repeats and len(numbers) >= fewest
 
 
 def _calls(
-    batch: Any, inputs: Sequence[Place], targets: tuple[Place, ...], signature: inspect.Signature
+    batch: UserBatch, inputs: Sequence[Place], targets: Places, signature: inspect.Signature
 ) -> list[BatchFormat]:
+    """The ways to pass these inputs to the model. A lone container may also be unpacked."""
     plain = BatchFormat(tuple(inputs), targets)
-    given = at(batch, inputs[0]) if len(inputs) == 1 else None
-    if isinstance(given, Mapping):
+    if len(inputs) != 1:
+        return [plain]
+    only_input = at(batch, inputs[0])
+    if isinstance(only_input, Mapping):
         return _calls_by_name(batch, inputs[0], set(), targets, signature)
-    is_group = isinstance(given, list | tuple) and tree.tensors(given)
-    return [replace(plain, passing="unpacked"), plain] if is_group else [plain]
+    if isinstance(only_input, list | tuple) and tree.tensors(only_input):
+        return [replace(plain, passing="unpacked"), plain]
+    return [plain]
 
 
 def _calls_by_name(
-    batch: Any,
+    batch: UserBatch,
     place: Place,
     withheld: set[Key],
-    targets: tuple[Place, ...],
+    targets: Places,
     signature: inspect.Signature,
 ) -> list[BatchFormat]:
+    """The ways to pass the named entries at `place`, except those `withheld`, likeliest first.
+
+    They go as keywords, or the only one that matters goes alone, or they stay in their container.
+    """
     container = at(batch, place)
     items = {key: value for key, value in entries(container).items() if key not in withheld}
     unnamed = items.keys() - signature.parameters.keys()
-    tensors = [key for key, value in items.items() if tree.tensors(value)]
-    needed = [key for key in tensors if not _is_one_number_a_sample(items[key])]
+    with_tensors = [key for key, value in items.items() if tree.tensors(value)]
+    needed = [key for key in with_tensors if not _is_one_integer_a_sample(items[key])]
 
     def unpacked(left_out: set[Key]) -> BatchFormat:
         return BatchFormat((place,), targets, "unpacked", frozenset(withheld | left_out))
 
-    formats = [unpacked(unnamed - set(tensors)), unpacked(set())]
+    formats = [unpacked(unnamed - set(with_tensors)), unpacked(set())]
+    named_count = len(items) - len(unnamed)
     # What else the model does not name might be a mask under another name.
-    if len(items) - len(unnamed) == len(signature.parameters) or unnamed.isdisjoint(needed):
-        formats += [unpacked(unnamed)] if len(unnamed) < len(items) else []
+    may_drop_unnamed = named_count == len(signature.parameters) or unnamed.isdisjoint(needed)
+    if named_count and may_drop_unnamed:
+        formats.append(unpacked(unnamed))
+    as_it_is = BatchFormat((place,), targets)
     if not isinstance(container, Mapping):
-        formats.append(BatchFormat((place,), targets))
-    if len(needed or tensors) == 1:
-        formats.append(BatchFormat(((*place, (needed or tensors)[0]),), targets))
+        formats.append(as_it_is)
+    main_keys = needed or with_tensors
+    if len(main_keys) == 1:
+        main_place = (*place, main_keys[0])
+        formats.append(BatchFormat((main_place,), targets))
     if isinstance(container, Mapping):
-        whole = BatchFormat((place,), targets, "without", frozenset(withheld))
-        formats.append(whole if withheld else BatchFormat((place,), targets))
+        reduced = BatchFormat((place,), targets, "without", frozenset(withheld))
+        formats.append(reduced if withheld else as_it_is)
     return list(dict.fromkeys(formats))
 
 
-def _with_inputs(
-    batch: Any, inputs: tuple[Place, ...], targets: tuple[Place, ...], signature: inspect.Signature
+def _readings_with_inputs(
+    batch: UserBatch, inputs: Places, targets: Places, signature: inspect.Signature
 ) -> Iterator[Reading]:
-    rest = [key for key in entries(batch) if key not in {place[0] for place in inputs}]
-    choices: list[tuple[Place, ...]] = [((key,),) for key in rest if key in TARGET_KEYS]
-    choices = choices or [((key,),) for key in rest] + [tuple((key,) for key in rest)] * (
-        len(rest) > 1
-    )
-    for chosen in [targets] if targets else choices or [((),)]:
+    """The readings of a batch whose inputs the user has named."""
+    choices = [targets] if targets else _targets_beside(batch, inputs)
+    for chosen in choices:
         formats = _calls(batch, inputs, chosen, signature)[::-1]
         if all(isinstance(place[-1], str) for place in inputs):
             formats.insert(0, BatchFormat(inputs, chosen, "by name"))
         yield Reading(formats)
 
 
-def _by_position(
-    batches: Sequence[Any], targets: tuple[Place, ...], signature: inspect.Signature
+def _targets_beside(batch: UserBatch, inputs: Places) -> list[Places]:
+    """The possible targets: an entry that is named like them, or else any or all of the rest."""
+    input_keys = {place[0] for place in inputs}
+    rest: list[Place] = [(key,) for key in entries(batch) if key not in input_keys]
+    if not rest:
+        return [WHOLE_BATCH]
+    if named := [place for place in rest if place[0] in TARGET_KEYS]:
+        return [(place,) for place in named]
+    choices: list[Places] = [(place,) for place in rest]
+    if len(rest) > 1:
+        choices.append(tuple(rest))
+    return choices
+
+
+def _readings_by_position(
+    batches: Sequence[UserBatch], targets: Places, signature: inspect.Signature
 ) -> Iterator[Reading]:
+    """The readings of a list or tuple: its first entries are inputs, and the rest targets."""
     batch = batches[0]
     places: list[Place] = [(position,) for position in range(len(batch))]
-    has_index = len(places) > 2 and _says_which_sample(batches, places[-1])
+    has_index = len(places) > 2 and _identifies_samples(batches, places[-1])
     used = places[:-1] if has_index else places
 
     def reading(
-        inputs: Sequence[Place], chosen: Sequence[Place], standing: Any = "usual"
+        inputs: Sequence[Place], chosen: Sequence[Place], standing: Standing = "usual"
     ) -> Reading:
         return Reading(_calls(batch, inputs, tuple(chosen), signature), standing)
 
     if targets:
         others = [place for place in used if place not in targets]
-        yield from (reading(others[:count], targets) for count in range(len(others), 0, -1))
+        for count in range(len(others), 0, -1):
+            yield reading(others[:count], targets)
         yield reading(used, targets, "fallback")
         yield reading(targets, targets, "fallback")  # An autoencoder, on labelled data.
         return
@@ -252,33 +307,46 @@ def _by_position(
         yield reading(used[:count], used[count:])
         if count + 1 < len(used):
             yield reading(used[:count], [used[count]], "rival")
-    for count in range(len(used), 0, -1) if has_index else ():
-        yield reading(places[:count], places[count:], "fallback")
+    if has_index:  # It may be a target after all.
+        for count in range(len(used), 0, -1):
+            yield reading(places[:count], places[count:], "fallback")
     yield reading(used, used, "fallback")
 
 
-def _by_name(
-    batches: Sequence[Any], targets: tuple[Place, ...], signature: inspect.Signature
+def _readings_by_name(
+    batches: Sequence[UserBatch], targets: Places, signature: inspect.Signature
 ) -> Iterator[Reading]:
+    """The readings of a dict or an object, whose targets go by one of the usual names."""
     batch = batches[0]
-    choices: list[tuple[Place, ...]] = [((key,),) for key in TARGET_KEYS if key in entries(batch)]
-    for chosen in [targets] if targets else choices:
+    usual: list[Places] = [((key,),) for key in TARGET_KEYS if key in entries(batch)]
+    choices = [targets] if targets else usual
+    for chosen in choices:
         withheld = {place[0] for place in chosen if len(place) == 1}
         yield Reading(_calls_by_name(batch, (), withheld, chosen, signature))
         # A model may need its labels, as a decoder does.
         yield Reading(_calls_by_name(batch, (), set(), chosen, signature)[:3])
-        # An entry that looks like an index may be lengths, for an argument of another name.
-        items = {
-            k: v for k, v in entries(batch).items() if k not in withheld and isinstance(v, Tensor)
+        tensors = {
+            key: value
+            for key, value in entries(batch).items()
+            if key not in withheld and isinstance(value, Tensor)
         }
-        unnamed = [key for key in items if key not in signature.parameters]
-        is_open = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
-        doubtful = (
-            k
-            for k in unnamed
-            if _is_one_number_a_sample(items[k]) and not _says_which_sample(batches, (k,), 0)
-        )
-        if not is_open and isinstance(batch, Mapping) and any(True for _ in doubtful):
-            yield Reading([BatchFormat(tuple((key,) for key in items), chosen)], "rival")
+        if _may_hide_lengths(batches, tensors, signature):
+            in_order = tuple((key,) for key in tensors)
+            yield Reading([BatchFormat(in_order, chosen)], "rival")
     if not targets:
-        yield Reading(_calls_by_name(batch, (), set(), ((),), signature), "fallback")
+        yield Reading(_calls_by_name(batch, (), set(), WHOLE_BATCH, signature), "fallback")
+
+
+def _may_hide_lengths(
+    batches: Sequence[UserBatch], tensors: Mapping[Key, Tensor], signature: inspect.Signature
+) -> bool:
+    """Whether an entry that the model does not name may be lengths, for another argument."""
+    parameters = signature.parameters
+    takes_any_keyword = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    if takes_any_keyword or not isinstance(batches[0], Mapping):
+        return False
+    return any(
+        _is_one_integer_a_sample(tensor) and not _identifies_samples(batches, (key,), fewest=0)
+        for key, tensor in tensors.items()
+        if key not in parameters
+    )

@@ -5,29 +5,35 @@ from collections.abc import Mapping
 from landscape_service.objective.objective import Objective
 from landscape_service.objective.reduction import describe
 from landscape_service.objective.samples import find_samples
-from landscape_service.objective.scores import ClassLoss
+from landscape_service.objective.scores import class_loss_of
 
 
 def describe_split(objective: Objective, split: str) -> str:
-    form, batches = objective.inferred.formats[split], objective.splits[split]
-    targets = [objective.loss_score.own(form(batch).targets) for batch in batches]
+    """Says how many samples and batches a split has, and how the model is called on them."""
+    divide = objective.inferred.formats[split]
+    batches = objective.splits[split]
+    targets = [objective.loss_score.own(divide(batch).targets) for batch in batches]
     samples = find_samples(batches, targets, None)
     count = f"{sum(map(samples, targets)):,} samples in " if samples else ""
-    return f"{count}{len(batches):,} batch{'es' * (len(batches) > 1)}; {form}"
+    noun = "batches" if len(batches) > 1 else "batch"
+    return f"{count}{len(batches):,} {noun}; {divide}"
 
 
 def describe_metrics(objective: Objective, better: Mapping[str, str]) -> dict[str, str]:
-    has_several = any(len(split) > 1 for split in objective.splits.values())
-    found = {}
+    """Says of each metric how its batches combine, and which way is better."""
+    has_several_batches = any(len(split) > 1 for split in objective.splits.values())
+    descriptions = {}
     for score in objective.inferred.scores:
+        classes = class_loss_of(score)
         for name, reduction in score.reductions.items():
-            how = describe(reduction) if has_several else "of the one batch"
-            if isinstance(classes := getattr(score.call, "__self__", score.call), ClassLoss):
+            if classes is not None:
                 how = classes.describe(is_mean=reduction != "sum")
-            way = (
-                f"{better[name]} is better"
-                if name in better
-                else "[better] does not say which way is"
-            )
-            found[name] = f"{how}; {way}"
-    return found
+            elif has_several_batches:
+                how = describe(reduction)
+            else:
+                how = "of the one batch"
+            if name in better:
+                descriptions[name] = f"{how}; {better[name]} is better"
+            else:
+                descriptions[name] = f"{how}; [better] does not say which way is"
+    return descriptions

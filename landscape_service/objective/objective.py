@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import ModelInputs, Outputs, Targets, UserBatch, UserFunction
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Mask
 from landscape_service.core.tensors import named_tensors
@@ -21,7 +22,16 @@ State = Literal["reset", "carry"]
 Better = Literal["higher", "lower"]
 Key = int | str
 
-Count = Callable[[Any], Tensor | int]
+Criterion: TypeAlias = Any
+"""A loss or metric as the user gave it: a function, a module, or None for the model's own loss."""
+
+ScoreCall = Callable[[Criterion, Outputs, Targets], Mapping[str, Tensor]]
+"""Applies a criterion to outputs and targets, and returns named scalars."""
+
+Forward = Callable[["Objective", ModelInputs], Outputs]
+"""Runs an objective's model, or its measure, on a batch's inputs."""
+
+Count = Callable[[Targets], Tensor | int]
 """How many items a mean covers, given the batch's targets."""
 
 Reduction = Count | Literal["sum", "whole", "weight"]
@@ -34,8 +44,34 @@ def weight_of(metric: str) -> str:
 
 
 class Batch(NamedTuple):
-    inputs: Any
-    targets: Any
+    """A user's batch, divided into what the model takes and what the scores take."""
+
+    inputs: ModelInputs
+    """The model's (args, kwargs) or, for a measure, the whole batch."""
+    targets: Targets
+
+
+Divider = Callable[[UserBatch], Batch]
+"""Divides a user's batch into inputs and targets."""
+
+
+class LabelledForward(Protocol):
+    """A forward function that can also pass the model its labels, and return the model's loss."""
+
+    def with_labels(
+        self, objective: "Objective", inputs: ModelInputs, labels: Tensor
+    ) -> tuple[Outputs, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class PairedForward:
+    """The forward functions of a loss and of a measure beside it. Inputs and outputs are pairs."""
+
+    parts: tuple[Forward, Forward]
+
+    def __call__(self, objective: "Objective", inputs: ModelInputs) -> Outputs:
+        pairs = zip(self.parts, inputs, strict=True)
+        return tuple(forward(objective, its_inputs) for forward, its_inputs in pairs)
 
 
 @dataclass(frozen=True)
@@ -48,21 +84,25 @@ class BatchKeys:
 
 @dataclass(frozen=True)
 class Metric:
-    function: Callable[[Any, Any], Any]
+    """A user's loss, metric or measure, and how its batches combine if the user has said."""
+
+    function: UserFunction
     combine: Combine | None = None
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """With neither a loss nor a measure, the model must compute its own loss."""
+    """The functions that score a model. With no loss and no measure, the model gives its own."""
 
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     """Functions of outputs and targets. The loss is among them, as "loss"."""
     measure: Metric | None = None
+    """A function of the model and a whole batch."""
     gradients: bool = False
+    """Whether autograd stays on during evaluation."""
 
     @property
-    def functions(self) -> list[Any]:
+    def functions(self) -> list[UserFunction]:
         return [metric.function for metric in (*self.metrics.values(), self.measure) if metric]
 
 
@@ -72,20 +112,21 @@ class Score:
 
     key: str
     """The function's name in `Scoring.metrics`."""
-    call: Callable[[Any, Any, Any], Mapping[str, Tensor]]
-    """From that function, the outputs and the targets."""
+    call: ScoreCall
+    """Takes that function, the outputs and the targets."""
     reductions: Mapping[str, Reduction]
     better: Mapping[str, Better] = field(default_factory=dict)
     is_share: bool = False
     """Whether it counts hits, and so moves in steps between 0 and 1."""
     tried_on: Any = None
-    """How to count a batch's samples, if the reductions were found by trial and need verifying."""
+    """The `Samples` of a batch, if the reductions were found by trial and need verifying."""
     part: int | None = None
     """With a measure beside a loss, outputs and targets are pairs, and it takes this one."""
     is_torch_loss: bool = False
     """Whether it is known to read only outputs and targets, and to add up over samples."""
 
-    def own(self, pair: Any) -> Any:
+    def own(self, pair: Outputs | Targets) -> Outputs | Targets:
+        """This score's part of some outputs or targets: all of them, unless they are a pair."""
         return pair if self.part is None else pair[self.part]
 
     @property
@@ -107,9 +148,9 @@ class Placement:
 class ModelConventions:
     """What a worker learns by trying the model. It holds none of the user's objects."""
 
-    formats: Mapping[str, Callable[[Any], Batch]]
+    formats: Mapping[str, Divider]
     """How each split's batches divide."""
-    forward: Callable[["Objective", Any], Any]
+    forward: Forward
     scores: Sequence[Score]
     random: bool = False
     """Whether evaluation draws random numbers, which must then be the same at every point."""
@@ -120,8 +161,10 @@ class ModelConventions:
 
 @dataclass(frozen=True)
 class Objective:
+    """A model, its batches and their scoring, with what a worker has inferred about them."""
+
     model: nn.Module
-    splits: Mapping[str, Sequence[Any]]
+    splits: Mapping[str, Sequence[UserBatch]]
     scoring: Scoring
     batchnorm_split: str | None = None
     """The split from which BatchNorm statistics are recomputed at each point, if they are."""
@@ -129,7 +172,7 @@ class Objective:
     state: State | None = None
     keys: Mapping[str, BatchKeys] = field(default_factory=dict)
     wants_own_loss: bool = True
-    """Beside a measure. A store that was made without it goes on without it."""
+    """Whether the model's own loss is measured beside a measure. A store without it stays so."""
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     on_gpu: Sequence[Tensor] = ()
     """Tensors that were on a GPU before they were sent to a worker, wherever they are held."""
@@ -137,13 +180,15 @@ class Objective:
 
     @property
     def inferred(self) -> ModelConventions:
+        """What a worker has learnt by trying the model, which must have happened."""
         assert self.tried, "no worker has tried the model yet"
         return self.tried
 
     @property
     def modules(self) -> list[nn.Module]:
         """The model, and the losses that must follow it to its device."""
-        return [self.model, *(f for f in self.scoring.functions if isinstance(f, nn.Module))]
+        losses = [loss for loss in self.scoring.functions if isinstance(loss, nn.Module)]
+        return [self.model, *losses]
 
     @property
     def widens(self) -> bool:
@@ -156,12 +201,15 @@ class Objective:
 
     @property
     def working_bytes(self) -> int:
+        """The size of the model's tensors in the precision in which they are evaluated."""
         return weight_bytes(named_tensors(self.model).values(), self.widens)
 
     @property
     def half_weights(self) -> Precision | None:
         """The half precision that the model itself runs in, if it does."""
-        dtypes = set() if self.widens else {p.dtype for p in self.model.parameters()}
+        if self.widens:
+            return None
+        dtypes = {parameter.dtype for parameter in self.model.parameters()}
         return next((name for name, half in HALVES.items() if half in dtypes), None)
 
     @property
@@ -175,6 +223,7 @@ class Objective:
 
     @property
     def loss(self) -> str:
+        """The name of the main metric: "loss", or else the first."""
         return "loss" if "loss" in self.metrics else self.metrics[0]
 
     @property
@@ -187,14 +236,19 @@ class Objective:
 
     @property
     def share_columns(self) -> list[int]:
-        shares = [score.is_share for score in self.inferred.scores for _ in score.reductions]
-        return np.flatnonzero(shares * len(self.splits)).tolist()
+        """The positions of the columns that count hits, such as accuracy."""
+        by_metric = [score.is_share for score in self.inferred.scores for _ in score.reductions]
+        return np.flatnonzero(by_metric * len(self.splits)).tolist()
 
     @property
     def is_mean(self) -> Mask:
-        """For each column."""
-        reductions = (r for score in self.inferred.scores for r in score.reductions.values())
-        return np.array([r not in ("sum", "whole") for r in reductions] * len(self.splits))
+        """Whether each column is a mean, whose total must be divided by its count."""
+        by_metric = [
+            reduction not in ("sum", "whole")
+            for score in self.inferred.scores
+            for reduction in score.reductions.values()
+        ]
+        return np.array(by_metric * len(self.splits))
 
     @property
     def is_loss_a_mean(self) -> bool:
@@ -212,41 +266,51 @@ class Objective:
 
     @property
     def better(self) -> dict[str, Better]:
-        """For each metric that is known to have a better direction."""
+        """Whether higher or lower is better, for each metric of which that is known."""
         return {name: way for score in self.inferred.scores for name, way in score.better.items()}
 
-    def forward(self, inputs: Any, part: int | None = None) -> Any:
-        forward: Any = self.inferred.forward
-        return (forward if part is None else forward.parts[part])(self, inputs)
+    def forward(self, inputs: ModelInputs, part: int | None = None) -> Outputs:
+        """The outputs for some inputs. With a measure beside a loss, `part` runs just one."""
+        return self._forward_of(part)(self, inputs)
 
-    def forward_with_own_loss(self, batch: Batch) -> tuple[Any, Tensor | None]:
+    def _forward_of(self, part: int | None) -> Forward:
+        forward = self.inferred.forward
+        if part is None:
+            return forward
+        assert isinstance(forward, PairedForward)
+        return forward.parts[part]
+
+    def forward_with_own_loss(self, batch: Batch) -> tuple[Outputs, Tensor | None]:
         """The outputs, and the model's own loss if the job's loss is a stand-in for that."""
         score = self.loss_score
         if not self._stands_in(score):
             return self.forward(batch.inputs), None
-        forward: Any = self.inferred.forward
+        # Only a model that takes labels has a stand-in.
+        forward = cast(LabelledForward, self._forward_of(score.part))
+        outputs, loss = forward.with_labels(self, score.own(batch.inputs), score.own(batch.targets))
         if score.part is None:
-            found: tuple[Any, Tensor] = forward.with_labels(self, *batch)
-            return found
-        outputs, loss = forward.parts[0].with_labels(self, *map(score.own, batch))
-        return (outputs, self.forward(batch.inputs[1], part=1)), loss
+            return outputs, loss
+        measured = self.forward(batch.inputs[1], part=1)
+        return (outputs, measured), loss
 
     def _stands_in(self, score: Score) -> bool:
-        """Whether it is the cross-entropy that the model's own loss was found to equal."""
+        """Whether a score is the cross-entropy that the model's own loss was found to equal."""
         return score.is_torch_loss and not score.is_share and self.function(score.key) is None
 
-    def function(self, key: str) -> Any:
+    def function(self, key: str) -> Criterion:
+        """The user's loss or metric of this name, or None."""
         metric = self.scoring.metrics.get(key)
         return metric.function if metric else None
 
     def shares(
-        self, score: Score, outputs: Any, targets: Any, own_loss: Tensor | None = None
+        self, score: Score, outputs: Outputs, targets: Targets, own_loss: Tensor | None = None
     ) -> Iterator[tuple[str, Tensor, Tensor | int]]:
         """What one batch adds to the total and the count of each of a score's metrics."""
-        outputs, targets = score.own(outputs), score.own(targets)
+        outputs = score.own(outputs)
+        targets = score.own(targets)
         function = self.function(score.key)
         if own_loss is not None and self._stands_in(score):
-            function = partial(_given, own_loss)
+            function = partial(_constant_loss, own_loss)
         scalars = score.call(function, outputs, targets)
         if absent := score.reductions.keys() - scalars.keys():
             raise JobError(
@@ -261,17 +325,18 @@ class Objective:
                 count = reduction(targets) if callable(reduction) else scalars[key].double()
                 yield name, _weighted(scalars[name].double(), count), count
 
-    def loss_share(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor | int]:
+    def loss_share(self, outputs: Outputs, targets: Targets) -> tuple[Tensor, Tensor | int]:
+        """What one batch adds to the total and the count of the loss."""
         shares = self.shares(self.loss_score, outputs, targets)
         return next((total, count) for name, total, count in shares if name == self.loss)
 
 
-def _given(loss: Tensor, outputs: Any, targets: Any) -> Tensor:
+def _constant_loss(loss: Tensor, outputs: Outputs, targets: Targets) -> Tensor:
     return loss
 
 
 def _weighted(mean: Tensor, count: Tensor | int) -> Tensor:
-    # The mean over a batch of padding is NaN, and must add nothing.
+    """`mean * count`, or zero for no items: the mean over a batch of padding is NaN."""
     if isinstance(count, Tensor):
         total = mean * count
         return total.masked_fill((count == 0).to(total.device), 0)

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from torch import Tensor
 
-from landscape_service.alignment.groups import Symmetry, UnitGroup, find_symmetry, model_outputs
-from landscape_service.alignment.matching import Orders, match, orders_of, permuted
+from landscape_service.alignment.groups import Symmetry, find_symmetry, model_outputs
+from landscape_service.alignment.matching import GroupOrders, Orders, match, orders_of, permuted
+from landscape_service.core.aliases import Json, ModelInputs, Outputs, StateValue
 from landscape_service.core.errors import JobError, as_job_error, listed
-from landscape_service.core.grid import Integers
 from landscape_service.core.tensors import widened
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.numerics import rounding
@@ -18,90 +17,154 @@ from landscape_service.evaluate.reference import reference
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.verify import agree
 from landscape_service.objective import tree
+from landscape_service.objective.objective import Batch
 
-_TRACED_SAMPLES = 3
-_VERIFIED_BATCHES = 2
-_EXCERPT = 1 << 14
-_LOOSER = 10  # Than rounding, since every sum is taken in another order.
+_TRACED_SAMPLES = 3  # Tracing holds every tensor of a pass, so its batch is kept small.
+_VERIFIED_BATCHES = 2  # Of each split, where all batches read the same parameters.
+_EXCERPT_ENTRIES = 1 << 14  # The most of one output that is kept for comparison.
+_TIMES_THE_ROUNDING = 10  # A permuted model takes every sum in another order.
+_LOOSEST_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class Alignment:
+    """The permutations that bring a checkpoint nearest to the model, and what they achieve."""
+
     orders: Orders
     share: float
-    """Of the weights, those that lie in tensors that can be permuted."""
+    """The share of the weights that lie in tensors that can be permuted."""
     before: float
+    """The checkpoint's distance to the model's weights, as it was given."""
     after: float
-    """The distance to the model's weights."""
+    """That distance once it is permuted."""
     pinned: int
-    """How many groups failed to give the same outputs, and so stay."""
+    """How many groups failed to give the same outputs, and so stay in place."""
 
-    def facts(self, name: str) -> dict[str, Any]:
-        distances = {"distance_before": self.before, "distance_after": self.after}
-        return {"name": name, "share": self.share, "pinned_groups": self.pinned} | distances
+    def facts(self, name: str) -> dict[str, Json]:
+        """What a store records about the alignment of the checkpoint `name`."""
+        return {
+            "name": name,
+            "share": self.share,
+            "pinned_groups": self.pinned,
+            "distance_before": self.before,
+            "distance_after": self.after,
+        }
 
 
-def align(replica: Replica, state: Mapping[str, Any], moving: Collection[str]) -> Alignment:
-    own = {name: state[name].to(replica.device) for name in replica.tensors if name in state}
+def align(replica: Replica, state: Mapping[str, StateValue], moving: Collection[str]) -> Alignment:
+    """Finds how to permute the units of `state` so that it lies nearest to the model's weights.
+
+    Only buffers and the parameters in `moving` are permuted. Raises if no units can be.
+    """
+    checkpoint = {name: state[name].to(replica.device) for name in replica.tensors if name in state}
     parameters = dict(replica.model.named_parameters())
-    names = {name for name in own if name in moving or name not in parameters}
+    permutable = {name for name in checkpoint if name in moving or name not in parameters}
+    symmetry = _traced_symmetry(replica, permutable)
+    target = {name: replica.original(name).to(replica.device) for name in moving}
+    weights = {name: checkpoint[name] for name in moving}
+
+    group_orders = _verified_match(replica, symmetry, checkpoint, target, weights)
+    replica.restore()
+    if not group_orders:
+        raise _nothing_to_permute(symmetry)
+
+    orders = orders_of(group_orders, checkpoint)
+    permuted_weights = sum(parameters[name].numel() for name in orders if name in parameters)
+    all_weights = sum(parameter.numel() for parameter in parameters.values())
+    return Alignment(
+        orders=_with_tied_names(replica, orders),
+        share=permuted_weights / all_weights,
+        before=_distance(target, weights),
+        after=_distance(target, permuted(weights, orders)),
+        pinned=len(symmetry.groups) - len(group_orders),
+    )
+
+
+def _traced_symmetry(replica: Replica, permutable: Collection[str]) -> Symmetry:
+    """Traces the model on a few samples or, if that fails, on whole batches."""
+
+    def first_samples(batch: Batch) -> ModelInputs:
+        return start_of(batch, _TRACED_SAMPLES).inputs
+
     with as_job_error("Tracing the model to align it"):
         try:
-            symmetry = find_symmetry(replica, names, lambda b: start_of(b, _TRACED_SAMPLES).inputs)
+            return find_symmetry(replica, permutable, first_samples)
         except Exception:  # Not every model takes part of a batch.
-            symmetry = find_symmetry(replica, names, lambda batch: batch.inputs)
-    target = {name: replica.original(name).to(replica.device) for name in moving}
-    weights, groups = {name: own[name] for name in moving}, symmetry.groups
-    expected = _outputs(replica, own, symmetry)
+            return find_symmetry(replica, permutable, lambda batch: batch.inputs)
+
+
+def _verified_match(
+    replica: Replica,
+    symmetry: Symmetry,
+    checkpoint: Mapping[str, Tensor],
+    target: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+) -> GroupOrders:
+    """Matches `weights` to `target`, without the groups that change the checkpoint's outputs."""
+    expected = _output_excerpts(replica, checkpoint, symmetry)
     precision = replica.objective.half_weights or replica.objective.precision
-    tolerance = min(_LOOSER * rounding(precision, next(iter(weights.values())).dtype), 0.1)
+    dtype = next(iter(weights.values())).dtype
+    tolerance = min(_TIMES_THE_ROUNDING * rounding(precision, dtype), _LOOSEST_TOLERANCE)
 
-    def is_same(choices: Mapping[UnitGroup, Integers]) -> bool:
-        found = _outputs(replica, permuted(own, orders_of(choices, own)), symmetry)
-        return all(agree(*pair, tolerance) for pair in zip(found, expected, strict=True))
+    def keeps_outputs(group_orders: GroupOrders) -> bool:
+        candidate = permuted(checkpoint, orders_of(group_orders, checkpoint))
+        excerpts = _output_excerpts(replica, candidate, symmetry)
+        return all(agree(*pair, tolerance) for pair in zip(excerpts, expected, strict=True))
 
-    while not is_same(choices := match(groups, target, weights)):
-        sound = [group for group in groups if is_same({group: choices[group]})]
-        groups = sound if len(sound) < len(groups) else []
-        if not groups:
-            break
-    replica.restore()
-    if not groups:
-        causes = ["outputs that change when they are"] * bool(symmetry.groups) + symmetry.obstacles
-        raise JobError(
-            f"align: no units of this model can be permuted. They are held by: {listed(causes, 3)}."
-        )
-    orders = orders_of(choices, own)
-    share = sum(parameters[n].numel() for n in orders if n in parameters) / sum(
-        p.numel() for p in parameters.values()
+    groups = symmetry.groups
+    while True:
+        group_orders = match(groups, target, weights)
+        if keeps_outputs(group_orders):
+            return group_orders
+        sound = [group for group in groups if keeps_outputs({group: group_orders[group]})]
+        if not sound or len(sound) == len(groups):  # Every group is at fault, or no single one.
+            return {}
+        groups = sound
+
+
+def _nothing_to_permute(symmetry: Symmetry) -> JobError:
+    causes = symmetry.obstacles
+    if symmetry.groups:
+        causes = ["outputs that change when they are", *causes]
+    return JobError(
+        f"align: no units of this model can be permuted. They are held by: {listed(causes, 3)}."
     )
-    before, after = (_distance(target, each) for each in (weights, permuted(weights, orders)))
-    by_tensor = {id(replica.tensors[name]): order for name, order in orders.items()}
-    named = replica.model.state_dict(keep_vars=True).items()  # With each name of a tied tensor.
-    orders |= {name: by_tensor[id(tensor)] for name, tensor in named if id(tensor) in by_tensor}
-    return Alignment(orders, share, before, after, len(symmetry.groups) - len(groups))
 
 
-def _outputs(replica: Replica, state: Mapping[str, Tensor], symmetry: Symmetry) -> list[Tensor]:
-    """Excerpts of what the model computes on each split, and in training."""
-    found: list[Tensor] = []
+def _with_tied_names(replica: Replica, orders: Orders) -> Orders:
+    """Repeats the order of a tied tensor under each of its names."""
+    by_id = {id(replica.tensors[name]): order for name, order in orders.items()}
+    state = replica.model.state_dict(keep_vars=True)
+    by_name = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
+    return orders | by_name
 
-    def keep(outputs: Any) -> None:
-        flat = (output.flatten() for output in tree.tensors(outputs))
-        found.extend(each[:: len(each) // _EXCERPT + 1].clone() for each in flat)
 
-    count = None if symmetry.varies else _VERIFIED_BATCHES
+def _output_excerpts(
+    replica: Replica, state: Mapping[str, Tensor], symmetry: Symmetry
+) -> list[Tensor]:
+    """Excerpts of what the model computes with `state` on each split, and in training."""
+    excerpts: list[Tensor] = []
+
+    def keep(outputs: Outputs) -> None:
+        for output in tree.tensors(outputs):
+            stride = output.numel() // _EXCERPT_ENTRIES + 1
+            excerpts.append(output.flatten()[::stride].clone())
+
+    batch_limit = None if symmetry.batches_may_differ else _VERIFIED_BATCHES
     with as_job_error("Evaluating a checkpoint"):
-        for name, batches in replica.splits.items():
-            for prediction in islice(reference(replica, state.items, {name: batches}), count):
+        for split, batches in replica.splits.items():
+            predictions = reference(replica, state.items, {split: batches})
+            for prediction in islice(predictions, batch_limit):
                 keep(prediction.outputs)
         if symmetry.is_traced_in_training:
-            inputs = private_copy(next(iter(replica.splits.values()))[0].inputs)
+            first_split = next(iter(replica.splits.values()))
+            inputs = private_copy(first_split[0].inputs)
             replica.load(state.items())
             keep(model_outputs(replica, inputs, is_training=True))
-    return found
+    return excerpts
 
 
 def _distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
-    squares = (float((widened(first[name]) - second[name]).norm()) ** 2 for name in first)
-    return float(sum(squares) ** 0.5)
+    """The Euclidean distance between two sets of weights."""
+    norms = (float((widened(first[name]) - second[name]).norm()) for name in first)
+    return float(sum(norm**2 for norm in norms) ** 0.5)

@@ -20,101 +20,143 @@ Kind = Literal["sum", "product"]
 
 @dataclass(eq=False)
 class UnitAxis:
+    """The units along one dimension of a tensor. Axes that are tied form a union-find set."""
+
     size: int
     pinned: str | None = None
     """What keeps its units in place, if anything does."""
     kind: Kind | None = None
+    """How its parts make it up. A group has no parts, and no kind."""
     parts: Sequence["UnitAxis"] = ()
-    same: "UnitAxis | None" = None
+    parent: "UnitAxis | None" = None
+    """An axis that it has been tied to."""
 
     @property
     def root(self) -> "UnitAxis":
-        axis = self
-        while axis.same:
-            axis = axis.same
-        self.same = None if axis is self else axis
-        return axis
+        """The axis that stands for this one and all that are tied to it."""
+        root = self
+        while root.parent:
+            root = root.parent
+        if root is not self:
+            self.parent = root
+        return root
 
 
 def joined(parts: Sequence[UnitAxis], kind: Kind) -> UnitAxis:
-    total = sum if kind == "sum" else math.prod
-    kept = [part for part in parts if part.size != total([])]
-    if len(kept) <= 1:
-        return kept[0] if kept else UnitAxis(total([]))
-    return UnitAxis(total([part.size for part in kept]), kind=kind, parts=kept)
+    """The axis that `parts` make up, side by side or nested."""
+    combine = sum if kind == "sum" else math.prod
+    neutral_size = combine([])
+    kept = [part for part in parts if part.size != neutral_size]
+    if not kept:
+        return UnitAxis(neutral_size)
+    if len(kept) == 1:
+        return kept[0]
+    return UnitAxis(combine([part.size for part in kept]), kind=kind, parts=kept)
 
 
 def pin(axis: UnitAxis, cause: str) -> None:
-    if not (axis := axis.root).pinned:
+    """Keeps all the units of `axis` in place. An earlier cause stays."""
+    axis = axis.root
+    if not axis.pinned:
         axis.pinned = cause
         for part in axis.parts:
             pin(part, cause)
 
 
 def tie(first: UnitAxis, second: UnitAxis, cause: str) -> None:
-    """They must be permuted alike. Where their structures clash, `cause` pins them."""
-    first, second = sorted((first.root, second.root), key=lambda axis: bool(axis.parts))
+    """Makes two axes be permuted alike. Where their structures clash, `cause` pins them."""
+    first, second = first.root, second.root
+    if first.parts and not second.parts:
+        first, second = second, first
     if first is second or first.size <= 1:
         return
     if not first.kind:
-        first.same = second
+        first.parent = second
         if first.pinned:
             pin(second, first.pinned)
         return
     sizes = [part.size for part in first.parts]
-    for ours, theirs in zip(
-        first.parts, regrouped([second], sizes, first.kind, cause), strict=True
-    ):
-        tie(ours, theirs, cause)
+    parts = first.parts
+    counterparts = regrouped([second], sizes, first.kind, cause)
+    for part, counterpart in zip(parts, counterparts, strict=True):
+        tie(part, counterpart, cause)
 
 
 def regrouped(
     axes: Sequence[UnitAxis], sizes: Sequence[int], kind: Kind, cause: str
 ) -> list[UnitAxis]:
     """The same units in axes of other sizes, as `split` or `reshape` gives them."""
-    waiting, found, is_sum = deque(axes), [], kind == "sum"
-    for size in sizes:
-        taken = []
-        while size != (0 if is_sum else 1):
-            axis = waiting.popleft().root
-            if axis.kind == kind:
-                waiting.extendleft(reversed(axis.parts))
-            elif axis.size <= size if is_sum else size % axis.size == 0:
-                taken.append(axis)
-                size = size - axis.size if is_sum else size // axis.size
-            elif is_sum or axis.size % size == 0:
-                rest = axis.size - size if is_sum else axis.size // size
-                waiting.extendleft(reversed(_split(axis, (size, rest), kind, cause)))
-            else:
-                pin(both := joined([axis, waiting.popleft()], kind), cause)
-                waiting.appendleft(UnitAxis(both.size, cause))
-        found.append(joined(taken, kind))
-    return found
+    waiting = deque(axes)
+    take = _take_sum if kind == "sum" else _take_product
+    return [take(waiting, size, cause) for size in sizes]
+
+
+def _take_sum(waiting: deque[UnitAxis], size: int, cause: str) -> UnitAxis:
+    """Takes axes from the front of `waiting` until their sizes add up to `size`."""
+    taken = []
+    while size != 0:
+        axis = waiting.popleft().root
+        if axis.kind == "sum":
+            waiting.extendleft(reversed(axis.parts))
+        elif axis.size <= size:
+            taken.append(axis)
+            size -= axis.size
+        else:
+            parts = _split(axis, (size, axis.size - size), "sum", cause)
+            waiting.extendleft(reversed(parts))
+    return joined(taken, "sum")
+
+
+def _take_product(waiting: deque[UnitAxis], size: int, cause: str) -> UnitAxis:
+    """Takes axes from the front of `waiting` until their sizes multiply to `size`."""
+    taken = []
+    while size != 1:
+        axis = waiting.popleft().root
+        if axis.kind == "product":
+            waiting.extendleft(reversed(axis.parts))
+        elif size % axis.size == 0:
+            taken.append(axis)
+            size //= axis.size
+        elif axis.size % size == 0:
+            parts = _split(axis, (size, axis.size // size), "product", cause)
+            waiting.extendleft(reversed(parts))
+        else:  # Neither size divides the other, so the units of two axes get mixed.
+            mixed = joined([axis, waiting.popleft()], "product")
+            pin(mixed, cause)
+            waiting.appendleft(UnitAxis(mixed.size, cause))
+    return joined(taken, "product")
 
 
 def _split(axis: UnitAxis, sizes: Sequence[int], kind: Kind, cause: str) -> list[UnitAxis]:
+    """Divides a group into parts. An axis that is already divided the other way is pinned."""
     if axis.kind:
         pin(axis, cause)
     parts = [UnitAxis(size, axis.pinned) for size in sizes]
     if not axis.pinned:
-        axis.kind, axis.parts = kind, parts
+        axis.kind = kind
+        axis.parts = parts
     return parts
 
 
 def groups_in(axis: UnitAxis, is_inner: bool = False) -> Iterator[tuple[UnitAxis, Integers, bool]]:
     """Each group with its units' indices [units, places], and whether it repeats inside another."""
-    if not (axis := axis.root).parts:
+    axis = axis.root
+    if not axis.parts:
         if axis.size > 1:
             yield axis, np.arange(axis.size)[:, None], is_inner
         return
-    sizes = [part.size for part in axis.parts]
     for number, part in enumerate(axis.parts):
-        if axis.kind == "sum":
-            indices = np.arange(part.size)[:, None] + sum(sizes[:number])
-        else:
-            indices = np.moveaxis(np.arange(axis.size).reshape(sizes), number, 0).reshape(
-                part.size, -1
-            )
-        has_outer = axis.kind == "product" and not all(p.root.pinned for p in axis.parts[:number])
-        for group, own, inner in groups_in(part, is_inner or has_outer):
-            yield group, indices[own].reshape(group.size, -1), inner
+        indices = _indices_of_part(axis, number)
+        outer_parts = axis.parts[:number] if axis.kind == "product" else ()
+        has_free_outer = any(not outer.root.pinned for outer in outer_parts)
+        for group, within_part, is_group_inner in groups_in(part, is_inner or has_free_outer):
+            yield group, indices[within_part].reshape(group.size, -1), is_group_inner
+
+
+def _indices_of_part(axis: UnitAxis, number: int) -> Integers:
+    """Where along `axis` each index of one of its parts lies: [the part's size, places]."""
+    sizes = [part.size for part in axis.parts]
+    if axis.kind == "sum":
+        return np.arange(sizes[number])[:, None] + sum(sizes[:number])
+    nested = np.arange(axis.size).reshape(sizes)
+    return np.moveaxis(nested, number, 0).reshape(sizes[number], -1)

@@ -1,57 +1,69 @@
 """How each of torch's operations carries axes from its operands to its results.
 
-A rule ties what must be permuted alike, pins what cannot be, and returns its first result's axes.
+A rule ties what must be permuted alike, pins what cannot be, and returns the axes of its results.
+A result that it gives no axes for is pinned.
 """
 
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from landscape_service.alignment.axes import Kind, UnitAxis, joined, pin, regrouped, tie
+from landscape_service.core.aliases import TorchArgument
 from landscape_service.objective import tree
 
 Axes = list[UnitAxis]
+"""An axis for each dimension of a tensor."""
+
+AtenOperation: TypeAlias = Any
+"""An operation as torch's dispatcher hands it over. Its class is private to torch."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One call of an operation."""
+    """One call of an operation. Its name is given as the cause of whatever it pins."""
 
     name: str
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, TorchArgument]
     results: Sequence[Tensor]
     axes_of: Callable[[Tensor], Axes]
 
     @property
     def operands(self) -> list[Tensor]:
+        """The tensors among its arguments."""
         return tree.tensors(list(self.arguments.values()))
 
     @property
-    def first(self) -> Axes:
+    def input_axes(self) -> Axes:
+        """The axes of its first operand, in a new list."""
         return list(self.axes_of(self.operands[0]))
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of its first result."""
         return self.results[0].shape
 
     @property
     def dims(self) -> list[int]:
-        """Those that it works along. Where it names none, all."""
-        given, count = (
-            self.arguments.get("dim", self.arguments.get("dims")),
-            max(len(self.first), 1),
-        )
-        named = [given] if isinstance(given, int) else given or range(len(self.first))
-        return [dim % count for dim in named]
+        """The dimensions that it works along, counted from 0. Where it names none, that is all."""
+        rank = len(self.input_axes)
+        named = self.arguments.get("dim", self.arguments.get("dims"))
+        if isinstance(named, int):
+            named = [named]
+        elif not named:
+            named = range(rank)
+        return [dim % max(rank, 1) for dim in named]
 
-    def pinned(self, axes: Sequence[UnitAxis], sizes: Sequence[int] = ()) -> Axes:
-        """Pins `axes`, and returns new ones that are pinned too."""
+    def pin(self, axes: Sequence[UnitAxis]) -> None:
         for axis in axes:
             pin(axis, self.name)
+
+    def pinned_axes(self, sizes: Sequence[int]) -> Axes:
+        """New axes of these sizes, which are pinned from the start."""
         return [UnitAxis(size, self.name) for size in sizes]
 
     def tie(self, first: UnitAxis, second: UnitAxis) -> None:
@@ -61,165 +73,216 @@ class Step:
         return regrouped(axes, sizes, kind, self.name)
 
     def broadcast(self, operands: Sequence[Axes]) -> Axes:
-        found = [UnitAxis(size) for size in self.shape]
+        """New axes for the result, each tied to the operands' axes that line up with it."""
+        result = [UnitAxis(size) for size in self.shape]
         for axes in operands:
-            for ours, theirs in zip(found[::-1], axes[::-1], strict=False):
-                if ours.size == theirs.size:
-                    self.tie(ours, theirs)
-        return found
+            for result_axis, axis in zip(reversed(result), reversed(axes), strict=False):
+                if result_axis.size == axis.size:
+                    self.tie(result_axis, axis)
+        return result
+
+    def with_dim_replaced(self, replacement: Sequence[UnitAxis]) -> Axes:
+        """The input's axes, with `replacement` in place of the one that it works along."""
+        (dim,) = self.dims
+        axes = self.input_axes
+        return [*axes[:dim], *replacement, *axes[dim + 1 :]]
 
 
 def _pointwise(step: Step) -> list[Axes]:
-    return [step.broadcast(list(map(step.axes_of, step.operands)))]
+    """Ties the axes that line up in all the operands."""
+    return [step.broadcast([step.axes_of(operand) for operand in step.operands])]
 
 
 def _uniform(step: Step) -> list[Axes]:
+    """Gives free axes to a result whose entries are all alike."""
     return [[UnitAxis(size) for size in step.shape]]
 
 
 def _reshape(step: Step) -> list[Axes]:
-    return [step.regrouped(step.first, step.shape, "product")]
+    return [step.regrouped(step.input_axes, step.shape, "product")]
 
 
 def _transpose(step: Step) -> list[Axes]:
-    axes, one, other = step.first, step.arguments.get("dim0", 0), step.arguments.get("dim1", -1)
+    axes = step.input_axes
+    one = step.arguments.get("dim0", 0)
+    other = step.arguments.get("dim1", -1)
     axes[one], axes[other] = axes[other], axes[one]
     return [axes]
 
 
+def _permute(step: Step) -> list[Axes]:
+    return [[step.input_axes[dim] for dim in step.dims]]
+
+
 def _repeat(step: Step) -> list[Axes]:
-    axes = [*(UnitAxis(1) for _ in step.shape), *step.first][-len(step.shape) :]
-    return [
-        [
-            joined([UnitAxis(n // a.size), a], "product")
-            for n, a in zip(step.shape, axes, strict=True)
-        ]
-    ]
-
-
-def _along(step: Step, axes: Axes, new: Sequence[UnitAxis]) -> Axes:
-    (dim,) = step.dims
-    return [*axes[:dim], *new, *axes[dim + 1 :]]
+    """Nests each axis inside a new one that counts its copies."""
+    padded = [UnitAxis(1) for _ in step.shape] + step.input_axes
+    result = []
+    for size, axis in zip(step.shape, padded[-len(step.shape) :], strict=True):
+        copies = UnitAxis(size // axis.size)
+        result.append(joined([copies, axis], "product"))
+    return [result]
 
 
 def _slice(step: Step) -> list[Axes]:
-    axis, given = step.first[step.dims[0]], step.arguments
-    kept = range(axis.size)[given["start"] : given["end"] : given["step"]]
+    """Splits the axis at the slice's ends, or pins it if the slice has a stride."""
+    axis = step.input_axes[step.dims[0]]
+    arguments = step.arguments
+    kept = range(axis.size)[arguments["start"] : arguments["end"] : arguments["step"]]
     if kept.step != 1:
-        return [_along(step, step.first, step.pinned([axis], [len(kept)]))]
-    parts = step.regrouped([axis], [kept.start, len(kept)], "sum")
-    return [_along(step, step.first, parts[1:])]
+        step.pin([axis])
+        return [step.with_dim_replaced(step.pinned_axes([len(kept)]))]
+    _, inside = step.regrouped([axis], [kept.start, len(kept)], "sum")
+    return [step.with_dim_replaced([inside])]
 
 
 def _select(step: Step) -> list[Axes]:
-    return [_along(step, step.first, step.pinned([step.first[step.dims[0]]]))] * len(step.results)
+    """Pins and drops the axis that is indexed."""
+    step.pin([step.input_axes[step.dims[0]]])
+    return [step.with_dim_replaced([])] * len(step.results)
 
 
 def _split(step: Step) -> list[Axes]:
+    """Gives each result its part of the axis."""
     (dim,) = step.dims
-    parts = step.regrouped([step.first[dim]], [each.shape[dim] for each in step.results], "sum")
-    return [_along(step, step.first, [part]) for part in parts]
+    sizes = [result.shape[dim] for result in step.results]
+    parts = step.regrouped([step.input_axes[dim]], sizes, "sum")
+    return [step.with_dim_replaced([part]) for part in parts]
 
 
 def _glu(step: Step) -> list[Axes]:
+    """Ties the half of the axis that holds the values to the half that holds their gates."""
     (dim,) = step.dims
-    step.tie(*(halves := step.regrouped([step.first[dim]], [step.shape[dim]] * 2, "sum")))
-    return [_along(step, step.first, halves[:1])]
+    values, gates = step.regrouped([step.input_axes[dim]], [step.shape[dim]] * 2, "sum")
+    step.tie(values, gates)
+    return [step.with_dim_replaced([values])]
 
 
 def _cat(step: Step) -> list[Axes]:
-    dim, parts = (
-        step.arguments["dim"] % len(step.shape),
-        [step.axes_of(t) for t in step.operands if t.numel()],
-    )
+    """Puts the operands' axes side by side along one dimension, and ties them along the rest."""
+    dim = step.arguments["dim"] % len(step.shape)
+    parts = [step.axes_of(operand) for operand in step.operands if operand.numel()]
     if step.name == "stack":
         parts = [[*axes[:dim], UnitAxis(1), *axes[dim:]] for axes in parts]
-    found = step.broadcast([[*axes[:dim], UnitAxis(1), *axes[dim + 1 :]] for axes in parts])
-    found[dim] = joined([axes[dim] for axes in parts], "sum")
-    return [found]
+    result = step.broadcast([[*axes[:dim], UnitAxis(1), *axes[dim + 1 :]] for axes in parts])
+    result[dim] = joined([axes[dim] for axes in parts], "sum")
+    return [result]
 
 
 def _pad(step: Step) -> list[Axes]:
-    axes, margins = step.first, step.arguments["pad"]
-    for dim, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True), start=1):
+    """Puts new units on each side of an axis. A negative margin crops it, which pins it."""
+    axes = step.input_axes
+    margins = step.arguments["pad"]
+    pairs = zip(margins[::2], margins[1::2], strict=True)
+    for from_end, (before, after) in enumerate(pairs, start=1):
+        dim = -from_end
         if min(before, after) < 0:
-            (axes[-dim],) = step.pinned([axes[-dim]], [step.shape[-dim]])
+            step.pin([axes[dim]])
+            (axes[dim],) = step.pinned_axes([step.shape[dim]])
         else:
-            axes[-dim] = joined([UnitAxis(before), axes[-dim], UnitAxis(after)], "sum")
+            axes[dim] = joined([UnitAxis(before), axes[dim], UnitAxis(after)], "sum")
     return [axes]
 
 
-def _product(step: Step) -> list[Axes]:
+def _matrix_product(step: Step) -> list[Axes]:
+    """Ties the two axes that are summed over, and a bias's axes to the result's."""
     *bias, left, right = map(step.axes_of, step.operands)
     step.tie(left[-1], right[-2])
-    return [
-        step.broadcast([*bias, [*left[:-1], UnitAxis(1)], [*right[:-2], UnitAxis(1), right[-1]]])
-    ]
+    rows = [*left[:-1], UnitAxis(1)]
+    columns = [*right[:-2], UnitAxis(1), right[-1]]
+    return [step.broadcast([*bias, rows, columns])]
 
 
 def _convolution(step: Step) -> list[Axes]:
+    """Ties the channels to the weight's, within each group, and pins the spatial axes."""
     images, weight, *bias = map(step.axes_of, step.operands)
-    count, is_transposed = step.arguments["groups"], step.arguments["transposed"]
-    groups, own = step.regrouped(weight[:1], [count, weight[0].size // count], "product")
-    inputs, outputs = (own, weight[1]) if is_transposed else (weight[1], own)
+    count = step.arguments["groups"]
+    groups, within_group = step.regrouped(weight[:1], [count, weight[0].size // count], "product")
+    if step.arguments["transposed"]:
+        inputs, outputs = within_group, weight[1]
+    else:
+        inputs, outputs = weight[1], within_group
     step.tie(images[1], joined([groups, inputs], "product"))
     channels = joined([groups, outputs], "product")
     for axes in bias:
         step.tie(axes[0], channels)
-    return [[images[0], channels, *step.pinned([*images[2:], *weight[2:]], step.shape[2:])]]
+    step.pin([*images[2:], *weight[2:]])
+    return [[images[0], channels, *step.pinned_axes(step.shape[2:])]]
 
 
 def _by_channel(step: Step) -> list[Axes]:
-    channels = step.first[1]
+    """Ties a normalisation's gains and statistics to the channels, which GroupNorm also nests."""
+    channels = step.input_axes[1]
     for operand in step.operands[1:]:
         step.tie(channels, step.axes_of(operand)[0])
     if count := step.arguments.get("group"):
         step.regrouped([channels], [count, channels.size // count], "product")
-    return [step.first]
+    return [step.input_axes]
 
 
 def _spatial(step: Step) -> list[Axes]:
-    kept = len(step.shape) - int(re.findall(r"(\d)d", step.name)[0])
-    return [[*step.first[:kept], *step.pinned(step.first[kept:], step.shape[kept:])]]
+    """Pins the last axes: as many as the operation's name says, such as two for `max_pool2d`."""
+    spatial_dims = int(re.findall(r"(\d)d", step.name)[0])
+    kept = len(step.shape) - spatial_dims
+    axes = step.input_axes
+    step.pin(axes[kept:])
+    return [[*axes[:kept], *step.pinned_axes(step.shape[kept:])]]
 
 
 def _reduction(step: Step) -> list[Axes]:
-    if len(step.results) > 1 and not step.results[1].is_floating_point():  # It has positions.
-        step.pinned([step.first[dim] for dim in step.dims])
-    kept = [UnitAxis(1) if dim in step.dims else axis for dim, axis in enumerate(step.first)]
+    """Drops the axes that are reduced. They are pinned if positions along them are returned."""
+    axes = step.input_axes
+    dims = step.dims
+    returns_positions = len(step.results) > 1 and not step.results[1].is_floating_point()
+    if returns_positions:
+        step.pin([axes[dim] for dim in dims])
+    kept = [UnitAxis(1) if dim in dims else axis for dim, axis in enumerate(axes)]
     return [step.regrouped(kept, step.shape, "product")] * len(step.results)
 
 
 def _ordered(step: Step) -> list[Axes]:
-    """The order of the units matters along its dimensions, and only there."""
-    axes, is_triangle = step.first, step.name in ("tril", "triu")
-    for dim in (-2, -1) if is_triangle else step.dims:
-        (axes[dim],) = step.pinned([axes[dim]], [step.shape[dim]])
+    """Pins the axes that the operation works along, since the order of units matters there."""
+    axes = step.input_axes
+    dims = [-2, -1] if step.name in ("tril", "triu") else step.dims
+    for dim in dims:
+        step.pin([axes[dim]])
+        (axes[dim],) = step.pinned_axes([step.shape[dim]])
     for operand in step.operands[1:]:
-        step.pinned(step.axes_of(operand))
+        step.pin(step.axes_of(operand))
     return [axes] * len(step.results)
 
 
 def _embedding(step: Step) -> list[Axes]:
-    (rows, units), places = map(step.axes_of, step.operands)
-    step.pinned([rows])
-    return [[*places, units]]
+    """Pins the table's rows, which the indices name, and passes on its columns."""
+    table, indices = map(step.axes_of, step.operands)
+    rows, columns = table
+    step.pin([rows])
+    return [[*indices, columns]]
 
 
 def _index(step: Step) -> list[Axes]:
-    indices, axes = step.arguments["indices"], step.first
-    used = [dim for dim, index in enumerate(indices) if index is not None]
-    if len(used) != used[-1] - used[0] + 1:
+    """Pins the indices, and the axes that they index. Those axes must be adjacent."""
+    indices = step.arguments["indices"]
+    axes = step.input_axes
+    indexed = [dim for dim, index in enumerate(indices) if index is not None]
+    start = indexed[0]
+    if len(indexed) != indexed[-1] - start + 1:
         return []
-    stop = used[0] + sum(indices[d].ndim if indices[d].dtype == torch.bool else 1 for d in used)
-    step.pinned([axis for operand in step.operands[1:] for axis in step.axes_of(operand)])
-    sizes = step.shape[used[0] : len(step.shape) - (len(axes) - stop)]
-    return [[*axes[: used[0]], *step.pinned(axes[used[0] : stop], sizes), *axes[stop:]]]
+    stop = start
+    for dim in indexed:
+        is_mask = indices[dim].dtype == torch.bool
+        stop += indices[dim].ndim if is_mask else 1
+    for operand in step.operands[1:]:
+        step.pin(step.axes_of(operand))
+    step.pin(axes[start:stop])
+    trailing = len(axes) - stop
+    sizes = step.shape[start : len(step.shape) - trailing]
+    return [[*axes[:start], *step.pinned_axes(sizes), *axes[stop:]]]
 
 
 Rule = Callable[[Step], list[Axes]]
 
-_NAMES: dict[Rule, str] = {
+_OPERATIONS_BY_RULE: dict[Rule, str] = {
     _pointwise: """
         alias clone copy detach dropout elu expand fill fused_rms_norm gelu hardsigmoid
         hardswish hardtanh layer_norm leaky_relu lift_fresh log_sigmoid_forward log_softmax
@@ -232,7 +295,7 @@ _NAMES: dict[Rule, str] = {
     """,
     _reshape: "reshape_alias squeeze unsafe_view unsqueeze view",
     _transpose: "t transpose",
-    lambda step: [[step.first[dim] for dim in step.dims]]: "permute",
+    _permute: "permute",
     _repeat: "repeat",
     _slice: "slice",
     _select: "select unbind",
@@ -240,7 +303,7 @@ _NAMES: dict[Rule, str] = {
     _glu: "glu",
     _cat: "cat stack",
     _pad: "constant_pad_nd",
-    _product: "addmm baddbmm bmm mm",
+    _matrix_product: "addmm baddbmm bmm mm",
     _convolution: "convolution",
     _by_channel: """
         batch_norm batch_norm_legit batch_norm_legit_no_training cudnn_batch_norm group_norm
@@ -252,13 +315,14 @@ _NAMES: dict[Rule, str] = {
     _embedding: "embedding",
     _index: "index",
 }
-_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+_RULES = {name: rule for rule, names in _OPERATIONS_BY_RULE.items() for name in names.split()}
 
 
-def rule_for(name: str, operation: Any) -> Rule | None:
-    if (
-        re.search(r"pool\dd|^upsample.*\dd|^(reflection|replication)_pad", name)
-        and "backward" not in name
-    ):
+def rule_for(name: str, operation: AtenOperation) -> Rule | None:
+    """The rule for an operation, if there is one. `name` is its name without decoration."""
+    is_spatial = re.search(r"pool\dd|^upsample.*\dd|^(reflection|replication)_pad", name)
+    if is_spatial and "backward" not in name:
         return _spatial
-    return _pointwise if torch.Tag.pointwise in operation.tags else _RULES.get(name)
+    if torch.Tag.pointwise in operation.tags:
+        return _pointwise
+    return _RULES.get(name)

@@ -7,21 +7,23 @@ from torch import Tensor
 
 
 class Derivatives(Protocol):
-    """Of the loss at one point. A vector has the weights that may move, flat and side by side."""
+    """The derivatives of a loss at one point.
+
+    A vector holds the weights that may move, flat and side by side.
+    """
 
     @property
     def like(self) -> Tensor:
-        """Has a vector's shape, dtype and device, but perhaps no memory of its own."""
+        """A tensor with a vector's shape, dtype and device, but perhaps no memory of its own."""
 
     def gradient(self, offset: Tensor | None = None) -> tuple[float, Tensor]:
-        """The loss and its gradient, there or at an offset from there."""
+        """The loss and its gradient, at the point or at an offset from it."""
 
     def product(self, vector: Tensor) -> Tensor:
-        """With the Hessian."""
+        """The Hessian's product with `vector`."""
 
 
 def gaussian(like: Tensor, generator: torch.Generator) -> Tensor:
-    """The same on any device."""
-    return torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu").to(
-        like.device
-    )
+    """A standard normal tensor like `like`, whose values are the same on any device."""
+    on_cpu = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu")
+    return on_cpu.to(like.device)

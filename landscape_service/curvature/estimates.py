@@ -10,73 +10,108 @@ from landscape_service.core.grid import Floats
 from landscape_service.curvature.derivatives import Derivatives
 from landscape_service.curvature.eigen import Lanczos
 
-_FEWEST_PROBES, _MOST_PROBES = 24, 100
+# The trace takes probes until its standard error is this share of it, within these bounds.
 _TRACE_ERROR = 0.01
-_RUNS, _STEPS = 8, 64
+_FEWEST_PROBES = 24
+_MOST_PROBES = 100
+
+# The density is the mean of this many Lanczos runs, of this many steps each.
+_RUNS = 8
+_STEPS = 64
+_BREAKDOWN = 1e-6  # A run ends where its next vector is this short, relative to its diagonal.
 _BANDWIDTH = 0.01  # Of the spectrum's width.
 _DENSITY_POINTS = 1024
 
 
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randint(2, like.shape, generator=generator, device="cpu").to(like).mul_(2).sub_(1)
+def _random_signs(like: Tensor, generator: torch.Generator) -> Tensor:
+    """A tensor of -1 and 1 like `like`, whose values are the same on any device."""
+    bits = torch.randint(2, like.shape, generator=generator, device="cpu")
+    return bits.to(like).mul_(2).sub_(1)
 
 
-def _dense(loss: Derivatives) -> Floats:
+def _dense_hessian(loss: Derivatives) -> Floats:
+    """The whole Hessian, from one product for each weight."""
     units = torch.eye(len(loss.like), dtype=loss.like.dtype, device=loss.like.device)
-    return torch.stack(list(map(loss.product, units))).double().cpu().numpy()
+    rows = [loss.product(unit) for unit in units]
+    return torch.stack(rows).double().cpu().numpy()
 
 
 def trace(loss: Derivatives, seed: int, lanczos: Lanczos | None) -> tuple[float, float]:
-    """Hutchinson's. What Lanczos has seen is known exactly, and most noise would be there."""
+    """Hutchinson's estimate of the Hessian's trace, and its standard error.
+
+    Most noise would come from within the basis of `lanczos`, where the trace is known exactly.
+    So the probes leave that out.
+    """
     if len(loss.like) <= _MOST_PROBES:
-        return float(np.trace(_dense(loss))), 0.0
-    generator, samples = torch.Generator().manual_seed(seed + 1), list[float]()
+        return float(np.trace(_dense_hessian(loss))), 0.0
+    generator = torch.Generator().manual_seed(seed + 1)
+    known_part = lanczos.trace if lanczos else 0.0
+    samples: list[float] = []
     while True:
-        probe = _signs(loss.like, generator)
+        probe = _random_signs(loss.like, generator)
         if lanczos:
             probe -= (lanczos.basis @ probe) @ lanczos.basis
-        samples.append(float(probe @ loss.product(probe)) + (lanczos.trace if lanczos else 0))
+        samples.append(float(probe @ loss.product(probe)) + known_part)
         if len(samples) >= _FEWEST_PROBES:
-            mean, error = np.mean(samples), np.std(samples, ddof=1) / len(samples) ** 0.5
+            mean = np.mean(samples)
+            error = np.std(samples, ddof=1) / len(samples) ** 0.5
             if len(samples) == _MOST_PROBES or not error > _TRACE_ERROR * abs(mean):
                 return float(mean), float(error)
 
 
 @dataclass(frozen=True)
 class Density:
-    """Of the eigenvalues, smoothed by a Gaussian. Its integral is 1."""
+    """The density of the Hessian's eigenvalues, smoothed by a Gaussian. Its integral is 1."""
 
     eigenvalues: Floats
+    """Where it is sampled."""
     values: Floats
     errors: Floats
     bandwidth: float
 
 
 def density(loss: Derivatives, seed: int) -> Density:
-    """By stochastic Lanczos quadrature, or exactly where that takes no more products."""
-    if (size := len(loss.like)) <= _RUNS * _STEPS:
-        runs = [(np.linalg.eigvalsh(_dense(loss)), np.full(size, 1 / size))] * 2
+    """The spectral density, by stochastic Lanczos quadrature or, if that is no cheaper, exactly."""
+    size = len(loss.like)
+    if size <= _RUNS * _STEPS:
+        exact = np.linalg.eigvalsh(_dense_hessian(loss)), np.full(size, 1 / size)
+        runs = [exact, exact]  # Two equal runs give a standard error of zero.
     else:
         generator = torch.Generator().manual_seed(seed + 2)
-        runs = [_quadrature(loss, _signs(loss.like, generator)) for _ in range(_RUNS)]
-    nodes = np.concatenate([run[0] for run in runs])
-    width = _BANDWIDTH * float(np.ptp(nodes) or np.abs(nodes).max())
-    grid = np.linspace(nodes.min() - 5 * width, nodes.max() + 5 * width, _DENSITY_POINTS)
-    bumps = (np.exp(-(((grid[:, None] - at) / width) ** 2) / 2) @ weights for at, weights in runs)
-    each = np.array(list(bumps)) / (width * np.sqrt(2 * np.pi))
-    return Density(grid, each.mean(0), each.std(0, ddof=1) / len(runs) ** 0.5, width)
+        runs = [_quadrature(loss, _random_signs(loss.like, generator)) for _ in range(_RUNS)]
+    all_nodes = np.concatenate([nodes for nodes, _ in runs])
+    width = _BANDWIDTH * float(np.ptp(all_nodes) or np.abs(all_nodes).max())
+    grid = np.linspace(all_nodes.min() - 5 * width, all_nodes.max() + 5 * width, _DENSITY_POINTS)
+    by_run = np.array([_smoothed(nodes, weights, grid, width) for nodes, weights in runs])
+    errors = by_run.std(0, ddof=1) / len(runs) ** 0.5
+    return Density(grid, by_run.mean(0), errors, width)
+
+
+def _smoothed(nodes: Floats, weights: Floats, grid: Floats, width: float) -> Floats:
+    """The weighted sum, on `grid`, of a normal density around each node."""
+    distances = (grid[:, None] - nodes) / width
+    bumps = np.exp(-(distances**2) / 2)
+    return np.asarray(bumps @ weights / (width * np.sqrt(2 * np.pi)))
 
 
 def _quadrature(loss: Derivatives, start: Tensor) -> tuple[Floats, Floats]:
-    """Three vectors do, since an eigenvalue that rounding repeats shares its weight."""
-    vector, before = start / start.norm(), torch.zeros_like(start)
-    diagonal, beside = list[float](), [0.0]
+    """The nodes and weights of the spectrum as one Lanczos run from `start` sees it.
+
+    It holds only three vectors, since an eigenvalue that rounding repeats shares its weight.
+    """
+    vector = start / start.norm()
+    previous = torch.zeros_like(start)
+    diagonal: list[float] = []
+    off_diagonal = [0.0]
     for _ in range(_STEPS):
-        image = loss.product(vector) - beside[-1] * before
+        image = loss.product(vector) - off_diagonal[-1] * previous
         diagonal.append(float(vector @ image))
-        beside.append(float(image.sub_(vector, alpha=diagonal[-1]).norm()))
-        if not beside[-1] > 1e-6 * max(map(abs, diagonal)):
+        image.sub_(vector, alpha=diagonal[-1])
+        off_diagonal.append(float(image.norm()))
+        if not off_diagonal[-1] > _BREAKDOWN * max(map(abs, diagonal)):
             break
-        vector, before = image / beside[-1], vector
-    nodes, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside[1:-1], -1))
-    return nodes, vectors[0] ** 2
+        previous = vector
+        vector = image / off_diagonal[-1]
+    lower_triangle = np.diag(diagonal) + np.diag(off_diagonal[1:-1], -1)
+    nodes, eigenvectors = np.linalg.eigh(lower_triangle)
+    return nodes, eigenvectors[0] ** 2

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from landscape_service.core.errors import as_job_error
 from landscape_service.curvature.derivatives import gaussian
@@ -25,33 +26,44 @@ from landscape_service.evaluate.replica import Replica
 from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
 
-_FEW = 3
-_WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}
-_AGREEMENT = 1e-3
+_TRIAL_SAMPLES = 3  # Enough to cut into unequal parts, of one sample and of two.
+_WORKING_BYTES = {"cpu": 1 << 21, "cuda": 1 << 28}  # What a piece may take, to fit the cache.
+
+# The relative gaps within which two ways to the same sums agree.
+_SAME_LOSS = 1e-5
+_SAME_VECTOR = 1e-3
 
 
 def layout_of(
     replica: Replica, names: Sequence[str], split: str, workers: int = 1
 ) -> HessianLayout:
+    """Chooses how to cut a split's data, and how to take the Hessian in the parameters `names`.
+
+    Raises if that would not be the Hessian of the loss that a sweep measures.
+    """
     objective = replica.objective
     require_supported(objective)
-    count = len(objective.splits[split])
-    plain = HessianLayout(names, split, [DataPiece(range(n, n + 1)) for n in range(count)])
+    numbers = range(len(objective.splits[split]))
     if objective.loss_score.needs_whole_split:
-        plain = replace(plain, pieces=[DataPiece(range(count))])
-    layout = None
+        pieces = [DataPiece(numbers)]
+    else:
+        pieces = [DataPiece(range(number, number + 1)) for number in numbers]
+    whole_batches = HessianLayout(names, split, pieces)
+
+    layout = whole_batches
     if not (objective.inferred.random or objective.loss_score.needs_whole_split):
         with suppress(Exception):  # Not every model takes part of a batch.
-            layout = _cut(replica, plain, workers)
-    trial = replace(plain, pieces=(layout or plain).pieces[:1])
-    if layout and (piece := trial.pieces[0]).rows:
-        trial = replace(trial, pieces=[replace(piece, rows=piece.rows[:_FEW])])
-    layout = layout or plain
+            layout = _cut(replica, whole_batches, workers)
+
+    trial_piece = layout.pieces[0]
+    if trial_piece.rows:
+        trial_piece = replace(trial_piece, rows=trial_piece.rows[:_TRIAL_SAMPLES])
+    trial = replace(whole_batches, pieces=[trial_piece])
     with as_job_error(
         "Differentiating the loss", "Curvature needs a gradient, and checks it in float64."
     ):
         require_unchanged_weights(replica, trial)
-        require_same_loss(replica, plain, layout)
+        require_same_loss(replica, whole_batches, layout)
         if needs_differences(replica, trial):
             if objective.inferred.random:
                 require_same_draws(replica, trial)
@@ -60,57 +72,79 @@ def layout_of(
     return layout
 
 
-def _rows(replica: Replica, split: str, number: int) -> int:
+def _sample_count(replica: Replica, split: str, number: int) -> int:
+    """How many samples a batch gives to the loss."""
     objective = replica.objective
     batch = objective.inferred.formats[split](objective.splits[split][number])
     return tree.rows(objective.loss_score.own(batch.inputs))
 
 
-def _cut(replica: Replica, plain: HessianLayout, workers: int) -> HessianLayout | None:
-    """Into pieces that fit the cache, if a few samples give the same apart as together."""
-    objective, split = replica.objective, plain.split
-    if (total := _rows(replica, split, 0)) < _FEW:
-        return None
-    found = profile_of(replica, start_of(Batch(*replica.splits[split][0]), _FEW))
-    vector = gaussian(LocalDerivatives(replica, plain).like, torch.Generator().manual_seed(0))
+def _cut(replica: Replica, whole_batches: HessianLayout, workers: int) -> HessianLayout:
+    """Cuts batches into pieces that fit the cache, if samples give the same apart as together."""
+    split = whole_batches.split
+    first_count = _sample_count(replica, split, 0)
+    if first_count < _TRIAL_SAMPLES:
+        return whole_batches
+    profile = profile_of(replica, start_of(Batch(*replica.splits[split][0]), _TRIAL_SAMPLES))
+    like = LocalDerivatives(replica, whole_batches).like
+    vector = gaussian(like, torch.Generator().manual_seed(0))
 
-    def few(rows: range, is_rewritten: bool = False) -> HessianLayout:
-        return HessianLayout(plain.names, split, [DataPiece(range(1), rows, total)], is_rewritten)
+    def of_first_batch(rows: range) -> HessianLayout:
+        return replace(whole_batches, pieces=[DataPiece(range(1), rows, first_count)])
 
     def gradient(rows: range) -> Sums:
-        return Differences(replica, few(rows)).gradient(range(1), None)
+        return Differences(replica, of_first_batch(rows)).gradient(range(1), None)
 
-    def product(is_rewritten: bool) -> Sums:
-        return LocalDerivatives(replica, few(range(_FEW), is_rewritten)).sums(range(1), vector)
+    together = gradient(range(_TRIAL_SAMPLES))
+    one = gradient(range(1))
+    two = gradient(range(1, _TRIAL_SAMPLES))
+    mean = Sums((one.loss + 2 * two.loss) / 3, 1, (one.vector + 2 * two.vector) / 3)
+    # With only one batch, a loss that is a mean is taken for a sum.
+    may_be_mean = len(whole_batches.pieces) == 1 and not replica.objective.is_loss_a_mean
+    is_mean = may_be_mean and _agree(mean, together)
+    is_sum = _agree(one + two, together)
+    if is_mean == is_sum:  # The parts fit neither rule, or do not tell the two apart.
+        return whole_batches
 
-    whole, first, rest = map(gradient, (range(_FEW), range(1), range(1, _FEW)))
-    mean = Sums((first.loss + 2 * rest.loss) / 3, 1, (first.vector + 2 * rest.vector) / 3)
-    is_mean = len(plain.pieces) == 1 and not objective.is_loss_a_mean and _agree(mean, whole)
-    if is_mean == _agree(first + rest, whole):
-        return None
-    rewrites = False
-    if found.is_convolutional and replica.device.type == "cpu":
-        with suppress(Exception):
-            rewrites = _agree(product(True), product(False))
-    rows = [_rows(replica, split, number) for number in range(len(plain.pieces))]
+    is_rewritten = False
+    if profile.is_convolutional and replica.device.type == "cpu":
+        is_rewritten = _can_rewrite(replica, of_first_batch(range(_TRIAL_SAMPLES)), vector)
+
+    counts = [_sample_count(replica, split, number) for number in range(len(whole_batches.pieces))]
     # Each piece reads all the weights, so large weights call for large pieces.
-    fitting = max(_WORKING_BYTES[replica.device.type], vector.nbytes) / found.bytes_per_sample()
-    size = max(1, min(fitting, sum(rows) / workers))
-    pieces = [
-        DataPiece(
-            range(number, number + 1),
-            range(*ends),
-            total,
-            (ends[1] - ends[0]) / total if is_mean else 1,
-        )
-        for number, total in enumerate(rows)
-        for ends in pairwise(
-            np.linspace(0, total, int(np.ceil(total / size)) + 1).astype(int).tolist()
-        )
-    ]
-    return HessianLayout(plain.names, split, pieces, rewrites)
+    working_bytes = max(_WORKING_BYTES[replica.device.type], vector.nbytes)
+    fitting_samples = working_bytes / profile.bytes_per_sample()
+    piece_size = max(1, min(fitting_samples, sum(counts) / workers))
+    pieces = _even_pieces(counts, piece_size, is_mean)
+    return HessianLayout(whole_batches.names, split, pieces, is_rewritten)
 
 
-def _agree(ours: Sums, theirs: Sums) -> bool:
-    gap, size = float((ours.vector - theirs.vector).norm()), float(theirs.vector.norm())
-    return abs(ours.loss - theirs.loss) <= 1e-5 * abs(theirs.loss) and gap <= _AGREEMENT * size
+def _can_rewrite(replica: Replica, trial: HessianLayout, vector: Tensor) -> bool:
+    """Whether the cheaper convolutions run, and give the same Hessian product as torch's."""
+    try:
+        rewritten_trial = replace(trial, is_rewritten=True)
+        rewritten = LocalDerivatives(replica, rewritten_trial).sums(range(1), vector)
+        plain = LocalDerivatives(replica, trial).sums(range(1), vector)
+    except Exception:
+        return False
+    return _agree(rewritten, plain)
+
+
+def _even_pieces(sample_counts: Sequence[int], size: float, is_mean: bool) -> list[DataPiece]:
+    """Cuts each batch evenly into pieces of about `size` samples at most."""
+    pieces = []
+    for number, total in enumerate(sample_counts):
+        piece_count = int(np.ceil(total / size))
+        cuts = np.linspace(0, total, piece_count + 1).astype(int).tolist()
+        for start, stop in pairwise(cuts):
+            weight = (stop - start) / total if is_mean else 1
+            pieces.append(DataPiece(range(number, number + 1), range(start, stop), total, weight))
+    return pieces
+
+
+def _agree(actual: Sums, expected: Sums) -> bool:
+    """Whether both the losses and the vectors are close."""
+    gap = float((actual.vector - expected.vector).norm())
+    is_same_vector = gap <= _SAME_VECTOR * float(expected.vector.norm())
+    is_same_loss = abs(actual.loss - expected.loss) <= _SAME_LOSS * abs(expected.loss)
+    return is_same_loss and is_same_vector

@@ -11,81 +11,109 @@ from torch import Tensor
 
 from landscape_service.curvature import estimates
 from landscape_service.curvature.derivatives import Derivatives, gaussian
-from landscape_service.curvature.eigen import Lanczos
+from landscape_service.curvature.eigen import Eigenpairs, Lanczos
 from landscape_service.curvature.sharpness import sharpness
 
+# Lanczos gives up after this many products, and this many more for each wanted eigenvalue.
 _MOST_PRODUCTS = 500
 _MORE_FOR_EACH = 50
 
 
 @dataclass(frozen=True)
 class CurvatureRequest:
+    """Which measures of curvature to take, on which split."""
+
     split: str
     names: Sequence[str]
-    """Of the parameters that may move."""
+    """The parameters that may move."""
     eigenvalues: int
+    """How many of the largest eigenvalues to find."""
     smallest: bool
     trace: bool
     sharpness: float | None
+    """The radius within which to seek the worst rise of the loss."""
     density: bool
     seed: int
 
     @property
     def ranks(self) -> list[str]:
-        return [*map(str, range(1, self.eigenvalues + 1)), *["min"] * self.smallest]
+        """The labels of the wanted eigenvalues: "1", "2" and so on, and "min"."""
+        ranks = [str(rank) for rank in range(1, self.eigenvalues + 1)]
+        if self.smallest:
+            ranks.append("min")
+        return ranks
 
     @property
     def metrics(self) -> list[str]:
-        return [
-            *(f"{kind}_{rank}" for kind in ("eigenvalue", "residual") for rank in self.ranks),
-            *["eigenvalue_ratio"] * bool(self.eigenvalues and self.smallest),
-            *["trace", "trace_error"] * self.trace,
-            "gradient_norm",
-            *["sharpness"] * bool(self.sharpness),
-        ]
+        """The names of the values that a report holds, in order."""
+        metrics = [f"eigenvalue_{rank}" for rank in self.ranks]
+        metrics += [f"residual_{rank}" for rank in self.ranks]
+        if self.eigenvalues and self.smallest:
+            metrics.append("eigenvalue_ratio")
+        if self.trace:
+            metrics += ["trace", "trace_error"]
+        metrics.append("gradient_norm")
+        if self.sharpness:
+            metrics.append("sharpness")
+        return metrics
 
     @property
     def columns(self) -> list[str]:
+        """The metrics' names in a store, which begin with the split."""
         return [f"{self.split}_{metric}" for metric in self.metrics]
 
 
 @dataclass(frozen=True)
 class CurvatureReport:
+    """The curvature at one point."""
+
     values: list[float]
-    """For each of the request's columns. NaN is for what did not converge, or is not defined."""
+    """A value for each of the request's columns: NaN if it did not converge, or is not defined."""
     vectors: Tensor | None
+    """The eigenvectors, in the order of the request's ranks."""
     density: estimates.Density | None
 
 
 def report(
     loss: Derivatives, request: CurvatureRequest, hint: Tensor | None = None
 ) -> CurvatureReport:
-    found, lanczos, vectors, density = dict[str, float](), None, None, None
-    here, slope = loss.gradient()
-    with suppress(FloatingPointError):
-        if not (math.isfinite(here) and slope.isfinite().all()):
+    """Measures all that `request` asks for. `hint` holds a neighbouring point's eigenvectors."""
+    measured: dict[str, float] = {}
+    lanczos = vectors = density = None
+    loss_here, slope = loss.gradient()
+    with suppress(FloatingPointError):  # What has not been measured by then is NaN.
+        if not (math.isfinite(loss_here) and slope.isfinite().all()):
             raise FloatingPointError
-        found["gradient_norm"] = float(slope.norm())
+        measured["gradient_norm"] = float(slope.norm())
         if ranks := request.ranks:
             lanczos = Lanczos(loss, request.eigenvalues, request.smallest, request.seed)
             pairs = lanczos.run(_MOST_PRODUCTS + _MORE_FOR_EACH * len(ranks), hint)
-            values, vectors = np.where(pairs.converged, pairs.values, np.nan), pairs.vectors
-            for rank, value, residual in zip(ranks, values, pairs.residuals, strict=True):
-                found |= {f"eigenvalue_{rank}": float(value), f"residual_{rank}": float(residual)}
-            found["eigenvalue_ratio"] = (
-                float(abs(values[-1] / values[0])) if values[0] else math.nan
-            )
+            vectors = pairs.vectors
+            measured |= _eigenvalue_metrics(pairs, ranks)
         if request.trace:
-            found["trace"], found["trace_error"] = estimates.trace(loss, request.seed, lanczos)
-        del lanczos
-        density = estimates.density(loss, request.seed) if request.density else None
-        if request.sharpness:  # Last, since it moves the weights, and the kept graphs go.
-            top = (
-                vectors[0]
-                if vectors is not None and request.eigenvalues
-                else gaussian(slope, torch.Generator().manual_seed(request.seed))
+            measured["trace"], measured["trace_error"] = estimates.trace(
+                loss, request.seed, lanczos
             )
-            found["sharpness"] = sharpness(loss, here, request.sharpness, [slope, top, -top])
-    return CurvatureReport(
-        [found.get(metric, math.nan) for metric in request.metrics], vectors, density
-    )
+        del lanczos  # This frees its basis.
+        if request.density:
+            density = estimates.density(loss, request.seed)
+        if request.sharpness:  # Last, since it moves the weights, and the kept graphs go.
+            if vectors is not None and request.eigenvalues:
+                direction = vectors[0]
+            else:
+                direction = gaussian(slope, torch.Generator().manual_seed(request.seed))
+            starts = [slope, direction, -direction]
+            measured["sharpness"] = sharpness(loss, loss_here, request.sharpness, starts)
+    values = [measured.get(metric, math.nan) for metric in request.metrics]
+    return CurvatureReport(values, vectors, density)
+
+
+def _eigenvalue_metrics(pairs: Eigenpairs, ranks: Sequence[str]) -> dict[str, float]:
+    """Each rank's eigenvalue and residual by name, and the last value's ratio to the first."""
+    values = np.where(pairs.converged, pairs.values, np.nan)
+    metrics = {}
+    for rank, value, residual in zip(ranks, values, pairs.residuals, strict=True):
+        metrics[f"eigenvalue_{rank}"] = float(value)
+        metrics[f"residual_{rank}"] = float(residual)
+    metrics["eigenvalue_ratio"] = float(abs(values[-1] / values[0])) if values[0] else math.nan
+    return metrics

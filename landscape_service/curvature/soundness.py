@@ -21,14 +21,16 @@ from landscape_service.objective.snapshot import equal
 # is zero by chance. Kinks spoil only long steps, and rounding only short ones.
 _AWAY = 1e-3
 _STEPS = 1e-7, 1e-9, 1e-5, 1e-3
-_SAME_LOSS = 1e-4
-_TIMES_THE_ROUNDING = 10
-_TIMES_THE_ERROR = 2
-_SAME_DERIVATIVE = 1e-3
-_NO_SLOPE = 1e-11
+
+_SAME_LOSS = 1e-4  # The relative gap within which two losses agree.
+_SAME_DERIVATIVE = 1e-3  # The same for two slopes, or two Hessian products.
+_TIMES_THE_ROUNDING = 10  # Losses may also differ by this many times their gap to float64.
+_TIMES_THE_ERROR = 2  # Products may also differ by this many times the differences' own error.
+_NO_SLOPE = 1e-11  # A slope this small counts as zero.
 
 
 def require_supported(objective: Objective) -> None:
+    """Raises if the job has a setting that the Hessian cannot follow."""
     remedies = {
         'Set numerics.batchnorm = "stored" or "interpolate".': objective.batchnorm_split,
         'Remove state = "carry".': objective.state == "carry",
@@ -43,11 +45,16 @@ def require_supported(objective: Objective) -> None:
 
 
 def require_unchanged_weights(replica: Replica, trial: HessianLayout) -> None:
+    """Raises if a forward pass changes the model's parameters."""
     local = LocalDerivatives(replica, trial)
     with local.at():
         local.loss_of(trial.pieces[0])
-    parameters = {n: t for n, t in replica.tensors.items() if isinstance(t, nn.Parameter)}
-    if changed := [n for n, p in parameters.items() if not equal(p, replica.original(n).to(p))]:
+    changed = [
+        name
+        for name, tensor in replica.tensors.items()
+        if isinstance(tensor, nn.Parameter) and not equal(tensor, replica.original(name).to(tensor))
+    ]
+    if changed:
         raise JobError(
             f"The model changes {listed(changed)} by itself, by merging or clamping, so its "
             "Hessian would not be that of the surface."
@@ -75,8 +82,9 @@ def require_same_loss(
 
 def require_same_draws(replica: Replica, trial: HessianLayout) -> None:
     """Raises if float64 changes the loss of a model that draws random numbers."""
-    each = (LocalDerivatives(replica, trial, is_float64=is_wide) for is_wide in (False, True))
-    if not _is_close(*map(_loss_under_autograd, each)):
+    usual = _loss_under_autograd(LocalDerivatives(replica, trial))
+    in_float64 = _loss_under_autograd(LocalDerivatives(replica, trial, is_float64=True))
+    if not _is_close(usual, in_float64):
         raise JobError(
             "Autograd has no true second derivative of this loss, and differences in float64 "
             "would draw other random numbers than a sweep. Put the noise into the batches, or "
@@ -85,22 +93,28 @@ def require_same_draws(replica: Replica, trial: HessianLayout) -> None:
 
 
 def _loss_as_swept(local: LocalDerivatives) -> float:
+    """The layout's loss with torch's usual kernels, as a sweep computes it."""
     local.load()
     with torch.set_grad_enabled(local.replica.objective.scoring.gradients), tf32(False):
         return _total_loss(local)
 
 
 def _loss_under_autograd(local: LocalDerivatives) -> float:
+    """The layout's loss as it is computed for its derivatives."""
     with local.at():
         return _total_loss(local)
 
 
 def _total_loss(local: LocalDerivatives) -> float:
-    loss, count = 0.0, 0.0
+    """The loss over all the layout's pieces, with the weights that are loaded."""
+    loss = count = 0.0
     for piece in local.layout.pieces:
         share, items = local.loss_of(piece)
-        loss, count = loss + float(share.detach()), count + float(items)
-    return loss / (count or 1) if local.replica.objective.is_loss_a_mean else loss
+        loss += float(share.detach())
+        count += float(items)
+    if local.replica.objective.is_loss_a_mean and count:
+        return loss / count
+    return loss
 
 
 def _is_close(first: float, second: float) -> bool:
@@ -112,42 +126,62 @@ def needs_differences(replica: Replica, trial: HessianLayout) -> bool:
     differences = Differences(replica, trial)
     base = _AWAY * differences.random_step
     here = differences.gradient(range(1), base)
-    if not (math.isfinite(here.loss) and here.vector.isfinite().all()):
-        base, here = 0 * base, differences.gradient(range(1), None)  # It left the loss's domain.
-    if not (math.isfinite(here.loss) and here.vector.isfinite().all()):
+    if not _is_finite(here):  # The step left the loss's domain.
+        base = 0 * base
+        here = differences.gradient(range(1), None)
+    if not _is_finite(here):
         return False  # Such curvature is NaN.
     unseen = [name for name, tensor in differences.tensors.items() if tensor.grad is None]
-    along = _direction(differences, here, unseen)
+    along = _test_direction(differences, here, unseen)
     _require_true_slope(differences, here, base, along, unseen)
-    product, error = differences.product_of(0, along, base)
-    expected = product.vector
+    estimate = differences.product_of(0, along, base)
+    expected = estimate.sums.vector
     with suppress(RuntimeError):  # Torch's word for a derivative that it lacks.
-        LocalDerivatives(replica, trial).sums(range(1), along)  # Its kernels may be others.
-        exact = LocalDerivatives(replica, trial, is_float64=True)
-        found = exact.sums(range(1), along, base).vector
-        allowed = _SAME_DERIVATIVE * expected.norm() + _AWAY**2 * here.vector.norm() / along.norm()
-        return not (found - expected).norm() <= allowed + _TIMES_THE_ERROR * error
+        # In its own dtype too, since the model may use other kernels there.
+        LocalDerivatives(replica, trial).sums(range(1), along)
+        in_float64 = LocalDerivatives(replica, trial, is_float64=True)
+        by_autograd = in_float64.sums(range(1), along, base).vector
+        allowed = (
+            _SAME_DERIVATIVE * expected.norm()
+            + _AWAY**2 * here.vector.norm() / along.norm()
+            + _TIMES_THE_ERROR * estimate.error
+        )
+        return not (by_autograd - expected).norm() <= allowed
     return True
 
 
-def _direction(differences: Differences, here: Sums, unseen: list[str]) -> Tensor:
-    """Random, but without single entries that have no gradient, as in a row that is held still."""
+def _is_finite(sums: Sums) -> bool:
+    return math.isfinite(sums.loss) and bool(sums.vector.isfinite().all())
+
+
+def _test_direction(differences: Differences, here: Sums, unseen: list[str]) -> Tensor:
+    """A random direction to check the derivatives along.
+
+    It leaves out single entries that have no gradient, as in a row that is held still.
+    """
     along = differences.random_step.clone()
-    parts = (each.split(differences.sizes) for each in (along, here.vector))
-    for name, part, slope in zip(differences.tensors, *parts, strict=True):
-        part *= 1 if name in unseen or not slope.any() else slope != 0
+    parts = along.split(differences.sizes)
+    slopes = here.vector.split(differences.sizes)
+    for name, part, slope in zip(differences.tensors, parts, slopes, strict=True):
+        if name not in unseen and slope.any():
+            part.masked_fill_(slope == 0, 0)
     return along
 
 
 def _require_true_slope(
     differences: Differences, here: Sums, base: Tensor, along: Tensor, unseen: list[str]
 ) -> None:
-    if _has_slope(differences, here, base, along):
+    """Raises if the gradient `here` does not tell how the loss changes along a direction.
+
+    `unseen` names the tensors that got no gradient. They are blamed if the rest is right.
+    """
+    if _slope_agrees(differences, here, base, along):
         return
     seen_only = along.clone()
     for name, part in zip(differences.tensors, seen_only.split(differences.sizes), strict=True):
-        part *= name not in unseen
-    if unseen and _has_slope(differences, here, base, seen_only):
+        if name in unseen:
+            part.zero_()
+    if unseen and _slope_agrees(differences, here, base, seen_only):
         raise JobError(
             f"The loss has no derivative in {listed(unseen)}, although it depends on some of "
             "them. Remove the detach, no_grad or .item() that hides them, or leave them out "
@@ -160,14 +194,18 @@ def _require_true_slope(
     )
 
 
-def _has_slope(local: LocalDerivatives, here: Sums, base: Tensor, along: Tensor) -> bool:
+def _slope_agrees(local: LocalDerivatives, here: Sums, base: Tensor, along: Tensor) -> bool:
     """Whether a central difference of the loss, at some step, is what the gradient says."""
 
     def loss(step: float) -> float:
         with local.at(base + step * along):
-            return float(local.loss_of(local.layout.pieces[0])[0].detach())
+            share, _ = local.loss_of(local.layout.pieces[0])
+            return float(share.detach())
 
     slope = float(here.vector @ along)
     allowed = _SAME_DERIVATIVE * float((here.vector * along).norm()) + _NO_SLOPE
-    found = ((loss(step) - loss(-step)) / (2 * step) for step in _STEPS)
-    return any(not abs(each - slope) > allowed for each in found)
+    for step in _STEPS:
+        difference = (loss(step) - loss(-step)) / (2 * step)
+        if not abs(difference - slope) > allowed:  # A NaN is no evidence against the gradient.
+            return True
+    return False

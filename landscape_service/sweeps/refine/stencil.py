@@ -4,7 +4,7 @@ A global spline would carry a cliff's ringing, or a NaN, across the whole pictur
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,46 +13,56 @@ from scipy.sparse import csr_array
 
 from landscape_service.core.grid import Floats, Integers, Mask
 
-_BITS = np.array([1, 2, 4])
+_BITS = np.array([1, 2, 4])  # One for each gap between a cubic's four nodes.
+_MARGIN = 3  # The coarse nodes that a window needs on each side, for cubics and for neighbours.
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 
 @dataclass(frozen=True)
 class Stencil:
-    weights: Any
-    """A sparse matrix [fine nodes, coarse nodes]."""
+    """How each node of a finer level is interpolated from the coarser one, along one axis."""
+
+    weights: csr_array
+    """[fine nodes, coarse nodes]"""
     left: Integers
     right: Integers
     """The coarse nodes on either side of each fine one. They are equal where it is one of them."""
 
     @classmethod
     def between(cls, coarse: Integers, fine: Integers) -> "Stencil":
-        left, right = np.searchsorted(coarse, fine, "right") - 1, np.searchsorted(coarse, fine)
-        width = (columns := _sources(left, len(coarse))).shape[1]
-        # Gaps differ by one at most, so there are only a few patterns.
-        offsets = coarse[columns] - fine[:, None]
-        gaps = np.diff(offsets)
-        keys = (
-            offsets[:, 0] * 8 + (gaps - np.diff(coarse).min(initial=fine[-1])) @ _BITS[: width - 1]
-        )
-        _, examples, which = np.unique(keys, return_index=True, return_inverse=True)
-        table = np.array([_weights_at_zero(pattern) for pattern in offsets[examples]])
-        starts = np.arange(len(fine) + 1) * width
-        shape = len(fine), len(coarse)
-        matrix = csr_array((table[which].ravel(), columns.ravel(), starts), shape=shape)
-        matrix.eliminate_zeros()
-        return cls(matrix, left, right)
+        """The stencil between two levels, given as their nodes' sorted positions."""
+        left = np.searchsorted(coarse, fine, "right") - 1
+        right = np.searchsorted(coarse, fine)
+        sources = _sources(left, len(coarse))
+        width = sources.shape[1]
+        offsets = coarse[sources] - fine[:, None]
+        # Gaps differ by one at most, so the offsets form only a few patterns, each solved once.
+        # A pattern's key is its first offset, and a bit for each gap that is a long one.
+        shortest_gap = np.diff(coarse).min(initial=fine[-1])
+        long_gaps = np.diff(offsets) - shortest_gap
+        keys = offsets[:, 0] * 2 ** len(_BITS) + long_gaps @ _BITS[: width - 1]
+        _, examples, pattern_of = np.unique(keys, return_index=True, return_inverse=True)
+        by_pattern = np.array([_weights_at_zero(pattern) for pattern in offsets[examples]])
+        row_starts = np.arange(len(fine) + 1) * width
+        entries = by_pattern[pattern_of].ravel(), sources.ravel(), row_starts
+        weights = csr_array(entries, shape=(len(fine), len(coarse)))
+        weights.eliminate_zeros()
+        return cls(weights, left, right)
 
     def around(self, places: Integers) -> tuple[Integers, Floats, Mask]:
-        """For some fine nodes: coarse ones, their weights, and which of them are adjacent."""
-        left, right = self.left[places, None], self.right[places, None]
+        """The coarse nodes that some fine ones come from, their weights, and which are adjacent."""
+        left = self.left[places, None]
+        right = self.right[places, None]
         coarse = _sources(left[:, 0], self.weights.shape[1])
         weights = self.weights[places[:, None], coarse].toarray()
         return coarse, weights, (coarse == left) | (coarse == right)
 
     def window(self, span: slice) -> tuple["Stencil", slice]:
         """The stencil of some fine nodes, and the coarse nodes that it needs, with a margin."""
-        start = max(int(self.left[span.start]) - 3, 0)
-        needed = slice(start, min(int(self.right[span.stop - 1]) + 4, self.weights.shape[1]))
+        start = max(int(self.left[span.start]) - _MARGIN, 0)
+        stop = min(int(self.right[span.stop - 1]) + 1 + _MARGIN, self.weights.shape[1])
+        needed = slice(start, stop)
         inside = Stencil(
             self.weights[span, needed], self.left[span] - start, self.right[span] - start
         )
@@ -62,20 +72,24 @@ class Stencil:
 def _sources(left: Integers, count: int) -> Integers:
     """The four coarse nodes, of `count`, that each cubic goes through."""
     width = min(4, count)
-    return np.asarray(np.clip(left - 1, 0, count - width)[:, None] + np.arange(width))
+    first = np.clip(left - 1, 0, count - width)
+    return np.asarray(first[:, None] + np.arange(width))
 
 
-def _weights_at_zero(offsets: Integers) -> NDArray[Any]:
+def _weights_at_zero(offsets: Integers) -> Floats:
+    """The weight of each node in the value at 0 of the polynomial through nodes at `offsets`."""
     if 0 in offsets:
         return np.asarray(offsets == 0, dtype=float)
-    return np.asarray(make_interp_spline(offsets, np.eye(len(offsets)), k=len(offsets) - 1)(0))
+    polynomials = make_interp_spline(offsets, np.eye(len(offsets)), k=len(offsets) - 1)
+    return np.asarray(polynomials(0))
 
 
-def interpolated(values: NDArray[Any], down: Stencil, across: Stencil) -> NDArray[Any]:
+def interpolated(values: Floats, down: Stencil, across: Stencil) -> Floats:
+    """Interpolates a coarse level's values [rows, columns] to the finer level."""
     return np.asarray(down.weights @ (across.weights @ values.T).T)
 
 
-def largest_around(values: NDArray[Any], down: Stencil, across: Stencil) -> NDArray[Any]:
+def largest_around(values: NDArray[_Scalar], down: Stencil, across: Stencil) -> NDArray[_Scalar]:
     """For each fine node, the largest value at the corners of the coarse cell that holds it."""
     columns = np.maximum(values[:, across.left], values[:, across.right])
     return np.asarray(np.maximum(columns[down.left], columns[down.right]))

@@ -1,7 +1,6 @@
 """Fast geometric ensembling (Garipov et al. 2018): a checkpoint at each low point of the rate."""
 
 from collections.abc import Collection
-from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +10,8 @@ from landscape_service.training.schedules import cyclical_rate, lowest_step
 
 
 class FastGeometricEnsembling:
+    """The training method that cycles the learning rate, and saves a member in each cycle."""
+
     rate_key = "train.lr1"
 
     def __init__(
@@ -22,9 +23,12 @@ class FastGeometricEnsembling:
         cycle: int,
         weight_decay: float,
     ) -> None:
-        """`cycle` is in steps."""
-        self._model, self._loss = objective.model, BatchLoss(objective)
-        self._high, self._low, self._cycle = high, low, cycle
+        """The rate goes from `high` to `low` and back in `cycle` steps."""
+        self._model = objective.model
+        self._loss = BatchLoss(objective)
+        self._high = high
+        self._low = low
+        self._cycle = cycle
         self.weight_decay = weight_decay
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad_(name in moving)
@@ -34,16 +38,21 @@ class FastGeometricEnsembling:
         return cyclical_rate(self._high, self._low, step, self._cycle)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss and what is minimised, which are the same: SGD applies the weight decay."""
         loss = self._loss(batch)
         return loss, loss
 
-    def files(self, step: int) -> dict[str, Any]:
-        if step % self._cycle != lowest_step(self._cycle):
+    def files(self, step: int) -> dict[str, object]:
+        """A member's checkpoint if the rate is lowest at this step, and otherwise nothing."""
+        cycles_done, step_in_cycle = divmod(step, self._cycle)
+        if step_in_cycle != lowest_step(self._cycle):
             return {}
-        return {f"member_{step // self._cycle + 1}.pt": self._model.state_dict()}
+        return {f"member_{cycles_done + 1}.pt": self._model.state_dict()}
 
-    def final_files(self) -> dict[str, Any]:
+    def final_files(self) -> dict[str, object]:
+        """No files: the members have been saved on the way."""
         return {}
 
     def outcome(self) -> tuple[str, dict[str, Tensor]]:
+        """The weights at the end of training, with words that say so."""
         return "the end of training", self._model.state_dict()

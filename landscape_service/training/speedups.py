@@ -1,10 +1,9 @@
 """What makes training faster and changes only rounding: channels-last, and TF32 on a GPU."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from landscape_service.core.aliases import ModelInputs, Targets
 from landscape_service.evaluate.feed import start_of
 from landscape_service.evaluate.numerics import gpu_switches
 from landscape_service.evaluate.replica import Replica, private_copy
@@ -14,41 +13,46 @@ from landscape_service.objective import tree
 from landscape_service.objective.objective import Batch
 from landscape_service.objective.seeding import seeded
 
+# Channels-last is used if, on this many samples, it agrees this well with the usual layout.
 _SAMPLES = 4
 _TOLERANCE = 1e-3
 
 
 def takes_channels_last(replica: Replica, batch: Batch, training: bool = False) -> bool:
-    """Whether a CPU may give the model its images so. No timing decides, so a resume agrees."""
+    """Whether the model, on a CPU, computes the same from images that are channels-last.
+
+    No timing decides, so a resume comes to the same answer.
+    """
     has_images = any(tensor.ndim == 4 for tensor in tree.tensors(batch.inputs))
     convolves = any(isinstance(module, nn.Conv2d) for module in replica.model.modules())
     if not (has_images and convolves and replica.device.type == "cpu"):
         return False
     try:
         inputs, targets = start_of(batch, _SAMPLES)
-        plain, last = (
-            _result(replica, private_copy(inputs, layout), targets, training)
-            for layout in (False, True)
+        usual = _result(replica, private_copy(inputs), targets, training)
+        channels_last = _result(
+            replica, private_copy(inputs, channels_last=True), targets, training
         )
     except Exception:  # Such as a `view` that needs the usual layout.
         return False
     finally:
         replica.restore()
-    return agree(last, plain, _TOLERANCE)
+    return agree(channels_last, usual, _TOLERANCE)
 
 
-def _result(replica: Replica, inputs: Any, targets: Any, training: bool) -> Tensor:
-    """The outputs, and in training their gradients too, as one vector."""
+def _result(replica: Replica, inputs: ModelInputs, targets: Targets, training: bool) -> Tensor:
+    """The outputs, and in training the loss's gradient too, as one vector."""
     objective = replica.objective
     replica.load()
     replica.model.train(training)
     with seeded(), torch.set_grad_enabled(training):
-        found = tree.tensors(outputs := objective.forward(inputs))
+        outputs = objective.forward(inputs)
+        tensors = tree.tensors(outputs)
         if training:
             trained = [p for p in replica.model.parameters() if p.requires_grad]
             loss = objective.loss_share(outputs, targets)[0]
-            found += torch.autograd.grad(loss, trained, materialize_grads=True)
-    return torch.cat([tensor.detach().flatten() for tensor in found])
+            tensors += torch.autograd.grad(loss, trained, materialize_grads=True)
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
 def is_tf32_close(replica: Replica) -> bool:

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import QuadMesh
 from matplotlib.colors import Colormap, ListedColormap, LogNorm, Normalize
+from matplotlib.contour import ContourSet
 from matplotlib.patches import Patch
 from matplotlib.text import Annotation, Text
 from numpy.typing import ArrayLike
@@ -193,7 +194,9 @@ def draw_overlays(
     axes: Axes, surface: Surface, marks: bool, show_measured: bool
 ) -> dict[str, Artist]:
     """Draw gaps, measured points and marks over a flat picture, and return the legend's entries."""
-    contour_labels = list(axes.texts)
+    # The axes may be the user's, with text of their own.
+    contours = [each for each in axes.collections if isinstance(each, ContourSet)]
+    contour_labels = list(contours[-1].labelTexts) if contours else []
     entries = _draw_gaps(axes, surface)
     if show_measured:
         entries += _draw_measured_points(axes, surface)

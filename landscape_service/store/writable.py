@@ -22,9 +22,8 @@ from landscape_service.store.metadata import (
     add_array,
     estimate_of,
 )
-from landscape_service.store.ownership import erase, is_in_an_array, leased, require_ours
+from landscape_service.store.ownership import erase
 from landscape_service.store.store import Store
-
 
 _LONG_CHUNK = 1 << 21  # The most entries in a chunk of an axis, a spectrum or an attachment's row.
 

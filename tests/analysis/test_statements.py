@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from support import cli, seeded, stored_surface
 from torch.nn import functional as F
 
@@ -102,3 +103,10 @@ def test_messages_speak_of_what_the_user_typed(folder):
     assert "space.paths has 3 entries, and takes at most 2" in refusal
     submitted = cli("submit", folder.write(output=None), "--address", "http://127.0.0.1:9")
     assert "The job names no output" in submitted.stderr
+
+
+def test_text_on_the_users_own_axes_stays(tmp_path):
+    axes = Figure().subplots()
+    note = axes.text(-1, -1, "mine")
+    plot(stored_surface(tmp_path / "a", lambda x, y: 1 + x**2 + y**2), axes)
+    assert note in axes.texts

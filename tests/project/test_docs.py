@@ -1,6 +1,8 @@
 """The manual's examples run, and its job reference is the schema."""
 
+import importlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -8,18 +10,17 @@ import zipfile
 
 import nbformat
 import pytest
-import torch
 from nbclient import NotebookClient
-from support import ROOT, cli, seeded
+from support import ROOT, cli
 
 from docs.reference import api_reference, job_reference
 from landscape_service.job.file import read_document, read_job
 from landscape_service.job.schema import SweepJob
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
+from landscape_service.objective.user_code import inside
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-SMALL = ["--inline", "--set", "grid.x.points=5"]
 
 
 def test_the_job_reference_is_the_schema():
@@ -46,37 +47,39 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_an_empty_folder(page, tmp_path):
     """In order: a block whose first line names a file is saved, and any other is run.
 
-    Blocks marked `skip` need a download or a cluster.
+    Blocks marked `skip` need a download or a cluster. Commands run as printed, but without Ray.
     """
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    ran = 0
-    for page in PAGES:
+    with inside(tmp_path):
         for language, marks, text in BLOCK.findall(page.read_text()):
             if "skip" in marks:
                 continue
             if named := re.match(r"# (\S+\.(py|toml))\n", text):
                 (tmp_path / named[1]).write_text(text)
-                if named[1] == "my_model.py":
-                    exec(text, scope := {})
-                    for seed, name in enumerate(
-                        ["final", "a", "b", "c", "epoch_1", "epoch_2", "epoch_3"]
-                    ):
-                        torch.save(seeded(scope["build"], seed).state_dict(), f"{name}.pt")
+                importlib.invalidate_caches()
             elif language == "python":
-                exec(text, {})
-                ran += 1
+                exec(text, {"__name__": "__main__"})
             elif language == "sh":
-                for words in (shlex.split(line, comments=True) for line in text.splitlines()):
-                    if words[:1] == ["landscape"]:
-                        result = cli(*words[1:], *(SMALL if words[1] == "run" else []))
-                        assert result.exit_code == 0, f"{page.name}: {words}: {result.output}"
-                        ran += 1
-    sys.modules.pop("my_model", None)
-    assert ran > 15
+                for line in text.splitlines():
+                    run_command(shlex.split(line, comments=True))
+
+
+def run_command(words):
+    match words:
+        case ["landscape", "run" | "resume" as command, *arguments]:
+            result = cli(command, *arguments, "--inline")
+        case ["landscape", *arguments]:
+            result = cli(*arguments)
+        case ["python", script]:
+            runpy.run_path(script, run_name="__main__")
+            return
+        case _:
+            assert not words, f"{words} cannot be tested. Mark its block `skip`."
+            return
+    assert result.exit_code == 0, f"{words}: {result.output}"
 
 
 @pytest.mark.parametrize("job", sorted((ROOT / "jobs").rglob("*.toml")), ids=lambda job: job.stem)

@@ -1,21 +1,41 @@
 """Every private name of torch that this package uses.
 
-`pyproject.toml` bounds torch to the versions on which these are tested.
+A later torch may lack one. What needs it is then left out, with a line in the log.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from types import ModuleType
-from typing import TypeAlias
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.storage import TypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_functorch: ModuleType = torch._C._functorch
+log = logging.getLogger(__name__)
+
+
+def _private(path: str, purpose: str) -> Callable[..., Any] | None:
+    """The function at this path under `torch`, or None if this version lacks it."""
+    try:
+        function: Callable[..., Any] = operator.attrgetter(path)(torch)
+    except AttributeError:
+        log.warning("torch %s has no %s, so %s is left out.", torch.__version__, path, purpose)
+        return None
+    return function
+
+
+_TRACING = "part of the traced path"
+_is_batched = _private("_C._functorch.is_batchedtensor", "a quicker loss")
+_foreach_copy = _private("_foreach_copy_", "a quicker copy")
+_preserve_versions = _private(
+    "autograd.grad_mode._unsafe_preserve_version_counter", "keeping earlier graphs valid"
+)
 # This warning goes straight to stderr, and is about a fast path that the user never wrote.
-_functorch._set_vmap_fallback_warning_enabled(False)
+if _set_warning := _private("_C._functorch._set_vmap_fallback_warning_enabled", "a quieter vmap"):
+    _set_warning(False)
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 ConvTranspose = nn.modules.conv._ConvTransposeNd
@@ -26,11 +46,12 @@ OpOverload: TypeAlias = torch._ops.OpOverload
 OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket
 """All the overloads of one name, such as `aten.add`."""
 
-WEIGHT_NORM = torch._weight_norm
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
-RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
-
-ONEDNN_LINEAR = torch.ops.mkldnn._linear_pointwise.default
+WEIGHT_NORM = _private("_weight_norm", "a quicker Hessian of weight normalisation")
+UNSAFE_VIEW = _private("ops.aten._unsafe_view.default", _TRACING)
+RESHAPE_ALIAS = _private("ops.aten._reshape_alias.default", _TRACING)
+ONEDNN_LINEAR = None
+if torch.backends.mkldnn.is_available():  # Builds for Apple's processors have no oneDNN.
+    ONEDNN_LINEAR = _private("ops.mkldnn._linear_pointwise.default", "oneDNN's matrix product")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -68,13 +89,16 @@ def versions_kept(tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
 
     A graph that the caller recorded before can then still be differentiated.
     """
-    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors))
+    return _preserve_versions(tuple(tensors)) if _preserve_versions else nullcontext()
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source into its target, in one call."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
+    if targets and _foreach_copy:
+        _foreach_copy(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def untyped(storage: TypedStorage | torch.UntypedStorage) -> torch.UntypedStorage:
@@ -88,8 +112,8 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> TypedStorage:
 
 
 def is_vmapped(tensor: Tensor) -> bool:
-    """Whether `torch.vmap` has given the tensor a hidden batch dimension."""
-    return bool(_functorch.is_batchedtensor(tensor))
+    """Whether `torch.vmap` has given the tensor a hidden batch dimension, or may have."""
+    return _is_batched is None or bool(_is_batched(tensor))
 
 
 def forward_hooks(module: torch.nn.Module) -> list[object]:

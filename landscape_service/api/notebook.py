@@ -70,7 +70,7 @@ def sweep(
     - `loader`: the batches of the split `data`, or a dict of splits.
     - `loss`, `metrics`: functions of outputs and targets. `measure` takes the model and a batch,
       and may use autograd if `gradients` is set.
-    - `x`, `y`: (min, max, points), or only the points where the space has landmarks. `y=None` gives
+    - `x`, `y`: (min, max, points), or only the points, to have the range chosen. `y=None` gives
       a line, and `x=None` with it only the model itself, for `curvature`.
     - `space`, `curvature`, `numerics`, `better`, `execution`: the job file's tables.
       `directions` gives your own in place of `space`.

@@ -133,12 +133,12 @@ def run_file(
         is_finished = inline = True
     with loaded_with_workers(file, address, inline, live) as (loaded, workers):
         from landscape_service.sweeps.run import run_sweep
-        from landscape_service.sweeps.sweep import Sweep
+        from landscape_service.sweeps.sweep import Precedents, Sweep
 
         if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
             workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))
         sweep = Sweep.of(loaded, store, has_output)
-        run_sweep(sweep, location, sweep.client(workers), overwrite, {})
+        run_sweep(sweep, location, sweep.client(workers), overwrite, Precedents())
     return location
 
 

@@ -1,7 +1,7 @@
 """`save`: from a point of a landscape to a model that the user keeps."""
 
 import json
-import re
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +18,15 @@ from landscape_service.analysis.members import members_of
 from landscape_service.analysis.surface import source_of, space_of, tf32_errors_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
-from landscape_service.core.errors import AnotherJob, JobError
+from landscape_service.checkpoints.pretrained_folder import (
+    MARK,
+    WEIGHTS_IN_A_FOLDER,
+    move_into,
+    require_saveable,
+    write_folder,
+)
+from landscape_service.checkpoints.weight_files import read_weight_file
+from landscape_service.core.errors import AnotherJob, JobError, RunError
 from landscape_service.job.fetching import Inputs
 from landscape_service.job.file import JobFile
 from landscape_service.job.identity import RUN_AFRESH, another_job
@@ -35,8 +43,6 @@ from landscape_service.sweeps.saving import ENDINGS, Saver, is_written_by_save
 from landscape_service.sweeps.stored_directions import stored_subspace
 from landscape_service.sweeps.sweep import Sweep
 
-_WEIGHTS_IN_A_FOLDER = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model[.-].*|curve\.pt")
-
 
 def save(
     result: Place | xr.Dataset,
@@ -49,15 +55,19 @@ def save(
     address: str | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the whole model's weights at a point, as .safetensors or .pt, and evaluate that file.
+    """Write the whole model's weights at a point, and evaluate what was written.
 
+    `path` ends in .safetensors or .pt. For a model with `save_pretrained` it may be a folder, which
+    also gets the model's tokenizer or processor.
     `result` is a store, or a Dataset that came from one or from `sweep`. `at` is the point's
     coordinates, or "best" by `metric`. `select` picks a member of a matrix. It returns the point,
     the metric that chose it and each metric's measured value, as `at`, `metric` and `values`.
     It replaces a file that `save` did not write only with `overwrite`, and never one of the job's.
     """
-    require_ending(path, ENDINGS)
     target = Path(path).expanduser().resolve()
+    is_folder = _names_a_folder(path)
+    if not is_folder:
+        require_ending(path, ENDINGS)
     if isinstance(result, xr.DataArray):
         raise JobError("Give the whole Dataset, and name this variable as `metric`.")
     whole = result if isinstance(result, xr.Dataset) else open_landscape(result)
@@ -75,9 +85,12 @@ def save(
         store = Store.open(file.output()) if has_output else None
         with (
             _changes_explained(),
-            replacing(target) as draft,
+            _folder_for_drafts(target) if is_folder else replacing(target) as place,
             loaded_with_workers(file, address, not address, objects) as (loaded, launcher),
         ):
+            if is_folder:
+                require_saveable(loaded.model, target)
+            draft = place / "weights.pt" if is_folder else place
             sweep, saver = Sweep.of(loaded, store, has_output), Saver(loaded.model)
             sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
@@ -89,8 +102,30 @@ def save(
                     client, packed(subspace, sweep.tensors), points, score, draft
                 )
             _require_as_stored(dataset, point, values, file.job.precision)
+            if is_folder:
+                write_folder(loaded.model, read_weight_file(draft), place / "model")
+                move_into(place / "model", target)
     chosen_by = source_of(dataset, metric).metric if at == "best" else None
     return {"at": dict(zip("xy", point, strict=False)), "metric": chosen_by, "values": values}
+
+
+def _names_a_folder(path: Place) -> bool:
+    """Whether this is a folder's name. An ending of letters, unlike that of `v1.5`, is a file's."""
+    ending = Path(path).suffix.lower()
+    if ending in ENDINGS or Path(path).is_file():
+        return False
+    return Path(path).is_dir() or os.fspath(path).endswith("/") or not ending[1:].isalpha()
+
+
+@contextmanager
+def _folder_for_drafts(target: Path) -> Iterator[Path]:
+    """A temporary folder beside `target`, from which files can be moved into it."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise RunError(f"Could not write {target}: {error.strerror or error}.") from error
 
 
 def _job_of(
@@ -130,8 +165,14 @@ def _changes_explained() -> Iterator[None]:
 
 
 def _require_replaceable(target: Path) -> None:
-    """Raises if the target is a file that `save` did not write."""
-    if target.is_file() and target.stat().st_size and not is_written_by_save(target):
+    """Raises if the target is a file or a folder whose contents `save` did not write."""
+    if target.is_dir():
+        is_foreign = any(target.iterdir()) and not (target / MARK).exists()
+    else:
+        is_foreign = (
+            target.is_file() and target.stat().st_size > 0 and not is_written_by_save(target)
+        )
+    if is_foreign:
         raise JobError(
             f"{target} exists, and `save` did not write it. Choose another file, or replace it "
             "with --overwrite."
@@ -140,8 +181,9 @@ def _require_replaceable(target: Path) -> None:
 
 def _is_replaced(target: Path, path: Path) -> bool:
     """Whether writing `target` would replace the input at `path`, or the weights in it."""
-    is_weights = target.exists() and bool(_WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
-    return path == target or (is_weights and path == target.parent)
+    is_weights = target.exists() and bool(WEIGHTS_IN_A_FOLDER.fullmatch(target.name))
+    is_saved_there = path.parent == target and bool(WEIGHTS_IN_A_FOLDER.fullmatch(path.name))
+    return path == target or is_saved_there or (is_weights and path == target.parent)
 
 
 def _require_other_weights(

@@ -53,7 +53,7 @@ def submit(
 
 def _require_lasting(output: str) -> None:
     """Refuse an output that would lie in the job's temporary folder on the cluster."""
-    if output.startswith("s3://") or os.path.isabs(output):
+    if output.startswith("s3://") or output.startswith("/"):
         return
     subject = f"The output '{output}'" if output else "The job names no output, and the default"
     raise JobError(
@@ -76,7 +76,9 @@ def _uploaded(path: Json, folder: Path) -> Json:
     if is_url(path):
         return path
     absolute = Path(path).expanduser().absolute()
-    return str(absolute.relative_to(folder) if absolute.is_relative_to(folder) else absolute)
+    return (
+        absolute.relative_to(folder) if absolute.is_relative_to(folder) else absolute
+    ).as_posix()
 
 
 def _input_paths(file: JobFile[Kind]) -> list[str]:
@@ -94,7 +96,7 @@ def _require_uploaded_inputs(file: JobFile[Kind], uploads: set[Path]) -> None:
     present = uploads.union(*(path.parents for path in uploads))
     inputs = Inputs(file, file.folder)
     for given in _input_paths(file):
-        if is_url(given) or os.path.isabs(given) or inputs.is_hub_id(given):
+        if is_url(given) or given.startswith("/") or inputs.is_hub_id(given):
             continue
         matches = glob.glob(given, root_dir=file.folder)
         paths = {Path(os.path.normpath(file.folder / match)) for match in matches}

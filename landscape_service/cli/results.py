@@ -183,7 +183,7 @@ def save(
     address: str | None,
     overwrite: bool,
 ) -> None:
-    """Write the model's weights at a point, as .safetensors or .pt, and evaluate them."""
+    """Write the model's weights at a point, as .safetensors, .pt or a folder, and evaluate them."""
     from landscape_service.api.saving import save
 
     with options.results_only():

@@ -1,8 +1,9 @@
-"""The commands that start from a sweep's job: `run`, `resume`, `check` and `submit`."""
+"""The commands that start or make a sweep's job: `init`, `run`, `resume`, `check` and `submit`."""
 
 import json
 import math
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -30,6 +31,23 @@ def read_sweep(
     from landscape_service.job.schema import SweepJob
 
     return read_job(job, SweepJob, changes(parse_settings(settings), output, workers))
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data", type=Path)
+@click.option("-o", "--output", "job", type=Path, default="job.toml", help="The job file to write.")
+def init(model: str, data: Path, job: Path) -> None:
+    """Write a job for a Hugging Face MODEL, which is an id or a saved folder.
+
+    For a causal language model, DATA is a text file, or a CSV or JSONL file with the columns
+    `prompt` and `answer`. For an image classifier, it is a folder with a folder for each class.
+    """
+    from landscape_service.api.starting import init
+
+    with options.results_only():
+        init(model, data, job)
+    click.echo(f"Wrote {job}. Run it with:\n  landscape run {shlex.quote(str(job))}")
 
 
 @click.command()
@@ -251,4 +269,4 @@ def submit(
         context.exit(jobs.follow(name, lambda lines: click.echo(lines, err=True, nl=False)))
 
 
-COMMANDS = [run, resume, check, submit]
+COMMANDS = [init, run, resume, check, submit]

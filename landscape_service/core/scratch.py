@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,5 +21,13 @@ def scratch_array(shape: tuple[int, int], dtype: np.dtype[_Scalar]) -> NDArray[_
     if (length := math.prod(shape) * dtype.itemsize) <= LARGE_BYTES:
         return np.empty(shape, dtype)
     with scratch_space(), tempfile.TemporaryFile() as file:
-        os.posix_fallocate(file.fileno(), 0, length)  # Later, a full disk would end the process.
+        reserve(file, length)
         return np.memmap(file, dtype, "r+", shape=shape)
+
+
+def reserve(file: IO[bytes], length: int) -> None:
+    """Gives a file its length on the disk now. Once it is mapped, a full disk ends the process."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, length)
+    else:  # macOS
+        file.truncate(length)

@@ -69,7 +69,9 @@ class MeasureTable(LossTable):
 
 class AxisTable(Table):
     min: float | None = None
-    """May be left out where the space has landmarks, which the axis then covers."""
+    """Without limits, an axis covers the space's checkpoints. In a `random` or `hessian` space it
+    gets a range around zero that shows the basin and its walls.
+    """
     max: float | None = None
     """Like `min`."""
     points: Annotated[int, Field(ge=1)]
@@ -240,7 +242,8 @@ class SweepJob(Job):
         space.require_fit(axes, self.model.vary)
         if not self.has_landmarks:
             for name, axis in zip("xy", self.grid.axes, strict=False):
-                if axis.min is None or axis.max is None:
+                is_found = space.finds_ranges and axis.min is None and axis.max is None
+                if None in (axis.min, axis.max) and not is_found:
                     raise ValueError(
                         f"grid.{name} needs min and max in a space of kind '{space.kind}'"
                     )

@@ -19,6 +19,8 @@ class SpaceKeys(Table):
     """
     may_move_statistics: ClassVar[bool] = False
     """Whether BatchNorm statistics can be interpolated even without landmarks."""
+    finds_ranges: ClassVar[bool] = False
+    """Whether an axis with no limits gets a range that is found by trial."""
 
     def require_fit(self, axes: int, vary: list[str] | None) -> None:
         """Raises a `ValueError` if these keys do not suit the grid, or `model.vary`."""
@@ -40,6 +42,8 @@ class RandomSpace(SpaceKeys):
     """
     biases: bool = False
     """Under `filter` and `layer`, also move tensors of 0 or 1 dimensions."""
+
+    finds_ranges: ClassVar[bool] = True
 
 
 class FileSpace(SpaceKeys):
@@ -128,6 +132,8 @@ class HessianSpace(SpaceKeys):
     """For the starting vectors."""
     restarts: Annotated[int, Field(ge=1)] = 50
     """The search gives up after 20 x `restarts` Hessian-vector products."""
+
+    finds_ranges: ClassVar[bool] = True
 
 
 class CurveSpace(SpaceKeys):

@@ -45,7 +45,7 @@ def suppress_but_memory() -> Iterator[None]:
 def private_memory() -> int:
     """The bytes that this process holds, without the files and shared memory that it maps."""
     usage = psutil.Process().memory_info()
-    return int(usage.rss - usage.shared)
+    return int(usage.rss - getattr(usage, "shared", 0))  # Only Linux tells.
 
 
 def weight_bytes(tensors: Iterable[torch.Tensor], widened: bool = True) -> int:

@@ -10,7 +10,7 @@ import os
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -20,6 +20,7 @@ from landscape_service.core.aliases import UserFunction
 from landscape_service.core.errors import JobError, as_job_error, suggest
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_REMOTE_CODE = ("transformers_modules.", "diffusers_modules.")
 _NEVER_THE_USERS = ("landscape_service", "__main__", "__mp_main__")
 
 
@@ -180,6 +181,21 @@ def _require_unshadowed(top: str, key: str) -> None:
         )
 
 
+def _download_folders(classes: Iterable[type]) -> set[Path]:
+    """The folders from which `torch.hub` or `trust_remote_code` has imported any of these classes.
+
+    The first takes its folder off the import path again, and other nodes have neither.
+    """
+    folders, search_path = set(), set(map(os.path.abspath, sys.path))
+    for name in {base.__module__ for each in set(classes) for base in each.__mro__}:
+        if file := _own_file(name, sys.modules.get(name)):
+            depth = name.count(".") + (1 if file.name == "__init__.py" else 0)
+            folder = file.parents[min(depth, len(file.parents) - 1)]
+            if str(folder) not in search_path or name.startswith(_REMOTE_CODE):
+                folders.add(folder)
+    return folders
+
+
 @dataclass(frozen=True)
 class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """The sources that the driver imported, for workers that cannot see its files."""
@@ -190,11 +206,14 @@ class CodeBundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     after_import: list[Callable[[ModuleType], None]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, folder: Path | None) -> "CodeBundle":
-        """Bundles the sources from `folder`, or from the working directory."""
+    def of(cls, folder: Path | None, classes: Iterable[type] = ()) -> "CodeBundle":
+        """Bundles the sources from `folder` or the working directory, and of fetched `classes`."""
         folder = folder or Path.cwd()
         sources = {}
-        for name, file in sources_from(folder).items():
+        files: dict[str, Path] = {}
+        for root in [*_download_folders(classes), folder]:
+            files |= sources_from(root)
+        for name, file in files.items():
             if file.is_dir():  # A namespace package travels as an empty ordinary one.
                 sources[name] = file / "__init__.py", b""
             else:

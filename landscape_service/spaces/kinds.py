@@ -57,7 +57,7 @@ def grid_over(table: GridTable, space: Space) -> Grid:
     axes = []
     for name, axis in zip("xy", table.axes, strict=False):
         marks = [landmark[name] for landmark in space.landmarks] or [0.0]
-        if space.kind == "merge" and not any(marks):  # A random direction has no landmark.
+        if not space.landmarks or (space.kind == "merge" and not any(marks)):  # Nothing to cover.
             marks = [-1.0, 1.0]
         margin = _MARGIN * (max(marks) - min(marks)) if table.y else 0.0
         low = min(marks) - margin if axis.min is None else axis.min

@@ -10,7 +10,13 @@ from landscape_service.core.errors import JobError
 _S3_OPTIONS = {
     "use_listings_cache": False,  # A cached listing would miss other writers.
     "skip_instance_cache": True,
-    "config_kwargs": {"connect_timeout": 5, "retries": {"max_attempts": 3}},  # s3fs retries no 500.
+    "config_kwargs": {
+        "connect_timeout": 5,
+        "retries": {"max_attempts": 3},  # s3fs retries no 500.
+        # Many other S3 services reject botocore's checksums. Every chunk has one of its own.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+    },
 }
 
 

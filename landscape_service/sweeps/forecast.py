@@ -101,7 +101,7 @@ def forecast(
             notes.append(str(error))
     with sweep.client(launcher) as client:
         subspace = sweep.builder.build(client)
-        task = sweep.task(subspace)
+        task = sweep.task(subspace, client)
         client.try_the_model()
         objective = client.objective
         left = sweep.points_left(task.grid, evaluated)

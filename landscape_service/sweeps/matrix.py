@@ -24,10 +24,9 @@ from landscape_service.store.matrix import Labels, described, member_location, m
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
-from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.manifest import MatrixManifest
 from landscape_service.sweeps.run import run_sweep
-from landscape_service.sweeps.sweep import Sweep
+from landscape_service.sweeps.sweep import Precedents, Sweep
 from landscape_service.workers.launch import Launcher
 
 _MOST_AT_ONCE = 64
@@ -59,7 +58,7 @@ class MatrixRun:
         self._root = Location(matrix.file.output())
         self._manifest = MatrixManifest(matrix.record(bool(live)), self._root, overwrite)
         self._readings: dict[str, SplitBatches] = {}
-        self._plans: PlanRecords = {}
+        self._precedents = Precedents()
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
         self._to_replace: set[str] = set()
@@ -134,7 +133,7 @@ class MatrixRun:
             def finish() -> None:
                 admit = partial(self._manifest.admit, labels)
                 with own:
-                    run_sweep(sweep, location, client, self._overwrite, self._plans, admit)
+                    run_sweep(sweep, location, client, self._overwrite, self._precedents, admit)
 
             if self._launcher.inline:
                 finish()

@@ -17,14 +17,14 @@ from landscape_service.store.metadata import estimate_of
 from landscape_service.store.ownership import is_in_an_array, leased
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore
-from landscape_service.sweeps.coordinator import PlanRecords, SweepCoordinator
+from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.creating import new_store, store_verification_point, with_job
 from landscape_service.sweeps.filling import fill
 from landscape_service.sweeps.landmarks import with_landmarks_measured
 from landscape_service.sweeps.measuring import write_estimate
 from landscape_service.sweeps.resuming import require_same_values
 from landscape_service.sweeps.stored_directions import stored_subspace
-from landscape_service.sweeps.sweep import Sweep
+from landscape_service.sweeps.sweep import Precedents, Sweep
 from landscape_service.workers.client import Client
 
 log = logging.getLogger(__name__)
@@ -39,15 +39,15 @@ def run_sweep(
     location: Location,
     client: Client,
     overwrite: bool,
-    plans: PlanRecords,
+    precedents: Precedents,
     on_open: Callable[[], None] = lambda: None,
 ) -> None:
     """Measures what the store at `location` lacks. If there is no store, it makes one.
 
-    `plans` are those of like jobs, which are tried first, and this one's are added to them.
+    `precedents` are what like jobs have found, and this one adds to them.
     `on_open` is called once the store is known to be this job's.
     """
-    steps = partial(_run_steps, sweep, location, client, overwrite, plans, on_open)
+    steps = partial(_run_steps, sweep, location, client, overwrite, precedents, on_open)
     with client:
         try:
             steps()
@@ -60,7 +60,7 @@ def _run_steps(
     location: Location,
     client: Client,
     overwrite: bool,
-    plans: PlanRecords,
+    precedents: Precedents,
     on_open: Callable[[], None],
 ) -> None:
     """Steps 2 to 7. Step 1 has loaded `sweep`. Nothing is written or erased before step 6."""
@@ -71,13 +71,13 @@ def _run_steps(
 
         subspace = _build_space(sweep, client, resumed)
         _try_model(sweep, client, resumed)
-        coordinator = _choose_path(sweep, client, subspace, resumed, plans)
+        coordinator = _choose_path(sweep, client, subspace, resumed, precedents)
         _verify_path(sweep, coordinator, resumed)
         store = resumed or _create_store(sweep, coordinator, subspace, location, overwrite, lease)
         on_open()
-        _measure_points(sweep, coordinator, store, plans, is_new=not resumed)
+        _measure_points(sweep, coordinator, store, precedents, is_new=not resumed)
 
-        plans.update(coordinator.plan_records())
+        precedents.plans.update(coordinator.plan_records())
 
 
 def _store_to_resume(sweep: Sweep, location: Location, lease: ExitStack) -> WritableStore | None:
@@ -127,13 +127,13 @@ def _choose_path(
     client: Client,
     subspace: Subspace,
     resumed: WritableStore | None,
-    plans: PlanRecords,
+    precedents: Precedents,
 ) -> SweepCoordinator:
     """Step 4: lets one worker climb the ladder, for as many points as are left."""
-    task = sweep.task(subspace, resumed)
+    task = sweep.task(subspace, client, resumed, precedents)
     if not resumed:
         points = sweep.points_to_plan_for(task.grid, 1, client.objective)
-        return SweepCoordinator.planned(client, task, points, dict(plans))
+        return SweepCoordinator.planned(client, task, points, dict(precedents.plans))
     points = 0
     if not resumed.satisfies(sweep.tolerance, resumed.evaluated):
         points = sweep.points_to_plan_for(task.grid, resumed.evaluated, client.objective)
@@ -186,7 +186,7 @@ def _measure_points(
     sweep: Sweep,
     coordinator: SweepCoordinator,
     store: WritableStore,
-    plans: PlanRecords,
+    precedents: Precedents,
     is_new: bool,
 ) -> None:
     """Step 7: measures the landmarks and the missing points, and writes any estimate."""
@@ -200,7 +200,7 @@ def _measure_points(
         stored, size = store.evaluated, store.grid.size
         log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
     store.update(with_job(store.state, sweep))
-    refined = fill(sweep, coordinator, store, plans)
+    refined = fill(sweep, coordinator, store, precedents.plans)
     has_estimate = store.metadata.array(estimate_of(store.header.metrics[0]))
     if sweep.tolerance or has_estimate:
         write_estimate(store, refined, sweep.tolerance or 0.0)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -27,7 +27,9 @@ from landscape_service.spaces.random import are_directions_large
 from landscape_service.spaces.transport import packed
 from landscape_service.store import directions
 from landscape_service.store.store import Store
+from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.curvature import SweepCurvature
+from landscape_service.sweeps.ranges import open_axes, with_ranges_found
 from landscape_service.sweeps.refine.refinement import least_passes
 from landscape_service.sweeps.task import SweepTask
 from landscape_service.workers.client import Client
@@ -37,6 +39,15 @@ _PIECES_OF_A_BATCH = 8
 _POINTS_TO_TELL = 1 << 14
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Precedents:
+    """What the earlier members of a matrix have found, and later ones start from."""
+
+    plans: PlanRecords = field(default_factory=dict)
+    grid: Grid | None = None
+    """Set where the ranges of its axes are found by trial."""
 
 
 @dataclass(frozen=True)
@@ -109,11 +120,36 @@ class Sweep:
         """The names of the values that each point stores: its metrics, and then its curvature."""
         return objective.columns + (self.curvature.request.columns if self.curvature else [])
 
-    def task(self, subspace: Subspace, resumed: Store | None = None) -> SweepTask:
+    def task(
+        self,
+        subspace: Subspace,
+        client: Client,
+        resumed: Store | None = None,
+        precedents: Precedents | None = None,
+    ) -> SweepTask:
         """What the workers are sent. A `resumed` store decides the grid and the arithmetic."""
-        grid = resumed.grid if resumed else grid_over(self.loaded.job.grid, subspace.space)
+        sent = packed(subspace, self.tensors)
+        grid = self._grid(sent, client, resumed, precedents or Precedents())
         arithmetic = self._arithmetic_on_resume(resumed) if resumed else self._arithmetic(grid)
-        return SweepTask(packed(subspace, self.tensors), grid, arithmetic)
+        return SweepTask(sent, grid, arithmetic)
+
+    def _grid(
+        self, subspace: Subspace, client: Client, resumed: Store | None, precedents: Precedents
+    ) -> Grid:
+        """The job's grid. Ranges that are found by trial are shared by the members of a matrix."""
+        job = self.loaded.job
+        grid = resumed.grid if resumed else grid_over(job.grid, subspace.space)
+        axes = open_axes(job.grid) if job.space.finds_ranges else []
+        if not axes:
+            return grid
+        if not resumed:
+            grid = precedents.grid or with_ranges_found(grid, axes, subspace, client)
+        precedents.grid = precedents.grid or grid  # Another member may have been quicker.
+        if resumed and grid != precedents.grid:
+            raise another_job(
+                resumed.location, "its axes have other ranges than the other members'"
+            )
+        return precedents.grid
 
     def _arithmetic(self, grid: Grid) -> Arithmetic:
         """The arithmetic of a new store. It allows TF32 unless the job fixes its precision."""

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,7 +62,7 @@ class Launcher:
 
         workers, home = self.execution.workers, None
         # Before connecting: a second node on this machine then unpacks a submitted folder afresh.
-        code = CodeBundle.of(self.folder)
+        code = CodeBundle.of(self.folder, map(type, objective.model.modules()))
         if self.embedded:
             # The first job's workers already take memory when the next is sized.
             self.shared_actors.local = self.shared_actors.local or sizing.local_workers(
@@ -102,11 +103,21 @@ def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def _require_unix() -> None:
+    try:
+        import_module("fcntl")
+    except ImportError:
+        raise JobError(
+            "On Windows you can read, plot and submit, but a model runs only on Linux or macOS."
+        ) from None
+
+
 @contextmanager
 def launcher(
     execution: Execution, address: str | None, inline: bool, folder: Path | None
 ) -> Iterator[Launcher]:
     """Opens a place for workers: `address`, else this process's cluster, else an embedded one."""
+    _require_unix()
     if inline and address:
         raise JobError("--inline uses no cluster, so it cannot go with --address.")
     with ExitStack() as held:

@@ -1,10 +1,10 @@
 """Tensors that a node's workers make together, and hold once.
 
 They lie in a temporary file with no name, which the others find among its holders' open files. The
-system frees it when the last of them ends, however that happens.
+system frees it when the last of them ends, however that happens. Without /proc, as on macOS, each
+worker has a file of its own.
 """
 
-import fcntl
 import glob
 import os
 import tempfile
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from landscape_service.core.errors import scratch_space
+from landscape_service.core.scratch import reserve
 
 _ALIGNMENT = 64
 _MADE = 1 << 32
@@ -35,6 +36,8 @@ def shared_tensors(
 
     Each is filled by whoever comes first.
     """
+    import fcntl  # Windows lacks it, and must still be able to import this package.
+
     sizes = [8 * len(like), *(tensor.nbytes for tensor in like.values())]
     starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
     with scratch_space():
@@ -64,6 +67,8 @@ def shared_tensors(
 
 def _opened(prefix: str, length: int) -> IO[bytes]:
     """Opens the nameless file that another worker holds under this prefix, or else makes it."""
+    import fcntl
+
     folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Or two that start together would each make one.
@@ -75,7 +80,7 @@ def _opened(prefix: str, length: int) -> IO[bytes]:
         os.unlink(path)
         with ExitStack() as failure:
             file = failure.enter_context(open(descriptor, "r+b"))
-            os.posix_fallocate(descriptor, 0, length)  # Later, a full disk would end the process.
+            reserve(file, length)
             failure.pop_all()
         return file
     finally:

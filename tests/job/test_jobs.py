@@ -36,7 +36,7 @@ from landscape_service import JobError, open_landscape, run, sweep
         ({"model": {"call": "mine:net"}, "code": "import absent"}, 'mine.py", line 3'),
         ({"grid": None}, "'grid' is missing"),
         ({"grid": {"x": axis(1, -1, 3)}}, "grid.x: min (1) must be below max (-1)"),
-        ({"grid": {"x": {"points": 3}}}, "grid.x needs min and max"),
+        ({"grid": {"x": {"min": 0, "points": 3}}}, "grid.x needs min and max"),
         ({"grid": {"x": axis(0, 1, 0)}}, "grid.x.points"),
         ({"grid": {"x": axis(0, 1, True)}}, "valid integer"),
         ({"grid": {"x": axis(0, 1, 10**6), "y": axis(0, 1, 10**6)}}, "limit is 2,000,000,000"),

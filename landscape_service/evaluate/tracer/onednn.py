@@ -33,7 +33,7 @@ def use_onednn(graph: fx.Graph) -> None:
 
 def linear(source: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Computes `functional.linear`, through oneDNN if the product is large."""
-    if source.numel() * len(weight) < _LEAST_PRODUCTS:
+    if ONEDNN_LINEAR is None or source.numel() * len(weight) < _LEAST_PRODUCTS:
         return functional.linear(source, weight, bias)
     # oneDNN silently takes a bias to be dense, and is slow unless the weight is, in either order.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()

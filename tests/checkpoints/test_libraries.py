@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from tiny_transformers import IDS, SIZES, gpt2, padded, tiny
 from torch import nn
 
 from landscape_service import JobError, open_directions, sweep
@@ -19,26 +20,6 @@ from landscape_service.checkpoints.state_dicts import load_checkpoint
 pytestmark = pytest.mark.usefixtures("device")
 
 LINE = {"x": (0, 1, 3), "y": None}
-
-
-def gpt2():
-    config = transformers.GPT2Config(
-        n_layer=1,
-        n_head=2,
-        n_embd=8,
-        vocab_size=23,
-        n_positions=16,
-        bos_token_id=0,
-        eos_token_id=0,
-        initializer_range=0.5,
-    )
-    return transformers.GPT2LMHeadModel(config).eval()
-
-
-def padded(sequences):
-    ids = nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=-100)
-    fields = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": ids}
-    return transformers.BatchEncoding(fields)
 
 
 @pytest.fixture
@@ -185,13 +166,6 @@ def test_a_lightning_checkpoint(tmp_path):
     torch.testing.assert_close(model.state_dict(), task.net.state_dict(), rtol=0, atol=0)
 
 
-SMALL = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
-IDS = torch.arange(28).view(4, 7) * 5 % 23
 PICTURES = {"pixel_values": torch.arange(768.0).view(4, 3, 8, 8).sin(), "labels": IDS[:, 0] % 2}
 
 
@@ -212,22 +186,20 @@ def between_folders(model, batch, paths, **options):
     ],
 )
 def test_folders_that_hold_other_names_than_the_model(tmp_path, kind, sizes):
-    config = kind.config_class(initializer_range=0.2, **SMALL, **sizes)
+    config = kind.config_class(initializer_range=0.2, **SIZES, **sizes)
     batch = PICTURES if "image_size" in sizes else {"input_ids": IDS, "labels": IDS}
     saved = [kind(config).eval() for _ in range(2)]
     for name, model in zip("ab", saved, strict=True):
         model.save_pretrained(tmp_path / name)
     found = between_folders(kind(config), batch, [tmp_path / "a", tmp_path / "b/model.safetensors"])
     np.testing.assert_allclose(found, [model(**batch).loss.item() for model in saved], rtol=1e-5)
-    deeper = kind.config_class(**SMALL | {"num_hidden_layers": 2}, **sizes)
+    deeper = kind.config_class(**SIZES | {"num_hidden_layers": 2}, **sizes)
     with pytest.raises(JobError, match="missing"):
         load_checkpoint(kind(deeper), tmp_path / "a")
 
 
 def bert(kind=transformers.BertForSequenceClassification, **options):
-    return kind(
-        transformers.BertConfig(vocab_size=23, initializer_range=0.5, **SMALL, **options)
-    ).eval()
+    return tiny(kind, initializer_range=0.5, **options)
 
 
 @pytest.mark.parametrize("body", [transformers.BertForPreTraining, transformers.BertModel, None])

@@ -16,6 +16,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from support import seeded
+from tiny_transformers import IDS, tiny
 from torch import nn
 from torch.nn import functional as F
 
@@ -24,16 +25,7 @@ from landscape_service.checkpoints.state_dicts import load_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-IDS = torch.arange(28).view(4, 7) * 5 % 23
 TEXT = {"input_ids": IDS, "labels": IDS}
-SMALL = {
-    "vocab_size": 23,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-}
 ROPE = {"rope_type": "default", "rope_theta": 3.0}
 
 
@@ -43,7 +35,7 @@ def ends(model, batches, paths, loss=None, **options):
 
 
 def causal(kind=transformers.LlamaForCausalLM, **settings):
-    return kind(kind.config_class(**SMALL | settings)).eval()
+    return tiny(kind, **{"num_key_value_heads": 2} | settings)
 
 
 def adapter(folder, **settings):

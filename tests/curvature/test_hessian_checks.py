@@ -6,6 +6,7 @@ import nets
 import numpy as np
 import pytest
 import torch
+from dense_hessians import POINT, on_all
 from support import seeded
 from torch import nn
 from torch.nn import functional as F
@@ -13,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from landscape_service import JobError, analyze, sweep
 
-POINT = {"x": None, "y": None}
 ENDS = {"eigenvalues": 2, "smallest": True}
 DATA = nets.batches([8, 5])
 
@@ -42,11 +42,6 @@ def assert_agrees(found, values, by_differences=True):
     ours = [found[f"data_eigenvalue_{rank}"].item() for rank in (1, 2, "min")]
     np.testing.assert_allclose(ours, values[[-1, -2, 0]], 1e-3, 2e-4 * values[-1])
     assert ("differences of gradients" in analyze(found)["remark"]) == by_differences
-
-
-def on_all(data, loss=F.cross_entropy):
-    x, *targets = (torch.cat(parts) for parts in zip(*data, strict=True))
-    return lambda model: loss(model(x.double() if x.is_floating_point() else x), *targets)
 
 
 class CachedSlope(torch.autograd.Function):

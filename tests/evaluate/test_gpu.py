@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import simulated_gpu as simulated
 import torch
+from dense_hessians import ALL, POINT, assert_agrees, on_all
+from fast_paths import PLANS, POINTS, TRACED, accepted_plans, evaluating
+from network_blocks import Apply, images, network
 from servers import HAS_GPU, Cluster
 from simulated_gpu import clocked_gpu, simulated_gpu
 from support import CLASSIFIER, assert_bowl, cli, plain_metrics, seeded
-from test_curvature import ALL, POINT, assert_agrees, on_all
-from test_paths import PLANS, POINTS, TRACED, Apply, accepted_plans, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
 

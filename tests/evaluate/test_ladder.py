@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from fast_paths import POINTS, TRACED, evaluating
 from hypothesis import given
 from hypothesis import strategies as st
+from network_blocks import Apply, images, network
 from simulated_gpu import simulated_gpu
 from support import cli, plain_metrics
-from test_paths import POINTS, TRACED, Apply, evaluating, images, network
+from tiny_transformers import gpt2
 from torch import nn
 from torch.nn import functional as F
 
@@ -202,8 +204,7 @@ def test_the_reference_takes_the_models_own_loss(measure):
                 outputs.loss = outputs.loss + (labels == 22).float().mean()
             return outputs
 
-    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 8, "vocab_size": 23}
-    model = Penalised(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+    model = gpt2(Penalised, initializer_range=0.02)
     data = [dict.fromkeys(["input_ids", "labels"], torch.randint(22, (n, 6))) for n in (2, 3)]
     data[1]["labels"][0, 1] = 22
     expected = sum(model(**batch).loss.item() * len(batch["labels"]) for batch in data) / 5

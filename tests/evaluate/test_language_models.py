@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import peft
@@ -11,6 +12,7 @@ import torch
 import transformers
 from simulated_gpu import simulated_gpu
 from support import moved
+from tiny_transformers import tiny
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -29,21 +31,12 @@ from landscape_service.objective.vary import select
 from landscape_service.spaces.random import random_space
 
 CLASSES = 300
-SMALL = {
-    "vocab_size": CLASSES,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "initializer_range": 0.3,
-}
 POINTS = np.array([[0.3], [0.0], [-0.8]])
 LABELLED = Plan(in_place=True, labelled_only=True)
 TRIMMED = replace(LABELLED, samples=2, trimmed=True)
 
 
-def built(kind, **settings):
-    return kind(kind.config_class(**SMALL | settings)).eval()
+built = partial(tiny, vocab_size=CLASSES, initializer_range=0.3)
 
 
 def with_lora():

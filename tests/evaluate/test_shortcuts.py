@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from fast_paths import POINTS, evaluating
+from network_blocks import Apply, images, network, written_out
 from simulated_gpu import simulated_gpu
 from support import moved
-from test_paths import POINTS, Apply, evaluating, images, network, written_out
+from tiny_transformers import tiny
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -172,24 +174,22 @@ def test_batches_of_graphs_are_joined_and_never_cut():
     assert set(seen) == {6}
 
 
-SIZES = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
 def text(kind, labels_padding=False):
     """A model, and batches whose sequences are mostly much shorter than their padding."""
-    sizes = SIZES | {"intermediate_size": 16, "initializer_range": 0.3}
     lengths = torch.tensor([3, 30, 9, 1, 17, 5, 32, 8, 2, 11, 6, 4])
     mask = (torch.arange(32) < lengths[:, None]).long()
     tokens = torch.randint(1, 23, mask.shape) * mask
     if kind == "classifier":
-        config = transformers.BertConfig(**sizes, num_labels=8)
-        model, labels = transformers.BertForSequenceClassification(config), tokens[:, 0] % 8
+        model = tiny(
+            transformers.BertForSequenceClassification, initializer_range=0.3, num_labels=8
+        )
+        labels = tokens[:, 0] % 8
     else:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        model = tiny(transformers.LlamaForCausalLM, initializer_range=0.3)
         labels = tokens if labels_padding else tokens.masked_fill(mask == 0, -100)
     whole = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
     batches = [{key: value[at : at + 6] for key, value in whole.items()} for at in (0, 6)]
-    return model.eval(), batches, whole
+    return model, batches, whole
 
 
 @contextmanager
@@ -229,8 +229,9 @@ def test_padding_is_left_out_and_the_loss_stays(kind, plan, device):
 
 def test_batches_that_are_padded_to_their_own_lengths_are_joined():
     """This model looks for the pad token, and one batch has none."""
-    config = transformers.GPT2Config(**SIZES, num_labels=8, pad_token_id=22, initializer_range=0.3)
-    model, whole = transformers.GPT2ForSequenceClassification(config).eval(), text("classifier")[2]
+    settings = {"num_labels": 8, "pad_token_id": 22, "initializer_range": 0.3}
+    model = tiny(transformers.GPT2ForSequenceClassification, **settings)
+    whole = text("classifier")[2]
     whole["attention_mask"][2:4] = torch.arange(32) < 2
     whole["input_ids"] = (whole["input_ids"] % 22).masked_fill(whole["attention_mask"] == 0, 22)
     batches = [{key: value[at : at + 2] for key, value in whole.items()} for at in range(0, 12, 2)]

@@ -11,6 +11,7 @@ import transformers
 import untidy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_transformers import tiny
 from torch import nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import update_bn
@@ -141,20 +142,15 @@ def test_a_cache_that_was_filled_in_inference_mode():
 
 def test_a_rotary_table_that_grows_with_its_input():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
-    sizes = {
-        "hidden_size": 16,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-    }
-    config = transformers.LlamaConfig(
+    model = tiny(
+        transformers.LlamaForCausalLM,
+        intermediate_size=8,
         vocab_size=11,
         max_position_embeddings=8,
         rope_parameters=rope,
         initializer_range=0.5,
-        **sizes,
-    )
-    model, ids = transformers.LlamaForCausalLM(config), torch.randint(11, (4, 30))
+    ).train()
+    ids = torch.randint(11, (4, 30))
     expected = copy.deepcopy(model).double().eval()(input_ids=ids, labels=ids).loss.item()
     batches = [{"input_ids": part, "labels": part} for part in ids.split(2)]
     assert sweep(model, batches, **LINE).data_loss[1] == pytest.approx(expected, rel=1e-5)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchmetrics
 from support import cli, plain_metrics
-from test_libraries import gpt2, padded
+from tiny_transformers import gpt2, padded
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from figures import colour_bar, texts
+from known_surfaces import tilted
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.text import Text
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from support import cli, seeded, stored_surface
-from test_report import colour_bar, texts, tilted
 from torch import nn
 
 from landscape_service import JobError, analyze, export, open_landscape, plot, save_plot, sweep

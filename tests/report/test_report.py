@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 import trimesh
+from figures import colour_bar, texts
+from known_surfaces import tilted
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.image import imread
-from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 from support import axis, cli, stored_surface, surface_job
 from vtkmodules.util.numpy_support import vtk_to_numpy
@@ -23,10 +24,6 @@ from landscape_service.core.space import Space
 AWKWARD = r"</script><b>a_b $\frac$ & $c"
 
 
-def tilted(x, y):
-    return 2 + x + 10 * y**2 + x * y
-
-
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "out.zarr"
@@ -35,14 +32,6 @@ def store(tmp_path):
 @pytest.fixture
 def surface(store):
     return partial(stored_surface, store)
-
-
-def texts(figure):
-    return {text.get_text() for text in figure.findobj(Text)}
-
-
-def colour_bar(figure):
-    return next(c.colorbar for axes in figure.axes for c in axes.collections if c.colorbar)
 
 
 @pytest.mark.parametrize(

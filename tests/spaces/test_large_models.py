@@ -15,8 +15,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from simulated_gpu import simulated_gpu
 from support import CLASSIFIER, axis, cli, finish, plain_metrics, plain_surface, seeded, spawn
+from tiny_transformers import tiny
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -172,13 +174,8 @@ def test_a_float32_checkpoint_is_not_rounded_to_the_models_half_precision(folder
 
 
 def test_native_precision_is_the_models_own_loss_with_weights_rounded_once(tmp_path, caplog):
-    import transformers
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=1, vocab_size=50, initializer_range=0.3, **sizes
-    )
-    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    sizes = {"intermediate_size": 32, "vocab_size": 50}
+    model = tiny(transformers.LlamaForCausalLM, initializer_range=0.3, **sizes).bfloat16()
     batch = dict.fromkeys(["input_ids", "labels"], torch.randint(50, (3, 9)))
     options = {"x": (-0.1, 0.1, 5), "y": None, "space": {"normalize": "none"}}
     caplog.set_level("INFO")

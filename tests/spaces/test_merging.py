@@ -9,8 +9,9 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from figures import texts
 from support import CLASSIFIER, axis, cli, plain_metrics, seeded
-from test_report import texts
+from tiny_transformers import tiny
 from torch.nn import functional as F
 
 from landscape_service import JobError, analyze, open_directions, plot, save, sweep
@@ -93,15 +94,9 @@ def test_landmarks_are_their_checkpoints_and_one_fine_tune_gets_a_random_axis(fo
 
 
 def llama(**changes):
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 40}
-    options = {
-        "num_hidden_layers": 1,
-        "tie_word_embeddings": True,
-        "initializer_range": 0.3,
-    } | changes
-    return seeded(
-        lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **options))
-    ).eval()
+    sizes = {"intermediate_size": 32, "vocab_size": 40}
+    options = {"tie_word_embeddings": True, "initializer_range": 0.3} | changes
+    return seeded(lambda: tiny(transformers.LlamaForCausalLM, **sizes, **options))
 
 
 def adapt(model, path, seed, **options):

@@ -10,8 +10,8 @@ import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from known_surfaces import SURFACES
 from support import axis, cli, moved, plain_metrics, surface_job
-from test_refinement import SURFACES
 from torch import nn
 
 from landscape_service import open_directions, open_landscape, run, sweep

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint bench gpu chaos fashion-pca film batch-sizes edge merge study
+.PHONY: install demo quick test lint bench gpu chaos fashion-pca film batch-sizes edge merge study
 
 install: $(INSTALLED)
 
@@ -19,6 +19,10 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(LANDSCAPE) run jobs/demo.toml
 	$(LANDSCAPE) plot runs/demo.zarr -o runs/demo.png
+
+quick: install
+	$(BIN)/python -m compileall -q landscape_service
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not heavy"
 
 test: install
 	@# The tests start over a hundred interpreters.

@@ -252,6 +252,7 @@ class SplitBatches(nn.Module):
         return self.last(h)
 
 
+@pytest.mark.heavy
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.sampled_from(list(BETWEEN)), st.booleans()), min_size=1, max_size=3))
 def test_random_models_keep_their_outputs_and_the_rest_is_still_aligned(steps):

@@ -19,6 +19,7 @@ def places(findings):
     return [(m["x"], m["y"]) for m in findings["minima"]]
 
 
+@pytest.mark.heavy
 def test_logistic_regression_has_one_bowl(tmp_path):
     run(ROOT / "jobs/logistic.toml", output=tmp_path / "out", inline=True)
     found = json.loads(cli("analyze", tmp_path / "out", "--json").stdout)
@@ -27,6 +28,7 @@ def test_logistic_regression_has_one_bowl(tmp_path):
     assert "does not prove the loss convex" in cli("analyze", tmp_path / "out").stdout
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("tolerance", [None, 0.002])
 def test_k_means_has_two_mirrored_minima(tmp_path, tolerance):
     result = run(

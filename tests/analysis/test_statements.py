@@ -30,6 +30,7 @@ def test_each_panel_has_its_own_eigenvalue():
     assert labels["first"] != labels["second"]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("names", "places"),
     [

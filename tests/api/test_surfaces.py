@@ -27,6 +27,7 @@ def test_a_line_is_what_torch_secorder_returns(problem, options):
     torch.testing.assert_close(found, secorder.compute_loss_surface_1d(*given, **options))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "options", [{}, {"alpha_range": (0, 1), "beta_range": (-3, 2), "num_points": 80}]
 )

@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_the_origin_and_grid_points_agree_with_dense_float64(name, tmp_path):
     build, draw, weight = CASES[name]
@@ -115,6 +116,7 @@ def test_repeated_and_close_eigenvalues_are_found(outliers, bulk, count, smalles
     np.testing.assert_allclose(pairs.values, expected, 2e-3, 2e-4 * radius)
 
 
+@pytest.mark.heavy
 def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right():
     rotation = torch.linalg.qr(torch.randn(600, 600)).Q
     loss = Diagonal(np.random.default_rng(0).exponential(1, 600) ** 2 - 0.5)
@@ -128,6 +130,7 @@ def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right()
     np.testing.assert_allclose(below, expected, atol=0.03)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(8))
 def test_rounding_in_a_perfect_fit_is_not_taken_for_a_wrong_derivative(seed):
     model, ((inputs, _),) = seeded(nets.mlp, seed), nets.batches([64], seed=seed)
@@ -229,6 +232,7 @@ def test_bad_input_is_refused_before_the_sweep(loss, options, message, tmp_path)
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.heavy
 def test_a_report_is_printed_stored_plotted_and_mended(folder):
     job = folder.write(grid=None, curvature=ALL | {"density": True, "sharpness": 0.05})
     forecast, weights = cli("check", job).stdout, sum(p.numel() for p in nets.mlp().parameters())
@@ -247,6 +251,7 @@ def test_a_report_is_printed_stored_plotted_and_mended(folder):
     assert "curvature" in cli("run", folder.write(grid=None, curvature={}), "--inline").stderr
 
 
+@pytest.mark.heavy
 def test_a_matrix_of_reports_is_a_line(folder):
     for epoch in (1, 2, 10):
         torch.save(seeded(nets.mlp, epoch).state_dict(), folder.path / f"epoch_{epoch}.pt")
@@ -278,6 +283,7 @@ def loss(outputs, targets):
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # Its workers are other processes.
 def test_workers_share_a_report_and_outlive_one_another(folder):
     (folder.path / "slow").touch()
@@ -291,6 +297,7 @@ def test_workers_share_a_report_and_outlive_one_another(folder):
     assert_agrees(open_landscape(folder.store), seeded(nets.mlp), on_all(nets.batches()), "test")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_map_resumes_after_a_kill_and_says_where_the_loss_is_convex(folder):
     (folder.path / "slow").touch()

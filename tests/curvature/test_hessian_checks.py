@@ -74,6 +74,7 @@ class Applied(nn.Module):
         return self.function(x)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "function",
     [

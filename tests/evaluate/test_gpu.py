@@ -41,6 +41,8 @@ from landscape_service.objective.tree import byte_count
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore
 
+pytestmark = pytest.mark.heavy
+
 SMALL = {"x": (-0.5, 0.5, 3), "y": (-0.5, 0.5, 3)}
 only_simulated = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's gauges")
 

@@ -89,6 +89,7 @@ def test_a_fallback_lacks_a_rung_and_all_that_need_it(names):
         assert name != "in_place" or not (lower.traced or lower.cuda_graph or lower.points > 1)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("block", "plan"), [("folded", TRACED), ("through a view", Plan(in_place=True))]
@@ -195,6 +196,7 @@ def test_the_reference_shares_no_scoring_with_the_fast_paths(monkeypatch):
     assert found.data_loss[0] == pytest.approx(plain_metrics(model, data)[0])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("measure", [None, lambda m, batch: {"size": m.lm_head.weight.norm()}])
 def test_the_reference_takes_the_models_own_loss(measure):
     class Penalised(transformers.GPT2LMHeadModel):

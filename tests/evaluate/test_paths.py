@@ -52,6 +52,7 @@ def test_each_construct_is_traced_or_refused_even_without_the_check(name, monkey
     assert replace(TRACED, points=2) in accepted or name in UNTRACEABLE or "recurrent" in name
 
 
+@pytest.mark.heavy
 @settings(max_examples=12)
 @given(st.integers(0, 2**16))
 def test_random_models(seed):

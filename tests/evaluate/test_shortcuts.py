@@ -205,6 +205,7 @@ def evaluating_text(model, batches, whole, device="cpu"):
         yield Evaluator(replica, subspace, probe_points([(-1, 1)] * 2)), expected
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["classifier", "causal"])
 @pytest.mark.parametrize(
     ("plan", "device"),

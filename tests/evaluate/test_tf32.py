@@ -17,7 +17,10 @@ from landscape_service import JobError, analyze, open_directions, sweep, train
 from landscape_service.evaluate.tf32 import SHARE_OF_LOSS
 from landscape_service.store.store import Store
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's clock")
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's clock"),
+]
 
 LINE = {"x": (-1, 1, 81), "y": None}
 

@@ -56,6 +56,7 @@ def test_a_model_that_touches_its_weights(kind, plan):
     assert_plain_values([kind], plan, vary="weight")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", untidy.STATEFUL, ids=lambda kind: kind.__name__)
 def test_state_that_changes_results_must_be_declared(kind):
     with pytest.raises(JobError, match='state = "reset"'):
@@ -65,6 +66,7 @@ def test_state_that_changes_results_must_be_declared(kind):
             assert_plain_values([kind], plan, state)
 
 
+@pytest.mark.heavy
 @settings(max_examples=35)
 @given(st.integers(0, 2**16))
 def test_random_models(seed):
@@ -156,6 +158,7 @@ def test_a_rotary_table_that_grows_with_its_input():
     assert sweep(model, batches, **LINE).data_loss[1] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("points", [3, 3001])
 @pytest.mark.parametrize("how", ["script", "trace", "part"])

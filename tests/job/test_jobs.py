@@ -143,6 +143,7 @@ def test_a_resume_measures_only_what_is_missing(folder):
     assert cli("status", moved.store).stdout.startswith("complete: 153 of 153")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -247,6 +248,7 @@ def test_check_reports_and_writes_nothing(folder):
     assert sorted(folder.path.rglob("*")) == before
 
 
+@pytest.mark.heavy
 def test_check_forecasts_a_sweep_of_days_and_mentions_the_tolerance(folder):
     job = folder.scripted(delay=0.05, x=10_001, y=10_001, execution={"workers": 1})
     report = cli("check", job).stdout
@@ -256,6 +258,7 @@ def test_check_forecasts_a_sweep_of_days_and_mentions_the_tolerance(folder):
     assert "tolerance = 0.01" in report
 
 
+@pytest.mark.heavy
 def test_reading_imports_neither_torch_nor_ray(folder):
     folder.run()
     commands = [
@@ -366,6 +369,7 @@ def test_rounding_in_a_network_that_is_chaotic_far_out_does_not_bar_a_resume(tmp
     assert again.data_loss.equals(stored.data_loss)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("is_complete", [True, False])
 def test_a_changed_settings_file_is_noticed(folder, is_complete):
     code = "def top(z, y):\n    k = int(open('k.txt').read())\n"

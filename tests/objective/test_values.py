@@ -392,6 +392,7 @@ def test_a_mask_under_another_name_is_not_dropped():
         at_origin(Masked(4, 3), batches, F.cross_entropy)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("is_planned", [False, True])
 def test_what_a_model_caches_does_not_outlive_its_point(is_planned, device):
     points = {"cpu": 9001, "gpu": 401}[device] if is_planned else 3

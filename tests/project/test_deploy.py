@@ -27,7 +27,8 @@ def test_the_rayjob_fits_kuberays_schema():
         versions = yaml.load(file, yaml.CSafeLoader)["spec"]["versions"]
     schema = next(v["schema"]["openAPIV3Schema"] for v in versions if v["name"] == "v1")
     job = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())
-    jsonschema.validate(job, closed(schema))
+    # `jsonschema.validate` would first spend seconds on checking the schema itself.
+    jsonschema.Draft202012Validator(closed(schema)).validate(job)
     assert job["spec"]["rayClusterSpec"]["authOptions"]["mode"] == "token"
     assert job["spec"]["rayClusterSpec"]["headGroupSpec"]["serviceType"] == "ClusterIP"
 

@@ -32,6 +32,7 @@ def test_the_api_reference_is_the_docstrings():
     assert api_reference() == (ROOT / "docs" / "api.md").read_text()
 
 
+@pytest.mark.heavy
 def test_the_notebook_shows_its_figures_in_a_fresh_kernel_with_no_warning(tmp_path):
     notebook = nbformat.read(ROOT / "docs" / "example.ipynb", 4)
     NotebookClient(notebook, timeout=120).execute(cwd=tmp_path)
@@ -46,6 +47,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.heavy
 def test_the_examples_run(tmp_path, monkeypatch):
     """In order: a block whose first line names a file is saved, and any other is run.
 
@@ -86,6 +88,7 @@ def test_the_example_jobs_are_valid(job):
     assert read_job(job, kinds[table]).job.data
 
 
+@pytest.mark.heavy
 def test_the_wheel_holds_the_whole_package(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -10,7 +10,7 @@ from support import ROOT, SHARED, axis, needs_shared_data, plain_metrics, plain_
 from benchmarks.resnet import ResNet
 from landscape_service import analyze, open_directions, run
 
-pytestmark = needs_shared_data
+pytestmark = [needs_shared_data, pytest.mark.heavy]
 
 CIFAR = f"""
 import numpy as np

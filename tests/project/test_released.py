@@ -57,6 +57,7 @@ def test_a_store_with_wrong_values_opens_but_is_not_resumed(tmp_path, name, caus
     xr.testing.assert_identical(open_landscape(store), before)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["matrix", "aligned", "merge", "report", "subsets"])
 def test_a_later_store_is_recognised_and_kept(later_jobs, name):
     before = open_landscape(store := later_jobs / "runs" / f"{name}.zarr")
@@ -66,6 +67,7 @@ def test_a_later_store_is_recognised_and_kept(later_jobs, name):
     assert cli("analyze", store).exit_code == 0
 
 
+@pytest.mark.heavy
 def test_a_model_in_half_precision_goes_on_with_the_kernels_that_it_began_with(
     later_jobs, monkeypatch
 ):
@@ -90,6 +92,7 @@ def test_a_finished_store_is_recognised_and_kept(jobs, name):
     assert before.attrs.items() <= after.attrs.items()
 
 
+@pytest.mark.heavy
 def test_an_interrupted_store_is_completed(jobs):
     before = open_landscape(store := jobs / "runs" / "interrupted.zarr")
     after = run(jobs / "interrupted.toml", inline=True)
@@ -141,6 +144,7 @@ def test_training_goes_on_to_the_weights_that_it_would_have_reached(jobs, name, 
     torch.testing.assert_close(found.get("nodes", found), expected.get("nodes", expected))
 
 
+@pytest.mark.heavy
 def test_a_store_that_holds_only_a_digest_gets_its_old_directions(tmp_path):
     jobs = unpacked("large_outputs", tmp_path)
     before = open_landscape(store := jobs / "runs" / "large.zarr")

@@ -1,7 +1,6 @@
 """Figures and tables of several results, and of values that users compute from them."""
 
 import itertools
-import shutil
 
 import nets
 import numpy as np
@@ -14,7 +13,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.text import Text
 from PIL import Image
-from playwright.sync_api import sync_playwright
 from support import cli, seeded, stored_surface
 from torch import nn
 
@@ -61,6 +59,7 @@ def test_lines_have_a_colour_for_each_model_and_a_band_over_seeds(lines):
     assert (edge.min(), edge.max()) == (above.min(), above.max())
 
 
+@pytest.mark.heavy
 def test_planes_share_a_scale_and_nothing_is_clipped_or_overlaps(planes):
     figure = plot(planes, kind="heatmap", title="Six planes")
     panels = figure.axes[:6]
@@ -108,6 +107,7 @@ def test_the_table_has_the_mean_and_spread_over_seeds(planes):
     assert cli("analyze", planes.encoding["source"]).stdout.count("measured") == 2
 
 
+@pytest.mark.heavy
 def test_a_film_has_a_frame_for_each_value(planes, lines, tmp_path):
     options = ["--along", "seed", "--select", "model=SGD"]
     assert cli("plot", planes.encoding["source"], "-o", tmp_path / "a.gif", *options).exit_code == 0
@@ -177,6 +177,7 @@ def test_a_selection_is_still_measured(tmp_path, planes):
     open_landscape(tmp_path / "a").to_zarr(tmp_path / "copy", consolidated=False)
 
 
+@pytest.mark.heavy
 def test_a_difference_of_estimates_claims_no_audit():
     data = nets.batches()[:1]
     a, b = (
@@ -196,31 +197,25 @@ def test_a_difference_of_estimates_claims_no_audit():
     assert any("from estimates" in text.get_text() for text in figure.findobj(Text))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_has_sliders_and_overlays_lines(planes, lines, tmp_path):
+def test_the_page_has_sliders_and_overlays_lines(browser, planes, lines, tmp_path):
     save_plot(planes, tmp_path / "planes.html", title="Study", scale="linear")
     save_plot(lines, tmp_path / "lines.html")
     errors = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--enable-unsafe-swiftshader"]
-        )
-        page = browser.new_context(offline=True).new_page()
-        page.on("pageerror", errors.append)
-        page.goto((tmp_path / "planes.html").as_uri())
-        page.select_option("#kind", "contour")
-        shown = "() => [element('plot').data[0].zmax, element('plot').data[0].text[0][0]]"
-        top, _ = page.evaluate(shown)
-        page.fill("input[name=model]", "1")
-        page.fill("input[name=seed]", "2")
-        assert page.inner_text("h1") == "Study: SAM, seed = 2, a_loss"
-        assert page.evaluate(shown)[0] == top
-        assert float(page.evaluate(shown)[1]) == pytest.approx(planes.a_loss[1, 2, 0, 0])
-        page.goto((tmp_path / "lines.html").as_uri())
-        page.wait_for_selector(".legendtext")
-        assert page.locator(".legendtext").all_text_contents() == ["SGD", "SAM"]
-        assert page.locator(".js-fill").count() == 2
-        browser.close()
+    page = browser.new_context(offline=True).new_page()
+    page.on("pageerror", errors.append)
+    page.goto((tmp_path / "planes.html").as_uri())
+    page.select_option("#kind", "contour")
+    shown = "() => [element('plot').data[0].zmax, element('plot').data[0].text[0][0]]"
+    top, _ = page.evaluate(shown)
+    page.fill("input[name=model]", "1")
+    page.fill("input[name=seed]", "2")
+    assert page.inner_text("h1") == "Study: SAM, seed = 2, a_loss"
+    assert page.evaluate(shown)[0] == top
+    assert float(page.evaluate(shown)[1]) == pytest.approx(planes.a_loss[1, 2, 0, 0])
+    page.goto((tmp_path / "lines.html").as_uri())
+    page.wait_for_selector(".legendtext")
+    assert page.locator(".legendtext").all_text_contents() == ["SGD", "SAM"]
+    assert page.locator(".js-fill").count() == 2
     assert not errors
 
 

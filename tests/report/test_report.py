@@ -1,7 +1,6 @@
 """Plots, the page and exports, each read back by something other than what wrote it."""
 
 import csv
-import shutil
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.image import imread
-from playwright.sync_api import sync_playwright
 from support import axis, cli, stored_surface, surface_job
 from vtkmodules.util.numpy_support import vtk_to_numpy
 from vtkmodules.vtkIOXML import vtkXMLStructuredGridReader
@@ -34,6 +32,7 @@ def surface(store):
     return partial(stored_surface, store)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "function",
     [
@@ -183,49 +182,42 @@ def test_a_failed_write_leaves_the_old_file(surface, store, tmp_path, monkeypatc
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "out.zarr"]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-def test_the_page_works_offline_in_a_browser(surface, store, tmp_path):
+def test_the_page_works_offline_in_a_browser(browser, surface, store, tmp_path):
     space = Space("pca", [AWKWARD, "b"], [0, 0], [{"name": AWKWARD, "x": 0.5, "y": 0.5}])
     surface(tilted, (-1, 1, 9), (0, 1, 5), space=space, test_accuracy=lambda x, y: (x + 1) / 2)
     cli("plot", store, "-o", tmp_path / "a.html", "--title", AWKWARD)
     errors, requests = [], []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--enable-unsafe-swiftshader"]
-        )
-        page = browser.new_context(offline=True).new_page()
-        page.on("pageerror", errors.append)
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "a.html").as_uri())
-        page.wait_for_selector("#plot .gl-container canvas")
-        assert page.title() == page.inner_text("h1") == AWKWARD
-        page.select_option("#kind", "contour")
-        page.wait_for_selector("#plot .contour")
-        assert page.text_content(".xtitle") == AWKWARD
+    page = browser.new_context(offline=True).new_page()
+    page.on("pageerror", errors.append)
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "a.html").as_uri())
+    page.wait_for_selector("#plot .gl-container canvas")
+    assert page.title() == page.inner_text("h1") == AWKWARD
+    page.select_option("#kind", "contour")
+    page.wait_for_selector("#plot .contour")
+    assert page.text_content(".xtitle") == AWKWARD
 
-        def hover(x, y):
-            box = page.locator(".nsewdrag").bounding_box()
-            page.mouse.move(0, 0)
-            page.wait_for_selector(".hovertext", state="detached")
-            page.wait_for_timeout(200)
-            page.mouse.move(
-                box["x"] + box["width"] * (x + 1) / 2, box["y"] + box["height"] * (1 - y)
-            )
-            page.wait_for_selector(".hovertext")
-            return float(page.locator(".hovertext tspan").last.text_content())
+    def hover(x, y):
+        box = page.locator(".nsewdrag").bounding_box()
+        page.mouse.move(0, 0)
+        page.wait_for_selector(".hovertext", state="detached")
+        page.wait_for_timeout(200)
+        page.mouse.move(box["x"] + box["width"] * (x + 1) / 2, box["y"] + box["height"] * (1 - y))
+        page.wait_for_selector(".hovertext")
+        return float(page.locator(".hovertext tspan").last.text_content())
 
-        assert hover(-0.5, 0.75) == pytest.approx(tilted(-0.5, 0.75))
-        page.set_checked("#log", True)
-        assert hover(0.25, 0.25) == pytest.approx(tilted(0.25, 0.25))
-        page.select_option("#metric", "test_accuracy")
-        assert hover(-0.5, 0.75) == 0.25
-        browser.close()
+    assert hover(-0.5, 0.75) == pytest.approx(tilted(-0.5, 0.75))
+    page.set_checked("#log", True)
+    assert hover(0.25, 0.25) == pytest.approx(tilted(0.25, 0.25))
+    page.select_option("#metric", "test_accuracy")
+    assert hover(-0.5, 0.75) == 0.25
     assert not errors
     assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [
         (tmp_path / "a.html").as_uri()
     ]
 
 
+@pytest.mark.heavy
 def test_the_page_stays_small_and_says_when_it_is_downsampled(surface, store, tmp_path):
     surface(tilted, (-1, 1, 700), (-1, 1, 700), **{f"test_{n}": tilted for n in range(12)})
     cli("plot", store, "-o", tmp_path / "a.html")

@@ -59,6 +59,7 @@ JOBS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", JOBS)
 def test_streamed_and_resident_weights_give_the_same_values(folder, as_large, name):
     for seed in range(3):
@@ -116,6 +117,7 @@ def half_mlp(seed):
     ).bfloat16()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["random", "checkpoints", "merge"])
 @pytest.mark.parametrize(("card_gb", "most"), [(80, 0.01), (48, 2.5), (32, 5.5)])
 def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
@@ -142,6 +144,7 @@ def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
     np.testing.assert_allclose(found.data_loss, on_a_cpu.data_loss, 1e-2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["checkpoints", "merge"])
 @pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
 def test_checkpoints_keep_their_dtype_only_where_that_loses_nothing(as_large, kind, published):
@@ -243,6 +246,7 @@ def wide():
 """
 
 
+@pytest.mark.heavy
 def test_a_full_disk_is_explained_and_two_workers_then_share_the_directions(folder):
     job = folder.write(code=WIDE, model={"call": "mine:wide"})
     limit = (5_000_000,) * 2

@@ -183,6 +183,7 @@ def own():
 """
 
 
+@pytest.mark.heavy
 def test_any_point_of_any_store_is_saved(folder):
     torch.save((model := nets.mlp()).state_dict(), folder.path / "w.pt")
     grid = {"x": axis(-1, 1, 4001), "tolerance": 0.01}

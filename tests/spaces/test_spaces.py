@@ -206,6 +206,7 @@ class TestCheckpoints:
             plain_metrics(models[1], nets.batches())[0], rel=1e-5
         )
 
+    @pytest.mark.heavy
     def test_three_checkpoints_reproduce_their_losses_at_their_landmarks(self, folder, models):
         result = folder.run(self.job("abc"))
         first, second, third = marks = space_of(result)["landmarks"]

@@ -120,7 +120,7 @@ class StoreMachine(RuleBasedStateMachine):
         assert np.isnan(found.b_loss.values[~mask]).all()
 
 
-TestStoreMachine = StoreMachine.TestCase
+TestStoreMachine = pytest.mark.heavy(StoreMachine.TestCase)
 TestStoreMachine.settings = settings(max_examples=25, stateful_step_count=10)
 
 shapes = st.tuples(st.integers(1, 700), st.integers(1, 700)) | st.tuples(st.integers(1, 200_000))
@@ -174,6 +174,7 @@ def test_values_are_synced_before_the_mask(tmp_path, monkeypatch):
     assert events == [path.stat().st_ino for file in files for path in (file, file.parent)]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "array", ["test_loss/c/0/0", "evaluated/c/0/0", "sweep/directions/c/1/0", "x/c/0"]
 )
@@ -248,7 +249,7 @@ class TestLease:
             check()
         assert not (tmp_path / "late").exists()
 
-    @pytest.mark.parametrize("remote", [False, True])
+    @pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.heavy)])
     def test_of_several_rivals_one_wins(self, tmp_path, remote, request):
         address = f"s3://{request.getfixturevalue('s3').bucket}/a" if remote else tmp_path
         winners, start = [], threading.Barrier(4)

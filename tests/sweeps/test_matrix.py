@@ -45,6 +45,7 @@ def checkpoints(folder):
         torch.save(seeded(nets.mlp, number).state_dict(), folder.path / f"net_{number}.pt")
 
 
+@pytest.mark.heavy
 def test_a_matrix_on_ray_equals_its_separate_runs(folder, checkpoints):
     job = folder.write(code=COUNTED, matrix=MATRIX, data={"test": {"call": "mine:batches"}})
     result = run(job, workers=2)
@@ -71,6 +72,7 @@ def model():
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "tables",
     [
@@ -120,6 +122,7 @@ def test_values_are_added_and_removed_without_repeating_or_deleting_anything(fol
     assert open_landscape(folder.store / "scale=3").evaluated.all()
 
 
+@pytest.mark.heavy
 def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints):
     def attempt(number, seeds, *flags):
         shutil.copy(folder.path / f"net_{number}.pt", folder.path / "final.pt")
@@ -143,6 +146,7 @@ def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints)
     assert open_landscape(folder.path / "two").evaluated.all(["x", "y"]).values.tolist() == [1, 0]
 
 
+@pytest.mark.heavy
 def test_an_interrupted_overwrite_is_resumed_without_losing_what_it_finished(folder):
     code = """
 import os, nets
@@ -201,6 +205,7 @@ def test_a_matrix_on_s3_grows_by_what_is_new(folder, s3):
     np.testing.assert_allclose(result.test_loss, result.scale * nets.tilted(result.x, result.y))
 
 
+@pytest.mark.heavy
 def test_a_killed_matrix_resumes_side_by_side(folder):
     store = str(folder.store)
     job = scripted(folder, [1, 2, 3])
@@ -232,6 +237,7 @@ def test_a_killed_matrix_resumes_side_by_side(folder):
     np.testing.assert_allclose(result.test_loss, result.scale * nets.tilted(result.x, result.y))
 
 
+@pytest.mark.heavy
 def test_a_member_that_fails_is_named_and_the_others_complete(folder, checkpoints):
     (folder.path / "net_2.pt").write_text("damaged")
     result = cli("run", folder.write(matrix=MATRIX), "--inline")
@@ -275,6 +281,7 @@ def test_members_may_not_choose_their_own_axes(folder, checkpoints):
     )
 
 
+@pytest.mark.heavy
 def test_values_stay_text(folder):
     texts = ["../../up", "=1+1", "a b/c%2F", "$x^$</script>", "long" * 100, "long" * 101]
     code = "import nets\ndef model(note):\n    return nets.mlp()"

@@ -46,6 +46,7 @@ def refined(surface, shape, tolerance=0.01):
     return errors.max(), measured.mean(), result
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", SURFACES)
 def test_known_surfaces_are_within_the_tolerance_at_every_cell(name):
     surface, most = SURFACES[name]
@@ -55,6 +56,7 @@ def test_known_surfaces_are_within_the_tolerance_at_every_cell(name):
     assert len(result.errors) == 440
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "shape", [(1000, 1100), (1026, 130), (3, 5000), (100_001,), (70, 70), (2, 1)]
 )
@@ -68,6 +70,7 @@ def test_noise_ends_with_everything_measured():
     assert (error, share, len(result.errors)) == (0, 1, 0)
 
 
+@pytest.mark.heavy
 def test_what_the_starting_grid_cannot_see_fails_the_audit_and_is_refined():
     def ripples(x, y):  # Zero on every node of the starting grid.
         return 2 + 0.2 * np.sin(32 * np.pi * x) + 0 * y
@@ -97,6 +100,7 @@ def points(result):
     return set(zip(result.x.values[rows].tolist(), result.y.values[columns].tolist(), strict=True))
 
 
+@pytest.mark.heavy
 def test_an_estimate_never_passes_for_a_measurement(folder):
     report = cli("run", tolerant(folder, 0.01), "--inline").stdout
     result = xr.open_zarr(folder.store).load()
@@ -120,6 +124,7 @@ def test_an_estimate_never_passes_for_a_measurement(folder):
     assert f"{mask.mean():.2%}" in report
 
 
+@pytest.mark.heavy
 def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     straight = run(tolerant(folder, 0.002), inline=True, output=folder.path / "straight.zarr")
     late = max(points(straight) - points(straight.isel(x=slice(None, None, 4))))
@@ -141,6 +146,7 @@ def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     np.testing.assert_array_equal(result.test_loss_estimate, result.test_loss)
 
 
+@pytest.mark.heavy
 def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
     job = folder.write(
         surface_job(), grid={"x": axis(-1, 1, 300), "y": axis(-2, 2, 300), "tolerance": 0.01}
@@ -153,6 +159,7 @@ def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
     assert_bowl(folder.store, complete=False)
 
 
+@pytest.mark.heavy
 def test_points_that_are_cheaper_to_measure_than_to_interpolate_are_all_measured(monkeypatch):
     def measured():
         data = [(torch.ones(4, 2), torch.ones(4, 1))]

@@ -108,6 +108,7 @@ def trained():
     return model.eval(), inputs, labels
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("layout", ["sorted by class", "one batch", "summed", "recomputed"])
 def test_a_trained_network(trained, layout, tmp_path):
     model, inputs, labels = trained
@@ -145,6 +146,7 @@ def on_samples(measure, batches, **options):
     )
 
 
+@pytest.mark.heavy
 def test_a_loss_that_few_samples_carry_costs_more_and_claims_no_more():
     def costs(rare):
         def measure(model, batch):
@@ -165,6 +167,7 @@ def test_a_loss_that_few_samples_carry_costs_more_and_claims_no_more():
     assert costs(500) > 2 * costs(0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("count", [1, 20])
 def test_a_root_mean_square_is_not_taken_for_a_mean(count):
     def root(model, batch):
@@ -177,6 +180,7 @@ def test_a_root_mean_square_is_not_taken_for_a_mean(count):
     np.testing.assert_allclose(result.data_loss, truth, rtol=1e-12)
 
 
+@pytest.mark.heavy
 def test_batches_that_cannot_be_taken_apart_stay_whole():
     def spread(model, batch):
         return (1 + model.at.square().sum()) * batch.std()
@@ -221,6 +225,7 @@ def samples_seen(folder):
     return seen
 
 
+@pytest.mark.heavy
 def test_no_sample_is_evaluated_twice_across_a_failure_a_tightening_and_an_exact_run(folder):
     straight = run(logged_job(folder, 0.01), inline=True, output=folder.path / "straight.zarr")
     assert np.nansum(samples_seen(folder)) / 3200 == pytest.approx(
@@ -246,6 +251,7 @@ def test_no_sample_is_evaluated_twice_across_a_failure_a_tightening_and_an_exact
     np.testing.assert_allclose(exact.test_loss, truth, rtol=1e-12)
 
 
+@pytest.mark.heavy
 def test_damaged_tallies_are_measured_again_and_workers_do_the_same_work(folder):
     job = logged_job(folder, 0.01)
     forecast = cli("check", job).stdout

@@ -249,6 +249,7 @@ def loader(own_generator):
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["bezier", "fge"])
 def test_a_killed_training_resumes_to_the_same_weights(folder, kind):
     save_ends(folder)
@@ -296,6 +297,7 @@ def copies():
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("recurrent", [True, False])
 def test_an_lstm_and_a_transformer_train_a_curve(folder, recurrent):
     exec(SEQUENCES, scope := {"torch": torch, "nn": nn})
@@ -407,6 +409,7 @@ def test_an_ensemble_keeps_its_report_and_refuses_what_it_would_ignore(folder):
     assert "Remove [metrics]" in cli("ensemble", job).stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("policy", ["recompute", "stored", "interpolate"])
 def test_an_ensemble_has_the_points_of_the_sweep_along_its_curve(folder, policy):
     for name, model in zip("ab", save_ends(folder), strict=True):

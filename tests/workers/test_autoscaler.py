@@ -6,6 +6,8 @@ import pytest
 from servers import Cluster, wait_until
 from support import assert_bowl, cli, finish, spawn
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def elastic():

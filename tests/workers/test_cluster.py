@@ -125,6 +125,7 @@ def test_nodes_are_taken_up_as_they_join_if_they_compute_rightly(folder, go, clu
     assert max(folder.evaluations().values()) <= 2
 
 
+@pytest.mark.heavy
 def test_two_workers_that_disagree_end_the_run(folder, monkeypatch):
     divided = Cluster()
     try:

@@ -17,6 +17,8 @@ import xarray as xr
 from servers import wait_until
 from support import assert_bowl, cli, finish, spawn, stored_count
 
+pytestmark = pytest.mark.heavy
+
 
 def state(store):
     return json.loads(cli("status", store, "--json").stdout)["state"]

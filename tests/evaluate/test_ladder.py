@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from fast_paths import POINTS, TRACED, evaluating
 from hypothesis import given
 from hypothesis import strategies as st
+from network_blocks import Apply, images, network
 from simulated_gpu import simulated_gpu
 from support import cli, plain_metrics
-from test_paths import POINTS, TRACED, Apply, evaluating, images, network
+from tiny_transformers import gpt2
 from torch import nn
 from torch.nn import functional as F
 
@@ -87,6 +89,7 @@ def test_a_fallback_lacks_a_rung_and_all_that_need_it(names):
         assert name != "in_place" or not (lower.traced or lower.cuda_graph or lower.points > 1)
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("block", "plan"), [("folded", TRACED), ("through a view", Plan(in_place=True))]
@@ -193,6 +196,7 @@ def test_the_reference_shares_no_scoring_with_the_fast_paths(monkeypatch):
     assert found.data_loss[0] == pytest.approx(plain_metrics(model, data)[0])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("measure", [None, lambda m, batch: {"size": m.lm_head.weight.norm()}])
 def test_the_reference_takes_the_models_own_loss(measure):
     class Penalised(transformers.GPT2LMHeadModel):
@@ -202,8 +206,7 @@ def test_the_reference_takes_the_models_own_loss(measure):
                 outputs.loss = outputs.loss + (labels == 22).float().mean()
             return outputs
 
-    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 8, "vocab_size": 23}
-    model = Penalised(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
+    model = gpt2(Penalised, initializer_range=0.02)
     data = [dict.fromkeys(["input_ids", "labels"], torch.randint(22, (n, 6))) for n in (2, 3)]
     data[1]["labels"][0, 1] = 22
     expected = sum(model(**batch).loss.item() * len(batch["labels"]) for batch in data) / 5

@@ -15,8 +15,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import transformers
 from simulated_gpu import simulated_gpu
 from support import CLASSIFIER, axis, cli, finish, plain_metrics, plain_surface, seeded, spawn
+from tiny_transformers import tiny
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -56,6 +58,7 @@ JOBS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", JOBS)
 def test_streamed_and_resident_weights_give_the_same_values(folder, as_large, name):
     for seed in range(3):
@@ -113,6 +116,7 @@ def half_mlp(seed):
     ).bfloat16()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["random", "checkpoints", "merge"])
 @pytest.mark.parametrize(("card_gb", "most"), [(80, 0.01), (48, 2.5), (32, 5.5)])
 def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
@@ -139,6 +143,7 @@ def test_what_fits_stays_on_the_gpu_and_the_rest_is_locked_once(
     np.testing.assert_allclose(found.data_loss, on_a_cpu.data_loss, 1e-2)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["checkpoints", "merge"])
 @pytest.mark.parametrize("published", [torch.bfloat16, torch.float32])
 def test_checkpoints_keep_their_dtype_only_where_that_loses_nothing(as_large, kind, published):
@@ -171,13 +176,8 @@ def test_a_float32_checkpoint_is_not_rounded_to_the_models_half_precision(folder
 
 
 def test_native_precision_is_the_models_own_loss_with_weights_rounded_once(tmp_path, caplog):
-    import transformers
-
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=1, vocab_size=50, initializer_range=0.3, **sizes
-    )
-    model = transformers.LlamaForCausalLM(config).bfloat16().eval()
+    sizes = {"intermediate_size": 32, "vocab_size": 50}
+    model = tiny(transformers.LlamaForCausalLM, initializer_range=0.3, **sizes).bfloat16()
     batch = dict.fromkeys(["input_ids", "labels"], torch.randint(50, (3, 9)))
     options = {"x": (-0.1, 0.1, 5), "y": None, "space": {"normalize": "none"}}
     caplog.set_level("INFO")
@@ -245,6 +245,7 @@ def wide():
 """
 
 
+@pytest.mark.heavy
 def test_a_full_disk_is_explained_and_two_workers_then_share_the_directions(folder):
     job = folder.write(code=WIDE, model={"call": "mine:wide"})
     limit = (5_000_000,) * 2

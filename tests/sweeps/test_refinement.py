@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from known_surfaces import SURFACES
 from support import assert_bowl, axis, cli, surface_job
 
 from landscape_service import open_landscape, run, sweep
@@ -15,35 +16,9 @@ from landscape_service.sweeps import filling
 from landscape_service.sweeps.refine.refinement import refine
 from landscape_service.sweeps.refine.sampler import Measurements
 
-CLUSTERS = np.random.default_rng(0).normal([-0.5, 0.4], 0.1, (20, 2)).ravel()
-
-
-def well(x, y, at=(0.37, -0.52), sigma=0.03):
-    return (
-        2
-        + 0.3 * (x**2 + y**2)
-        - 1.5 * np.exp(-((x - at[0]) ** 2 + (y - at[1]) ** 2) / (2 * sigma**2))
-    )
-
 
 def noise(x, y):
     return 1 + np.sin(x * 12345.678 + y * 98765.4321 * (x + 3)) * 43758.5453 % 1
-
-
-SURFACES = {
-    "well": (well, 0.02),
-    "well between the starting nodes": (lambda x, y: well(x, y, (1 / 64, 33 / 64)), 0.02),
-    "k-means": (lambda x, y: sum(np.minimum((p - x) ** 2, (p - y) ** 2) for p in CLUSTERS), 0.04),
-    "cliff": (lambda x, y: 1 + x**2 + 5 * (x + 0.4 * y > 0.2), 0.04),
-    "NaN region": (
-        lambda x, y: np.where((x - 0.3) ** 2 + y**2 < 0.1, np.nan, 1 + x * y + y**2),
-        0.04,
-    ),
-    "infinite region": (lambda x, y: np.where(x + y > 1.1, np.inf, np.exp(3 * x)), 0.04),
-    "sign change": (lambda x, y: np.sin(3 * x) + y**3 - 0.2, 0.02),
-    "zero minimum": (lambda x, y: (x - 0.1) ** 4 + (y + 0.3) ** 2, 0.02),
-    "constant zero": (lambda x, y: 0 * x * y, 0.005),
-}
 
 
 def refined(surface, shape, tolerance=0.01):
@@ -71,6 +46,7 @@ def refined(surface, shape, tolerance=0.01):
     return errors.max(), measured.mean(), result
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", SURFACES)
 def test_known_surfaces_are_within_the_tolerance_at_every_cell(name):
     surface, most = SURFACES[name]
@@ -80,6 +56,7 @@ def test_known_surfaces_are_within_the_tolerance_at_every_cell(name):
     assert len(result.errors) == 440
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "shape", [(1000, 1100), (1026, 130), (3, 5000), (100_001,), (70, 70), (2, 1)]
 )
@@ -93,6 +70,7 @@ def test_noise_ends_with_everything_measured():
     assert (error, share, len(result.errors)) == (0, 1, 0)
 
 
+@pytest.mark.heavy
 def test_what_the_starting_grid_cannot_see_fails_the_audit_and_is_refined():
     def ripples(x, y):  # Zero on every node of the starting grid.
         return 2 + 0.2 * np.sin(32 * np.pi * x) + 0 * y
@@ -122,6 +100,7 @@ def points(result):
     return set(zip(result.x.values[rows].tolist(), result.y.values[columns].tolist(), strict=True))
 
 
+@pytest.mark.heavy
 def test_an_estimate_never_passes_for_a_measurement(folder):
     report = cli("run", tolerant(folder, 0.01), "--inline").stdout
     result = xr.open_zarr(folder.store).load()
@@ -145,6 +124,7 @@ def test_an_estimate_never_passes_for_a_measurement(folder):
     assert f"{mask.mean():.2%}" in report
 
 
+@pytest.mark.heavy
 def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     straight = run(tolerant(folder, 0.002), inline=True, output=folder.path / "straight.zarr")
     late = max(points(straight) - points(straight.isel(x=slice(None, None, 4))))
@@ -166,6 +146,7 @@ def test_interruptions_change_nothing_and_tightening_repeats_nothing(folder):
     np.testing.assert_array_equal(result.test_loss_estimate, result.test_loss)
 
 
+@pytest.mark.heavy
 def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
     job = folder.write(
         surface_job(), grid={"x": axis(-1, 1, 300), "y": axis(-2, 2, 300), "tolerance": 0.01}
@@ -178,6 +159,7 @@ def test_a_damaged_estimate_is_left_out_and_rewritten(folder):
     assert_bowl(folder.store, complete=False)
 
 
+@pytest.mark.heavy
 def test_points_that_are_cheaper_to_measure_than_to_interpolate_are_all_measured(monkeypatch):
     def measured():
         data = [(torch.ones(4, 2), torch.ones(4, 1))]

@@ -11,7 +11,8 @@ from landscape_service.core.grid import Floats
 from landscape_service.core.space import Space
 
 _SIGNAL_PER_NOISE = 50  # A second difference is then right to about 5%.
-_WITH_NO_ENDS = ("random", "hessian", "pca")  # Such a line joins no two solutions.
+# Without checkpoints, only a line that the user chose may join two solutions, and have a barrier.
+_CHOSEN_BY_THE_USER = ("file", "parameters", "slice", "unknown", "members")
 _JOINING_ZERO_AND_ONE = ("checkpoints", "merge", "curve")  # Their solutions lie at x = 0 and 1.
 
 
@@ -104,7 +105,8 @@ def path_statistics(x: Floats, values: Floats, space: Space, better: str | None)
         return float(np.trapezoid(values, along) / np.ptp(along))
 
     barrier = None
-    if better and space.kind not in _WITH_NO_ENDS:
+    may_join_solutions = space.kind in (*_JOINING_ZERO_AND_ONE, *_CHOSEN_BY_THE_USER)
+    if better and (space.checkpoints or may_join_solutions):
         signed = -values if better == "higher" else values
         barrier = float(signed.max() - max(signed[0], signed[-1]))
     return {

@@ -49,7 +49,7 @@ class CheckpointFolder:
     models: Sequence[nn.Module] = ()
     """The models that will take the checkpoints' weights."""
 
-    def file(self, checkpoint: object, name: str) -> Json:
+    def save(self, checkpoint: object, name: str) -> Json:
         """Save a module or a state dict, and return its path. Anything else is made `plain`."""
         if isinstance(checkpoint, nn.Module):
             for model in self.models:
@@ -64,18 +64,18 @@ class CheckpointFolder:
             torch.save(dict(checkpoint), file)
         return str(path)
 
-    def files(self, checkpoints: object) -> Json:
-        """Apply `file` to a list of checkpoints, or to a dict, whose keys name them."""
+    def save_all(self, checkpoints: object) -> Json:
+        """Save a list of live checkpoints, or a dict that names them, and return their paths."""
         if isinstance(checkpoints, Mapping):
-            return [self.file(each, str(name)) for name, each in checkpoints.items()]
+            return [self.save(each, str(name)) for name, each in checkpoints.items()]
         if isinstance(checkpoints, list | tuple):
-            return [self.file(each, f"checkpoint {n}") for n, each in enumerate(checkpoints, 1)]
+            return [self.save(each, f"checkpoint {n}") for n, each in enumerate(checkpoints, 1)]
         return plain(checkpoints)
 
     def table(self, table: Mapping[str, object]) -> dict[str, Json]:
         """A table as a job file would have it, with its checkpoints saved as files."""
         return {
-            key: self.files(value) if key in ("paths", "endpoints") else plain(value)
+            key: self.save_all(value) if key in ("paths", "endpoints") else plain(value)
             for key, value in table.items()
         }
 

@@ -103,7 +103,7 @@ def sweep(
     def job(scratch: CheckpointFolder) -> LiveJob:
         """These arguments as a job, with its checkpoints in `scratch`. `save` calls it again."""
         lists, labels = _matrix_lists(matrix or {}, scratch)
-        document = live.document_of(loaders, scratch.file(checkpoint, "checkpoint"), *keys)
+        document = live.document_of(loaders, scratch.save(checkpoint, "checkpoint"), *keys)
         given_space = space if directions is None else {"kind": "file", "paths": []}
         document |= {
             "space": scratch.table(given_space or {}),
@@ -152,9 +152,9 @@ def _matrix_lists(
         values = list(given.values()) if is_labelled else given
         if key in ("model.checkpoint", "space.paths") and isinstance(values, list | tuple):
             if key == "space.paths":
-                lists[key] = [scratch.files(paths) for paths in values]
+                lists[key] = [scratch.save_all(paths) for paths in values]
             else:
-                lists[key] = [scratch.file(checkpoint, "checkpoint") for checkpoint in values]
+                lists[key] = [scratch.save(checkpoint, "checkpoint") for checkpoint in values]
             if str(scratch.folder) in str(lists[key]):  # These names would differ in each run.
                 labels[key] = list[Label](range(len(values)))
         else:

@@ -115,7 +115,7 @@ def _job(
     with tempfile.TemporaryDirectory() as folder:
         scratch = CheckpointFolder(Path(folder), [job])
         output = keys.pop("output", None)
-        model_keys["checkpoint"] = scratch.file(model_keys.get("checkpoint"), "checkpoint")
+        model_keys["checkpoint"] = scratch.save(model_keys.get("checkpoint"), "checkpoint")
         document = live.document_of(loaders, **model_keys) | {
             "output": output and os.fspath(output),
             "numerics": dict(keys.pop("numerics", {})),

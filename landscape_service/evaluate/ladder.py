@@ -5,12 +5,15 @@ To add a rung:
 1. Give `Plan` a field for it, with its description and any rung that it needs. The fields' order
    matters: when a plan fails, the last is the first to be dropped. If the rung holds memory,
    name it in `Plan.lighter` too.
-2. Make the field take effect in `PathTrials._build`, or in a path that is built there. Raise
+2. Make the field take effect. A setting of torch's needs only an entry in `numerics.SWITCHES`.
+   Anything else goes in `PathTrials._build`, or in a path that is built there. Raise
    `PathRefused` for a model that it cannot serve.
 3. Write a function here that puts it on a plan where it applies. Facts that it needs about the
    job belong in `Workload`.
-4. Put a `Rung` with that function into `RUNGS`, at the place where it is to be tried.
-5. List it in the table of rungs in docs/speed.md, or in docs/gpus.md.
+4. Put a `Rung` with that function into `RUNGS`, at the place where it is to be tried. Its
+   stake is about half of the share of time that it usually saves.
+5. List it in the table of rungs in docs/speed.md or docs/gpus.md, and in the two tests of
+   tests/evaluate/test_ladder.py that name every rung.
 
 Timing it, verifying it against the reference and dropping it need no more code.
 """

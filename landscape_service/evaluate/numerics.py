@@ -1,7 +1,7 @@
 """The process-wide settings under which evaluation runs."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -66,15 +66,30 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def gpu_switches(cudnn_benchmark: bool, allows_tf32: bool) -> Iterator[None]:
-    """Turns on cuDNN's benchmark and TF32 where asked, and otherwise leaves them as they are."""
+def cudnn_benchmark() -> Iterator[None]:
+    """Lets cuDNN time its algorithms for each shape of input, and keep the quickest."""
     before = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = before or cudnn_benchmark
+    torch.backends.cudnn.benchmark = True
     try:
-        with tf32(True) if allows_tf32 else nullcontext():
-            yield
+        yield
     finally:
         torch.backends.cudnn.benchmark = before
+
+
+SWITCHES: dict[str, Callable[[], AbstractContextManager[None]]] = {
+    "cudnn_benchmark": cudnn_benchmark,
+    "tf32": lambda: tf32(True),
+}
+"""The rungs that are only a setting of torch's, by their field of `Plan`."""
+
+
+@contextmanager
+def switched_on(names: Iterable[str]) -> Iterator[None]:
+    """Turns on these `SWITCHES`, and leaves the others as they are."""
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(SWITCHES[name]())
+        yield
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:

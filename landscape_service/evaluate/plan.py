@@ -17,7 +17,10 @@ def _rung(text: str, off: int | None = False, needs: str | None = None) -> Any:
 
 @dataclass(frozen=True)
 class Plan:
-    """The rungs in use, lowest first. With none it is the reference."""
+    """The rungs in use. With none it is the reference.
+
+    When a plan fails, its last field is the first to be dropped. `RUNGS` has the order of trying.
+    """
 
     in_place: bool = _rung("weights in place")
     cudnn_benchmark: bool = _rung("cuDNN's benchmark")

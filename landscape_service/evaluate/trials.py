@@ -1,6 +1,7 @@
 """Builds the path for a plan, and tries it on the start of the job's own data."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from landscape_service.evaluate.feed import (
 from landscape_service.evaluate.geometric import graphs_in
 from landscape_service.evaluate.in_place import InPlaceWeights
 from landscape_service.evaluate.model_profile import profile_of
-from landscape_service.evaluate.numerics import gpu_switches, rounding
+from landscape_service.evaluate.numerics import SWITCHES, rounding, switched_on
 from landscape_service.evaluate.output_layer import OutputLayer, find_output_layer
 from landscape_service.evaluate.padding import padding_share
 from landscape_service.evaluate.path import EvaluationPath, PathRefused, PathResults, ReferencePath
@@ -256,8 +257,8 @@ class PathTrials:
         if plan == Plan():
             return self._reference_on(data)
         path = self._traced_or_eager(plan, data)
-        if plan.cudnn_benchmark or plan.tf32:
-            path = partial(_with_gpu_switches, plan, path)
+        if switches := [name for name in SWITCHES if name in plan.rungs]:
+            path = partial(_with_switches, switches, path)
         if plan.cuda_graph:
             two_full_calls = self._probes[:2, None].repeat(1, plan.points, 1)
             verify = partial(require_same, self._replica.objective, self.tolerance(plan))
@@ -299,13 +300,13 @@ def _first_batch(splits: Splits) -> Batch:
     return next(iter(splits.values()))[0]
 
 
-def _with_gpu_switches(
-    plan: Plan,
+def _with_switches(
+    switches: Sequence[str],
     path: EvaluationPath,
     rows: Tensor,
     span: range | None = None,
     excerpts: bool = False,
 ) -> PathResults:
-    """Calls `path` with cuDNN's benchmark and TF32 on, as far as the plan has them."""
-    with gpu_switches(plan.cudnn_benchmark, plan.tf32):
+    """Calls `path` with these switches on."""
+    with switched_on(switches):
         return path(rows, span, excerpts)

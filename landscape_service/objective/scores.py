@@ -159,6 +159,7 @@ class ClassLoss:
         return {"accuracy": right.sum(dtype=torch.float64) / count, "weight": count}
 
     def loss(self, criterion: Criterion, logits: Tensor, labels: Tensor) -> Tensor:
+        """The criterion's value on logits and labels that are already aligned."""
         value: Tensor = criterion(logits, labels)
         return value
 

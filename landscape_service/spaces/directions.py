@@ -37,10 +37,12 @@ def stacked(origin: Direction, directions: Sequence[AnyDirection], cause: str) -
 
 
 def moves_nothing(part: Tensor | ScaledNoise) -> bool:
+    """Whether one tensor of a direction is all zero."""
     return is_zero(part.scale if isinstance(part, ScaledNoise) else part)
 
 
 def _is_finite(part: Tensor | ScaledNoise) -> bool:
+    """Whether one tensor of a direction has no NaN and no infinity."""
     tensor = part.scale if isinstance(part, ScaledNoise) else part
     return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())  # The first is quick.
 

@@ -129,7 +129,7 @@ class PointMeasurer:
 
     def _announced(self, cells: Integers, stage: str, cost: float) -> Integers:
         """Shows that these cells are next, counts their cost in passes, and returns them."""
-        spent = f"{self._passes:,.0f} passes so far"
+        spent = f"{self._passes:,.0f} pass{'' if round(self._passes) == 1 else 'es'} so far"
         if len(cells) and stage != self._stage:
             log.info("%s (%s).", stage.capitalize(), spent)
             self._stage = stage

@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -20,7 +18,7 @@ from landscape_service.core.errors import (
     user_traceback,
 )
 from landscape_service.core.tensors import batchnorm_layers
-from landscape_service.evaluate.numerics import gpu_switches
+from landscape_service.evaluate.numerics import switched_on
 from landscape_service.evaluate.reference import measure
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.objective import tree
@@ -176,7 +174,8 @@ def _reports(
     uses_tf32 = training.may_use_tf32 and (
         saved.get("tf32", False) if saved else is_tf32_close(replica)
     )
-    switches = partial(gpu_switches, training.has_few_shapes, uses_tf32)
+    wanted = {"cudnn_benchmark": training.has_few_shapes, "tf32": uses_tf32}
+    switches = [name for name, is_on in wanted.items() if is_on and replica.device.type == "cuda"]
     replica.restore()
     objective, model, epochs = replica.objective, replica.model, training.epochs
     for module in objective.modules:
@@ -204,7 +203,7 @@ def _reports(
         )
         inputs, targets = objective.inferred.formats["train"](given)
         inputs = private_copy(inputs, channels_last=True) if is_channels_last else inputs
-        with switches() if replica.device.type == "cuda" else nullcontext():
+        with switched_on(switches):
             loss, minimised = method.loss(Batch(inputs, targets))
             minimised.backward()
         optimizer.step()

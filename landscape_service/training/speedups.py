@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from landscape_service.core.aliases import ModelInputs, Targets
 from landscape_service.evaluate.feed import start_of
-from landscape_service.evaluate.numerics import gpu_switches
+from landscape_service.evaluate.numerics import switched_on
 from landscape_service.evaluate.replica import Replica, private_copy
 from landscape_service.evaluate.tf32 import SHARE_OF_LOSS
 from landscape_service.evaluate.verify import agree
@@ -64,7 +64,7 @@ def is_tf32_close(replica: Replica) -> bool:
     def loss(allows_tf32: bool) -> float:
         replica.load()
         # With the benchmark, since cuDNN keeps the algorithm that it first chose for a shape.
-        with gpu_switches(cudnn_benchmark=True, allows_tf32=allows_tf32):
+        with switched_on(["cudnn_benchmark", "tf32"] if allows_tf32 else ["cudnn_benchmark"]):
             outputs = replica.forward(private_copy(inputs))
             return float(replica.objective.loss_share(outputs, targets)[0])
 

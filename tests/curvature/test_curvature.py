@@ -1,6 +1,5 @@
 """Curvature, against dense Hessians in float64."""
 
-import copy
 import json
 import logging
 import os
@@ -12,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from dense_hessians import ALL, POINT, assert_agrees, dense, on_all
+from figures import texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
-from simulated_gpu import unwatched
 from support import CLASSIFIER, axis, cli, finish, moved, seeded, spawn, stored_count
-from test_report import texts
 from torch import nn
 from torch.nn import functional as F
 
@@ -27,41 +26,6 @@ from landscape_service.curvature import estimates, report
 from landscape_service.curvature.eigen import Lanczos
 
 pytestmark = pytest.mark.usefixtures("device")
-
-POINT = {"x": None, "y": None}
-ALL = {"eigenvalues": 3, "smallest": True, "trace": True}
-
-
-@unwatched()
-def dense(model, loss):
-    """The Hessian's eigenvalues, ascending, and the gradient."""
-    twin = copy.deepcopy(model).double().eval()
-    weights = list(twin.parameters())
-    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        slope = torch.cat(
-            [g.flatten() for g in torch.autograd.grad(loss(twin), weights, create_graph=True)]
-        )
-    rows = [
-        torch.autograd.grad(each, weights, retain_graph=True, materialize_grads=True)
-        for each in slope
-    ]
-    matrix = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
-    return torch.linalg.eigvalsh(matrix).numpy(), slope.detach()
-
-
-def on_all(batches, **options):
-    x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
-    x = x.double() if x.is_floating_point() else x
-    return lambda model: F.cross_entropy(model(x), y, **options)
-
-
-def assert_agrees(found, model, loss, split="data"):
-    values, slope = dense(model, loss)
-    ours = [found[f"{split}_eigenvalue_{rank}"].item() for rank in (1, 2, 3, "min")]
-    np.testing.assert_allclose(ours, values[[-1, -2, -3, 0]], 1e-3, 1e-4 * values[-1])
-    assert found[f"{split}_gradient_norm"].item() == pytest.approx(slope.norm().item(), rel=1e-4)
-    error = found[f"{split}_trace_error"].item()
-    assert found[f"{split}_trace"].item() == pytest.approx(values.sum(), rel=1e-4, abs=4 * error)
 
 
 class Tied(nn.Module):
@@ -100,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CASES)
 def test_the_origin_and_grid_points_agree_with_dense_float64(name, tmp_path):
     build, draw, weight = CASES[name]
@@ -151,6 +116,7 @@ def test_repeated_and_close_eigenvalues_are_found(outliers, bulk, count, smalles
     np.testing.assert_allclose(pairs.values, expected, 2e-3, 2e-4 * radius)
 
 
+@pytest.mark.heavy
 def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right():
     rotation = torch.linalg.qr(torch.randn(600, 600)).Q
     loss = Diagonal(np.random.default_rng(0).exponential(1, 600) ** 2 - 0.5)
@@ -164,6 +130,7 @@ def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right()
     np.testing.assert_allclose(below, expected, atol=0.03)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(8))
 def test_rounding_in_a_perfect_fit_is_not_taken_for_a_wrong_derivative(seed):
     model, ((inputs, _),) = seeded(nets.mlp, seed), nets.batches([64], seed=seed)
@@ -265,6 +232,7 @@ def test_bad_input_is_refused_before_the_sweep(loss, options, message, tmp_path)
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.heavy
 def test_a_report_is_printed_stored_plotted_and_mended(folder):
     job = folder.write(grid=None, curvature=ALL | {"density": True, "sharpness": 0.05})
     forecast, weights = cli("check", job).stdout, sum(p.numel() for p in nets.mlp().parameters())
@@ -283,6 +251,7 @@ def test_a_report_is_printed_stored_plotted_and_mended(folder):
     assert "curvature" in cli("run", folder.write(grid=None, curvature={}), "--inline").stderr
 
 
+@pytest.mark.heavy
 def test_a_matrix_of_reports_is_a_line(folder):
     for epoch in (1, 2, 10):
         torch.save(seeded(nets.mlp, epoch).state_dict(), folder.path / f"epoch_{epoch}.pt")
@@ -314,6 +283,7 @@ def loss(outputs, targets):
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # Its workers are other processes.
 def test_workers_share_a_report_and_outlive_one_another(folder):
     (folder.path / "slow").touch()
@@ -327,6 +297,7 @@ def test_workers_share_a_report_and_outlive_one_another(folder):
     assert_agrees(open_landscape(folder.store), seeded(nets.mlp), on_all(nets.batches()), "test")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_map_resumes_after_a_kill_and_says_where_the_loss_is_convex(folder):
     (folder.path / "slow").touch()

@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import simulated_gpu as simulated
 import torch
+from dense_hessians import ALL, POINT, assert_agrees, on_all
+from fast_paths import PLANS, POINTS, TRACED, accepted_plans, evaluating
+from network_blocks import Apply, images, network
 from servers import HAS_GPU, Cluster
 from simulated_gpu import clocked_gpu, simulated_gpu
 from support import CLASSIFIER, assert_bowl, cli, plain_metrics, seeded
-from test_curvature import ALL, POINT, assert_agrees, on_all
-from test_paths import PLANS, POINTS, TRACED, Apply, accepted_plans, evaluating, images, network
 from torch import nn
 from torch.nn import functional as F
 
@@ -39,6 +40,8 @@ from landscape_service.evaluate.plan import Plan
 from landscape_service.objective.tree import byte_count
 from landscape_service.store.store import Store
 from landscape_service.store.writable import WritableStore
+
+pytestmark = pytest.mark.heavy
 
 SMALL = {"x": (-0.5, 0.5, 3), "y": (-0.5, 0.5, 3)}
 only_simulated = pytest.mark.skipif(HAS_GPU, reason="it needs the simulated GPU's gauges")

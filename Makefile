@@ -1,16 +1,17 @@
 VENV ?= .venv
 PYTHON ?= python3
+LIBRARIES ?= torch==2.13.0 ray==2.61.0
 BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo quick test lint bench gpu chaos fashion-pca film batch-sizes edge merge study
+.PHONY: install demo quick test versions lint bench gpu chaos fashion-pca film batch-sizes edge merge study
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(LIBRARIES)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@# The peers that tests and benchmarks compare with. Their own pins would replace torch.
 	$(BIN)/pip install --quiet --no-deps torch-secorder==0.0.1 loss-landscapes==3.0.6
@@ -28,6 +29,12 @@ test: install
 	@# The tests start over a hundred interpreters.
 	$(BIN)/python -m compileall -q landscape_service
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# Each run has an environment of its own. TESTS=quick runs only the quick tier.
+TESTS ?= test
+versions:
+	$(MAKE) $(TESTS) VENV=.venv-oldest LIBRARIES="torch==2.11.0 ray==2.58.0"
+	$(MAKE) $(TESTS) VENV=.venv-newest LIBRARIES="--upgrade torch ray"
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,7 +71,9 @@ def _csv_rows(path: Path) -> Iterator[Mapping[str, object]]:
     datasets = library("datasets")
     options = {"encoding": _ENCODING, "streaming": True, "na_filter": False, "index_col": False}
     with _reading(path) as pattern:
-        columns: Mapping[str, object] = next(iter(datasets.Dataset.from_csv(pattern, nrows=1, **options)), {})
+        columns: Mapping[str, object] = next(
+            iter(datasets.Dataset.from_csv(pattern, nrows=1, **options)), {}
+        )
         # Every cell is text, or an answer such as 007 would become a number.
         features = datasets.Features(dict.fromkeys(columns, datasets.Value("string")))
         if columns:

@@ -1,10 +1,10 @@
 """Batches for a causal language model, and a score for the answers that it generates."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ LanguageModel: TypeAlias = Any
 _UNLABELLED = -100
 _MOST_CHARACTERS_IN_A_TOKEN = 16  # On average. It bounds how much of a file is read.
 _SPARE_TOKENS = 4  # Generated beyond the answer's length, to see whether the model stops.
+
+# For as long as the model lives. A name would not do, since "model" is another folder in each job.
+_tokenizers: WeakKeyDictionary[LanguageModel, Tokenizer] = WeakKeyDictionary()
 
 
 def text(
@@ -37,12 +40,13 @@ def text(
         characters += len(line)
         if characters >= wanted:
             break
-    tokens = _tokenizer(model)("\n".join(lines)[:wanted], verbose=False).input_ids
+    tokenizer = _tokenizer(model)
+    tokens = tokenizer("\n".join(lines)[:wanted], verbose=False).input_ids
     sequences = [tokens[start : start + length] for start in range(0, len(tokens), length)]
     sequences = [each for each in sequences[:samples] if len(each) > 1]
     if not sequences:
         raise JobError(f"{path} is empty, or has only one token. Give a file with more text.")
-    return _batches(model, sequences, sequences, batch_size)
+    return _batches(tokenizer, sequences, sequences, batch_size)
 
 
 def answers(
@@ -75,7 +79,7 @@ def answers(
         labels.append([_UNLABELLED] * len(start) + end)
     if not sequences:
         raise JobError(f"{path} is empty but for its header. Add rows with a prompt and an answer.")
-    return _batches(model, sequences, labels, batch_size)
+    return _batches(tokenizer, sequences, labels, batch_size)
 
 
 def exact_match(
@@ -85,7 +89,9 @@ def exact_match(
 
     Space around an answer is ignored, and so are any lines that follow it.
     """
-    tokenizer, prompts, wanted = _tokenizer(model), [], []
+    if language_model not in _tokenizers:
+        _tokenizers[language_model] = _tokenizer(model)
+    tokenizer, prompts, wanted = _tokenizers[language_model], [], []
     for tokens, labels in zip(batch["input_ids"], batch["labels"], strict=True):
         is_answer = labels != _UNLABELLED
         prompts.append(tokens[: int(is_answer.int().argmax())])
@@ -111,7 +117,6 @@ def exact_match(
     return {"exact_match": hits / len(wanted), "weight": len(wanted)}
 
 
-@cache
 def _tokenizer(model: str) -> Tokenizer:
     return library("transformers").AutoTokenizer.from_pretrained(model)
 
@@ -129,14 +134,14 @@ def _padding_token(tokenizer: Tokenizer) -> int:
 
 
 def _batches(
-    model: str, sequences: Sequence[list[int]], labels: Sequence[list[int]], size: int
+    tokenizer: Tokenizer, sequences: Sequence[list[int]], labels: Sequence[list[int]], size: int
 ) -> list[dict[str, Tensor]]:
     """Divides sequences and their labels into batches that are padded on the right."""
 
     def padded(rows: Sequence[list[int]], value: int) -> Tensor:
         return pad_sequence(list(map(torch.tensor, rows)), True, value)
 
-    padding = _padding_token(_tokenizer(model))
+    padding = _padding_token(tokenizer)
     masks = [[1] * len(sequence) for sequence in sequences]
     return [
         {

@@ -57,7 +57,7 @@ gpu: install
 
 chaos: install
 	$(BIN)/pytest -m slow
-	$(BIN)/python tests/chaos.py
+	PYTHONPATH=tests/helpers $(BIN)/python tests/chaos.py
 
 runs/fashion_trajectory/epoch_12.pt: | install
 	$(BIN)/python jobs/fashion/fashion.py $(@D)

@@ -35,9 +35,11 @@ def local_workers(execution: Execution, objective: Objective) -> tuple[int, floa
     if gpus:
         most = present * int(1 / gpus + 1e-6)
         if most < (execution.workers or 1):
+            lower = "Lower execution.workers or gpus_per_worker"
+            way_out = lower if present else "Set execution.gpus_per_worker to 0"
             raise JobError(
                 f"The job asks for {(execution.workers or 1) * gpus:g} GPU, and this machine has "
-                f"{present}. Lower execution.workers or gpus_per_worker, or use a cluster."
+                f"{present}. {way_out}, or use a cluster."
             )
         workers = execution.workers or most
         return workers, min(cpus, execution.logical_cpus() / workers), gpus

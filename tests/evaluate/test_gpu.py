@@ -294,7 +294,10 @@ def test_data_that_does_not_fit_is_streamed(monkeypatch):
 
 @only_simulated
 def test_the_planner_finds_a_fast_path():
-    with clocked_gpu(), evaluating(network("folded"), images(), device="cuda") as (evaluator, expected):
+    with (
+        clocked_gpu(),
+        evaluating(network("folded"), images(), device="cuda") as (evaluator, expected),
+    ):
         evaluator.tune(20_000)
         assert evaluator.choice.plan.cuda_graph
         np.testing.assert_allclose(evaluator(POINTS).values[:, 0], expected, rtol=1e-4)

@@ -82,7 +82,7 @@ runs/edge: | install
 
 edge: runs/edge
 	$(LANDSCAPE) run jobs/fashion/edge.toml
-	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide 25 --guide 40
+	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide "25=2 / 0.08" --guide "40=2 / 0.05"
 
 runs/tasks: | install
 	$(BIN)/python jobs/fashion/tasks.py $@

@@ -19,7 +19,7 @@ _OTHERS = {
     },
     **{
         name: f"{name}:main"
-        for name in ("refinement", "resources", "matrix", "curvature", "alignment")
+        for name in ("refinement", "resources", "matrix", "curvature", "alignment", "page")
     },
     "curvature-workers": "curvature:sharing",
     "memory": "large:memory",

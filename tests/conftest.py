@@ -109,7 +109,7 @@ def s3(monkeypatch):
     server.stop()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright
 

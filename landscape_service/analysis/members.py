@@ -272,13 +272,13 @@ def shortened(labels: Sequence[Label]) -> list[str]:
     return short if len(set(short)) == len(set(texts)) else texts
 
 
-def grouped(members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
-    """Group the members that differ only along the dimension `over`, under a name to show."""
+def grouped(members: Sequence[Member], *over: str) -> dict[str, list[Member]]:
+    """Group the members that differ only along the dimensions `over`, under a name to show."""
     dimensions = dict.fromkeys(name for member in members for name in member.labels)
-    texts = {name: _label_texts(members, name) for name in dimensions if name != over}
+    texts = {name: label_texts(members, name) for name in dimensions if name not in over}
     groups: dict[str, list[Member]] = {}
     for member in members:
-        parts = [texts[name][label] for name, label in member.labels.items() if name != over]
+        parts = [texts[name][label] for name, label in member.labels.items() if name not in over]
         groups.setdefault(", ".join(parts), []).append(member)
     # A seed that has not begun would hide those that have.
     return {name: list(filter(_has_begun, group)) or group for name, group in groups.items()}
@@ -294,7 +294,7 @@ def label_counts(members: Sequence[Member]) -> dict[str, int]:
     return {name: len(labels_along(members, name)) for name in members[0].labels}
 
 
-def _label_texts(members: Sequence[Member], dimension: str) -> dict[Label, str]:
+def label_texts(members: Sequence[Member], dimension: str) -> dict[Label, str]:
     """How each label along a dimension is shown, such as "adam" or "lr = 0.1"."""
     having = [member for member in members if dimension in member.labels]
     labels = list(dict.fromkeys(member.labels[dimension] for member in having))

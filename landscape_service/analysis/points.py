@@ -7,11 +7,20 @@ from dataclasses import asdict, replace
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.members import SEED, Member, grouped, label_counts, shortened
+from landscape_service.analysis.members import (
+    Member,
+    grouped,
+    label_counts,
+    labels_along,
+    shortened,
+)
 from landscape_service.analysis.surface import losses_of, metrics_of, source_of, with_attributes
-from landscape_service.core.aliases import Label
+from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.space import Space
+
+GRIDLESS_KINDS = ("spectrum", "ranks", "members")
+"""The kinds of the spaces that are made here, whose x is no place in weight space."""
 
 # A number by itself, or after a word that counts training's progress. Not so resnet18.
 _PLAIN_NUMBER = re.compile(
@@ -19,14 +28,18 @@ _PLAIN_NUMBER = re.compile(
     r"(?P<number>\d+(\.\d+)?(e-?\d+)?)(?P<after>[./]\D*|)",
     re.IGNORECASE,
 )
+_EIGENVALUE = re.compile(r".*_eigenvalue_(?P<rank>\d+|min)")
 _CURVATURE_METRIC = re.compile(r"_(eigenvalue_1|trace|sharpness)$")
 
 
-def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -> list[Member]:
+def as_lines(
+    members: Sequence[Member], metric: str | None, along: str | None, averaged: Sequence[str]
+) -> list[Member]:
     """Turn members that have no grid into lines that can be plotted.
 
     Each becomes its spectral density, if it has one and nothing else is asked for. Otherwise they
-    are joined along the dimension `along`: by default the longest one other than the seed.
+    are joined along the dimension `along`: by default the longest one that is not `averaged`.
+    A single report with no density becomes a line through its eigenvalues.
     """
     first = members[0]
     names = map(str, first.dataset.data_vars)
@@ -35,6 +48,8 @@ def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -
     if density and (metric == density or is_default):
         return [replace(member, dataset=_spectrum(member.dataset, density)) for member in members]
     counts = label_counts(members)
+    if not counts and is_default and _eigenvalues_of(first.dataset):
+        return [replace(first, dataset=_ranks(first.dataset))]
     if not counts:
         raise JobError(
             "A job with no grid has one point, so there is nothing to plot. `analyze` prints it. "
@@ -42,8 +57,9 @@ def as_lines(members: Sequence[Member], metric: str | None, along: str | None) -
         )
     if along is not None and along not in counts:
         raise JobError(f"There is no dimension '{along}'. {suggest(along, counts)}")
-    along = along or max(counts, key=lambda name: (name != SEED, counts[name]))
-    return [_line(group, along, metric) for group in grouped(members, along).values()]
+    along = along or max(counts, key=lambda name: (name not in averaged, counts[name]))
+    labels = labels_along(members, along)
+    return [_line(group, along, labels, metric) for group in grouped(members, along).values()]
 
 
 def _described(
@@ -54,27 +70,64 @@ def _described(
     return with_attributes(line, attributes)
 
 
+def _report(point: xr.Dataset) -> dict[str, float | None]:
+    """Each metric's value at a point, or None where that is not finite."""
+    values = {name: float(point[name]) for name in metrics_of(point)}
+    return {name: value if np.isfinite(value) else None for name, value in values.items()}
+
+
+def _eigenvalues_of(point: xr.Dataset) -> dict[str, float]:
+    """The eigenvalues that a point reports, by their rank: "1", "2" and so on, and "min"."""
+    matches = filter(None, map(_EIGENVALUE.fullmatch, metrics_of(point)))
+    return {match["rank"]: float(point[match[0]]) for match in matches}
+
+
 def _spectrum(point: xr.Dataset, density: str) -> xr.Dataset:
-    """A point's spectral density, as a line whose x is the eigenvalue."""
-    line = point[[density]].rename(eigenvalue="x")
+    """A point's spectral density and its error, as a line whose x is the eigenvalue."""
+    names = [name for name in (density, f"{density}_error") if name in point]
+    line = point[names].rename(eigenvalue="x")
     evaluated = np.full(line.sizes["x"], bool(point["evaluated"]))
     line = line.assign_coords(evaluated=("x", evaluated))
-    return _described(line, Space("spectrum", ["eigenvalue"], [0.0]), [density], [density])
+    extremes = [
+        {"name": f"λ{rank} = {value:.4g}", "x": value}
+        for rank, value in _eigenvalues_of(point).items()
+        if rank in ("1", "min") and np.isfinite(value)
+    ]
+    facts: dict[str, Json] = {"report": _report(point)}
+    if bandwidth := point[density].attrs.get("bandwidth") or point.attrs.get("bandwidth"):
+        facts["bandwidth"] = float(bandwidth)
+    space = Space("spectrum", ["eigenvalue"], [0.0], extremes, facts=facts)
+    return _described(line, space, [density], [density])
 
 
-def _line(members: Sequence[Member], along: str, metric: str | None) -> Member:
-    """One line, with a point for each of these members, which differ only along `along`."""
+def _ranks(point: xr.Dataset) -> xr.Dataset:
+    """A point's eigenvalues, as a line whose x is their rank."""
+    eigenvalues = _eigenvalues_of(point)
+    count = len(eigenvalues)
+    coordinates = {"x": range(count), "evaluated": ("x", [bool(point["evaluated"])] * count)}
+    line = xr.Dataset({"eigenvalue": ("x", list(eigenvalues.values()))}, coordinates, point.attrs)
+    space = Space(
+        "ranks", ["rank"], [0.0], facts={"report": _report(point), "ticks": [*eigenvalues]}
+    )
+    line.encoding = point.encoding
+    return _described(line, space, ["eigenvalue"], ["eigenvalue"])
+
+
+def _line(members: Sequence[Member], along: str, labels: list[Label], metric: str | None) -> Member:
+    """One line, with a point for each of these members, which differ only along `along`.
+
+    `labels` are those of all the lines along it, of which this one may lack some.
+    """
     points = [source_of(member.dataset, metric).dataset for member in members]
     metrics = metrics_of(points[0])
-    labels = [member.labels[along] for member in members]
-    x = _numbers_in(labels)
-    facts = {}
-    if x is None:
-        x = list(range(len(labels)))
-        facts["ticks"] = shortened(labels)
+    numbers = _numbers_in(labels)
+    facts = {} if numbers else {"ticks": shortened(labels)}
+    places = dict(zip(labels, numbers or range(len(labels)), strict=True))
+    x = [places[member.labels[along]] for member in members]
     values = {name: ("x", [float(point.get(name, np.nan)) for point in points]) for name in metrics}
     coordinates = {"x": x, "evaluated": ("x", [bool(point["evaluated"]) for point in points])}
     line = xr.Dataset(values, coordinates, points[0].attrs).sortby("x")
+    line.encoding = points[0].encoding
     curvatures = [name for name in metrics if _CURVATURE_METRIC.search(name)]
     drawn_by_default = curvatures[:1] or losses_of(points[0])
     if not metric:

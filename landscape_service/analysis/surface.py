@@ -131,6 +131,8 @@ class Surface:
     values: Floats
     missing: Mask
     """Where nothing was measured or estimated. The values there are NaN."""
+    measured: Mask
+    """Where the value is a measurement, and neither estimated nor derived."""
     remark: str
 
     @property
@@ -366,7 +368,8 @@ def surface_of(source: MetricSource, most_side: int) -> Surface:
     """Read a source, at up to `most_side` points an axis."""
     nodes = source.thinned(most_side)
     values = source.read(nodes)
-    missing = ~source.evaluated(nodes)
+    evaluated = np.asarray(source.evaluated(nodes))
+    missing = ~evaluated
     if source.basis == "estimated":
         missing = np.zeros_like(missing)
     elif source.basis == "derived":
@@ -377,7 +380,9 @@ def surface_of(source: MetricSource, most_side: int) -> Surface:
         remarks.append(f"Downsampled from {_shape_text(source.nodes)} to {_shape_text(nodes)}")
     if values.size > 1 and (values == values.flat[0]).all():
         remarks.append(f"Every value is {values.flat[0]:.6g}")
-    return Surface(source, source.coordinates(nodes), values, missing, join_remarks(remarks))
+    measured = evaluated & (source.basis != "derived")
+    axes = source.coordinates(nodes)
+    return Surface(source, axes, values, missing, measured, join_remarks(remarks))
 
 
 def _shape_text(nodes: Nodes) -> str:

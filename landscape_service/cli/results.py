@@ -79,6 +79,14 @@ def _parse_selection(
     return {dimension: label for dimension, _, label in parts}
 
 
+def _parse_guides(
+    context: click.Context, parameter: click.Parameter, words: tuple[str, ...]
+) -> list[tuple[float, str]]:
+    """Turn each VALUE[=LABEL] into a number and a label."""
+    parts = (word.partition("=") for word in words)
+    return [(click.FLOAT(value, parameter, context), label) for value, _, label in parts]
+
+
 _metric = click.option("--metric", help="Such as test_accuracy. By default the first split's loss.")
 _select = click.option(
     "--select",
@@ -118,7 +126,7 @@ def analyze(
     "--kind",
     type=click.Choice(["contour", "heatmap", "surface"]),
     default="contour",
-    help="For planes.",
+    help="For planes. A page opens with it.",
 )
 @click.option("--scale", type=click.Choice(["auto", "linear", "log"]), default="auto")
 @click.option("--vmin", type=float, help="The lowest value shown.")
@@ -133,7 +141,14 @@ def analyze(
     "--along", metavar="DIMENSION", help="What a .gif, or a plot with no grid, runs through."
 )
 @click.option("--label", "labels", multiple=True, help="Once for each panel or colour, in order.")
-@click.option("--guide", "guides", type=float, multiple=True, help="A level line at this value.")
+@click.option(
+    "--guide",
+    "guides",
+    multiple=True,
+    metavar="VALUE[=LABEL]",
+    callback=_parse_guides,
+    help="A level line at this value.",
+)
 @click.option("--xlabel")
 @click.option("--ylabel")
 @click.option("--title")

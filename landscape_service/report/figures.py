@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -18,13 +17,22 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 
-from landscape_service.analysis.members import SEED, Member, Results, label_counts
-from landscape_service.analysis.surface import Surface, common_name, source_of, space_of, tasks_of
+from landscape_service.analysis.members import Member, Results, label_counts
+from landscape_service.analysis.surface import (
+    Surface,
+    common_name,
+    join_remarks,
+    source_of,
+    space_of,
+    tasks_of,
+)
 from landscape_service.core.errors import JobError
 from landscape_service.report import planes
+from landscape_service.report.curves import curves_of, remark_on, x_label
 from landscape_service.report.files import replacing
-from landscape_service.report.lines import curves_of, draw_lines, remark_on
+from landscape_service.report.lines import draw_lines
 from landscape_service.report.options import Kind, PlotOptions
+from landscape_service.report.overlays import draw_overlays
 from landscape_service.report.style import Range
 
 _DRAW: dict[Kind, Callable[[Axes, Surface, Range, int, str], ScalarMappable]] = {
@@ -37,7 +45,7 @@ _MOST_PANELS = 100
 _MOST_COLUMNS = 8  # For a dimension of a matrix to run across the figure.
 _LINES_SIZE = (6.4, 4.4)  # Inches.
 _DEFAULT_SHAPE = 0.9  # A panel's height over its width.
-_COLOUR_BAR_INCHES = 1.2
+_COLOUR_BAR_INCHES = 1.0
 _LETTERS_PER_INCH = 11  # For wrapping labels and titles.
 _LEGEND_ROW_INCHES = 0.17
 
@@ -100,12 +108,12 @@ def _figure_of_lines(
 ) -> Figure:
     """Draw lines over each other, in one panel."""
     figure, (panel,) = _panels(1, 1, ax, options.size or _LINES_SIZE, is_3d=False)
-    curves = curves_of(options.groups(members, SEED), options)
+    curves = curves_of(options.line_groups(members), options)
     entries = draw_lines(panel, curves, options, value_range)
-    labels = {space_of(member.dataset).labels[0] for member in members}
-    label = labels.pop() if len(labels) == 1 else "position along each path"
-    panel.set_xlabel(options.xlabel or textwrap.fill(label, 70), parse_math=False)
-    _caption(panel, options.title, remark_on(curves), _LINES_SIZE[0])
+    panel.set_xlabel(options.xlabel or textwrap.fill(x_label(curves), 70), parse_math=False)
+    _caption(panel, options.title, remark_on(curves, options), _LINES_SIZE[0])
+    if list(entries) == [panel.get_ylabel()]:
+        entries.clear()
     legend_rows = _legend(panel if ax else figure, entries)
     if not ax and not options.size:
         extra_rows = max(legend_rows - 2, 0)
@@ -116,32 +124,45 @@ def _figure_of_lines(
 def _figure_of_planes(
     members: Sequence[Member], options: PlotOptions, ax: Axes | None, value_range: Range | None
 ) -> Figure:
-    """Draw planes side by side, with one colour bar and one legend."""
+    """Draw planes side by side, with one legend and one colour bar.
+
+    A merge's tasks get a bar each, since their mean would be nearly one colour on a shared one.
+    """
+    results = len(members)
     members, surfaces = _panel_contents(members, options, has_one_panel=ax is not None)
+    has_own_scales = len(members) > results and not value_range
+    shared_range = value_range or options.range(surfaces)
     names = list(options.groups(members))
-    value_range = value_range or options.range(surfaces)
     is_3d = options.kind == "surface"
     columns = min(options.columns or _default_columns(members), len(members))
     shape = _DEFAULT_SHAPE if is_3d else _panel_shape(surfaces[0])
-    size = options.size or _default_size(len(members), columns, shape)
+    bars_width = _COLOUR_BAR_INCHES * (0.8 * columns if has_own_scales else 1)
+    size = options.size or _default_size(len(members), columns, shape, bars_width)
     figure, panels = _panels(len(members), columns, ax, size, is_3d)
-    panel_width = (size[0] - _COLOUR_BAR_INCHES) / columns
+    panel_width = (size[0] - bars_width - 0.5) / columns
     panel_size = panel_width, panel_width * shape
     axis_labels = [space_of(member.dataset).labels for member in members]
-    shared_remark = _shared_remark(surfaces)
+    remarks = [
+        join_remarks([surface.remark, planes.stretch_remark(surface)]) for surface in surfaces
+    ]
+    shared_remark = remarks[0] if len(set(remarks)) == 1 and len(remarks) > 1 else ""
     panels_have_names = len(members) > 1 or bool(options.labels)
+    quantity = options.quantity(common_name(surfaces))
     entries: dict[str, Artist] = {}
     for number, (panel, surface) in enumerate(zip(panels, surfaces, strict=True)):
-        colours = _DRAW[options.kind](panel, surface, value_range, options.levels, options.cmap)
+        own_range = options.range([surface]) if has_own_scales else shared_range
+        colours = _DRAW[options.kind](panel, surface, own_range, options.levels, options.cmap)
         _label_axes(panel, number, columns, axis_labels, panel_size, options)
         planes.keep_distances(panel, surface)
         if not is_3d:
-            entries |= planes.draw_overlays(panel, surface, options.marks, options.show_measured)
+            entries |= draw_overlays(panel, surface, options)
         title = names[number] if panels_have_names else options.title
-        _caption(panel, title, "" if shared_remark else surface.remark, panel_width)
+        _caption(panel, title, "" if shared_remark else remarks[number], panel_width)
+        if has_own_scales:
+            _colour_bar(figure, [panel], colours, own_range, quantity, is_3d)
     _heading(figure, options.title if panels_have_names else None, shared_remark, size[0])
-    quantity = options.quantity(common_name(surfaces))
-    _colour_bar(figure, panels, colours, value_range, quantity, is_3d)
+    if not has_own_scales:
+        _colour_bar(figure, panels, colours, shared_range, quantity, is_3d)
     _legend(panels[0] if ax else figure, entries)
     return figure
 
@@ -173,15 +194,16 @@ def _default_columns(members: Sequence[Member]) -> int:
 
 def _panel_shape(surface: Surface) -> float:
     """A panel's height over its width."""
-    return float(np.clip(planes.true_shape(surface) or _DEFAULT_SHAPE, 0.5, 1.3))
+    return planes.true_shape(surface) or _DEFAULT_SHAPE
 
 
-def _default_size(count: int, columns: int, shape: float) -> tuple[float, float]:
+def _default_size(count: int, columns: int, shape: float, bars_width: float) -> tuple[float, float]:
     """The width and the height in inches of a figure with `count` panels of this shape."""
     rows = math.ceil(count / columns)
-    panel_width = 5.0 if count <= 2 else 3.4
-    row_height = panel_width * shape + 0.4
-    return panel_width * columns + _COLOUR_BAR_INCHES, row_height * rows + 0.7
+    longest_side = 4.3 if count <= 2 else 2.9 if columns <= 4 else 2.0
+    width = longest_side / max(1, shape**0.5)
+    row_height = width * shape + (0.55 if count > 1 else 0.3)
+    return (width + 0.3) * columns + 0.5 + bars_width, row_height * rows + 0.7
 
 
 def _panels(
@@ -235,15 +257,9 @@ def _label_axes(
             set_label(text, parse_math=False, fontsize=8, labelpad=12)
         else:
             set_label(text, parse_math=False)
-    bins = 3 if is_3d else 5
+    bins = 4 if is_3d or min(panel_size) < 3 else 5
     panel.locator_params(axis="x", nbins=bins)
     panel.locator_params(axis="y", nbins=bins)
-
-
-def _shared_remark(surfaces: Sequence[Surface]) -> str:
-    """The remark that several panels all have, which is then said once. Otherwise it is empty."""
-    remarks = {surface.remark for surface in surfaces}
-    return remarks.pop() if len(remarks) == 1 and len(surfaces) > 1 else ""
 
 
 def _heading(figure: Figure, title: str | None, remark: str, inches: float) -> None:
@@ -258,8 +274,9 @@ def _caption(panel: Axes, title: str | None, remark: str, inches: float) -> None
     letters = int(max(inches, 2) * _LETTERS_PER_INCH)
     lines = [part for line in remark.splitlines() for part in textwrap.wrap(line, letters * 3 // 2)]
     if title:
-        wrapped = title if len(title) <= letters else textwrap.fill(title, letters * 9 // 10)
-        panel.set_title(wrapped, pad=6 + 10 * len(lines), parse_math=False, fontsize=11)
+        points = 11 if inches > 3 else 9
+        wrapped = textwrap.fill(title, letters * 10 // points)
+        panel.set_title(wrapped, pad=6 + 10 * len(lines), parse_math=False, fontsize=points)
     if lines:
         panel.annotate(
             "\n".join(lines),
@@ -284,21 +301,19 @@ def _colour_bar(
     is_3d: bool,
 ) -> None:
     """Add one colour bar beside all the panels."""
-    is_contour = isinstance(colours, ContourSet)  # Contours bring their own arrows and ticks.
+    is_contour = isinstance(colours, ContourSet)  # Contours bring their own arrows.
     bar = figure.colorbar(
         colours,
         ax=panels,
         shrink=0.85,
         pad=0.08 if is_3d else 0.03,
-        format=ticker.FormatStrFormatter("%.4g"),
+        format=ticker.FormatStrFormatter("%.8g"),
         aspect=20 * len(panels) ** 0.25,
         extend=None if is_contour else planes.extension(value_range),
     )
-    has_few_decades = value_range.log and value_range.high < 1000 * value_range.low
-    if has_few_decades and not is_contour:
-        bar.locator = ticker.LogLocator(subs=(1, 2, 5))
+    bar.set_ticks(value_range.ticks().tolist())
     bar.set_label(f"{label} (log scale)" if value_range.log else label, parse_math=False)
-    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+    bar.minorticks_off()
 
 
 def _legend(holder: Figure | Axes, entries: Mapping[str, Artist]) -> int:

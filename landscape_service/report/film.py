@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from landscape_service.analysis.members import SEED, Member, grouped
+from landscape_service.analysis.members import Member, grouped
 from landscape_service.core.errors import JobError, suggest
+from landscape_service.report.curves import curves_of, left_surfaces
 from landscape_service.report.figures import figure_of, is_plane, surfaces_of
 from landscape_service.report.files import replacing
-from landscape_service.report.lines import curves_of, left_surfaces
 from landscape_service.report.options import PlotOptions
 from landscape_service.report.style import Range
 
@@ -24,7 +24,7 @@ def write_film(
     members: Sequence[Member], path: str | os.PathLike[str], options: PlotOptions
 ) -> None:
     """Write a .gif with one frame for each label along a dimension."""
-    along = _film_dimension(members, options.along)
+    along = _film_dimension(members, options.along, options.averaged)
     frames = _frames(members, along)
     value_range = _common_range(members, frames, options)
 
@@ -44,14 +44,14 @@ def write_film(
         )
 
 
-def _film_dimension(members: Sequence[Member], along: str | None) -> str:
-    """The dimension that the film runs through: `along`, or the only one other than the seed."""
+def _film_dimension(members: Sequence[Member], along: str | None, averaged: list[str]) -> str:
+    """The dimension that the film runs through: `along`, or the only one not `averaged`."""
     names = [name for name in members[0].labels if all(name in m.labels for m in members)]
     if not names:
         raise JobError("A film needs a matrix, or several stores.")
     if along is not None and along not in names:
         raise JobError(f"There is no dimension '{along}'. {suggest(along, names)}")
-    likely = [name for name in names if name != SEED] or names
+    likely = [name for name in names if name not in averaged] or names
     if along is None and len(likely) > 1:
         raise JobError(
             f"Say with `along` which dimension the film runs through: {', '.join(names)}."
@@ -81,6 +81,6 @@ def _common_range(
         return options.range(surfaces_of(members, options))
     surfaces = []
     for frame in frames.values():
-        curves = curves_of(options.groups(frame, SEED), options)
+        curves = curves_of(options.line_groups(frame), options)
         surfaces += left_surfaces(curves)
     return options.range(surfaces)

@@ -34,19 +34,24 @@ class Marks:
 def marks_of(surface: Surface) -> Marks:
     """Work out what to mark on a plane, for a figure or for the page."""
     space = space_of(surface.source.dataset)
-    names = [landmark["name"] for landmark in space.landmarks]
-    if len(names) > _MOST_NAMES:
-        names[1:-1] = [""] * (len(names) - 2)
     only_best = surface.source.better == "higher" or space.kind == "merge"
     has_centre = not space.landmarks and space.kind != "parameters"
     return Marks(
         paths={name: np.array(path) for name, path in space.paths.items()},
         points=_coordinates(space.landmarks),
-        names=names,
+        names=names_to_show(space.landmarks),
         minima=_coordinates(_marked_optima(surface, only_best)),
         optimum="best" if only_best else "minimum",
         centre=np.array(space.centre if has_centre else []).reshape(-1, 2),
     )
+
+
+def names_to_show(landmarks: Sequence[Mapping[str, Json]]) -> list[str]:
+    """Each landmark's name. Of many, such as along a trajectory, only the ends keep theirs."""
+    names = [landmark["name"] for landmark in landmarks]
+    if len(names) > _MOST_NAMES:
+        names[1:-1] = [""] * (len(names) - 2)
+    return names
 
 
 def _marked_optima(surface: Surface, only_best: bool) -> Sequence[Mapping[str, Json]]:

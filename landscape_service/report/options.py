@@ -1,12 +1,13 @@
 """What a user can choose about a picture."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import matplotlib
 
-from landscape_service.analysis.members import Member, Results, grouped, members_of
+from landscape_service.analysis.members import SEED, Member, Results, grouped, members_of
 from landscape_service.analysis.points import as_lines
 from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
 from landscape_service.core.aliases import Label
@@ -14,6 +15,8 @@ from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.style import Range, Scale, choose_range
 
 Kind = Literal["contour", "heatmap", "surface"]
+Guide = float | tuple[float, str]
+"""A value at which to draw a level line, alone or with its label."""
 
 _MOST_LEVELS = 500
 _MOST_INCHES = 50
@@ -31,7 +34,7 @@ class PlotOptions:
     - `scale`, `vmin`, `vmax`: of the values.
     - `title`, `xlabel`, `ylabel`, `labels`: texts. There is one label for each panel or colour.
     - `size`: the figure's width and height in inches.
-    - `guides`: values at which to draw a level line.
+    - `guides`: values at which to draw a level line, or a dict of them by their labels.
     - `marks`: checkpoints, paths and minima. `show_measured` dots the measured points, and
       `measured_only` leaves the others blank instead of using an estimate or a coarser level.
     """
@@ -53,7 +56,7 @@ class PlotOptions:
     ylabel: str | None = None
     labels: Sequence[str] = ()
     size: tuple[float, float] | None = None
-    guides: Sequence[float] = ()
+    guides: Sequence[Guide] | Mapping[str, float] = ()
     marks: bool = True
     show_measured: bool = False
     measured_only: bool = False
@@ -73,16 +76,48 @@ class PlotOptions:
                 f"levels runs from 2 to {_MOST_LEVELS}, size from 1 to {_MOST_INCHES} inches, and "
                 "columns from 1."
             )
+        if not all(math.isfinite(value) for value, _ in self.labelled_guides()):
+            raise JobError("A guide must be a finite number.")
+
+    def labelled_guides(self) -> list[tuple[float, str]]:
+        """Each guide's value and its label, which may be empty."""
+        if isinstance(self.guides, Mapping):
+            return [(float(value), label) for label, value in self.guides.items()]
+        return [guide if isinstance(guide, tuple) else (float(guide), "") for guide in self.guides]
+
+    @property
+    def averaged(self) -> list[str]:
+        """The dimensions over which a line is a mean, with a band."""
+        named = [self.mean] if isinstance(self.mean, str) else self.mean
+        return list(dict.fromkeys([*named, SEED]))
 
     def members(self, results: Results) -> list[Member]:
-        """The landscapes to draw. Results with no grid become lines."""
-        members = members_of(results, self.select, self.mean)
-        has_grid = any("x" in member.dataset.dims for member in members)
-        return members if has_grid else as_lines(members, self.metric, self.along)
+        """The landscapes to draw. Results with no grid become lines.
 
-    def groups(self, members: Sequence[Member], over: str | None = None) -> dict[str, list[Member]]:
+        Planes are averaged here, and lines as they are drawn, so that a band covers them all.
+        """
+        means = members_of(results, self.select, self.mean)
+        have_grid = {"x" in member.dataset.dims for member in means}
+        if len(have_grid) > 1:
+            raise JobError(
+                "A result with no grid, such as a report of curvature, cannot share a picture "
+                "with a plane or a line. Plot it by itself."
+            )
+        if not self.mean or any("y" in member.dataset.dims for member in means):
+            members = means
+        else:
+            members = members_of(results, self.select)
+        if have_grid.pop():
+            return members
+        return as_lines(members, self.metric, self.along, self.averaged)
+
+    def line_groups(self, members: Sequence[Member]) -> dict[str, list[Member]]:
+        """The members that each line is the mean of, by its label."""
+        return self.groups(members, *self.averaged)
+
+    def groups(self, members: Sequence[Member], *over: str) -> dict[str, list[Member]]:
         """The members of each panel or colour, by its label. They differ only along `over`."""
-        groups = grouped(members, over)
+        groups = grouped(members, *over)
         if self.labels and len(set(self.labels)) != len(groups):
             raise JobError(f"Give {len(groups)} different labels, for: {'; '.join(groups)}.")
         return dict(zip(self.labels or groups, groups.values(), strict=True))
@@ -95,7 +130,7 @@ class PlotOptions:
     def range(self, surfaces: Sequence[Surface]) -> Range:
         """The one range and scale on which all these surfaces are drawn."""
         first = surfaces[0]
-        if first.metric.endswith("_density") and self.scale == "auto":
+        if first.metric.endswith("_density") and self.scale != "linear":
             # It spans many decades, and its few largest eigenvalues are what matters.
             peak = max(surface.finite.max(initial=0) for surface in surfaces)
             low = self.vmin or peak * _LEAST_DENSITY

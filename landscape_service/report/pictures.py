@@ -8,7 +8,7 @@ from landscape_service.report.figures import figure_of, save
 from landscape_service.report.files import PICTURE_ENDINGS, require_ending
 from landscape_service.report.film import write_film
 from landscape_service.report.options import PlotOptions
-from landscape_service.report.page import write_page
+from landscape_service.report.page.writing import write_page
 
 
 def save_plot(datasets: Results, path: str | os.PathLike[str], **options: Any) -> None:

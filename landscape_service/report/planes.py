@@ -1,27 +1,20 @@
 """Pictures of a plane, each on one Axes."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from matplotlib import patheffects, ticker
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import QuadMesh
-from matplotlib.colors import Colormap, ListedColormap, LogNorm, Normalize
-from matplotlib.contour import ContourSet
-from matplotlib.patches import Patch
-from matplotlib.text import Annotation, Text
+from matplotlib.colors import Colormap, LogNorm, Normalize
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from landscape_service.analysis.surface import Surface, space_of
 from landscape_service.core.grid import Floats
-from landscape_service.report.marks import Marks, marks_of
-from landscape_service.report.style import NOT_FINITE_COLOUR, Range
+from landscape_service.report.style import Range
 
 if TYPE_CHECKING:
     from mpl_toolkits.mplot3d import Axes3D
@@ -32,10 +25,7 @@ MOST_SIDE = 1100
 _LEAST_CONTOUR_SIDE = 200  # A coarser grid is interpolated towards this, on a log scale.
 _MOST_SURFACE_SIDE = 129  # Rows and columns of a 3D surface.
 _SURFACE_ZOOM = 0.82
-_LONGEST_SHAPE = 8  # With one side over this many times the other, distances are not kept.
-_CLEARANCE = 0.1  # Of the picture, around a label.
-_UNMEASURED_COLOUR = "#d9d9d9"
-_OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="#222222")]
+_LONGEST_SHAPE = 2  # With one side over this many times the other, distances are not kept.
 
 
 def _norm(value_range: Range) -> Normalize:
@@ -49,20 +39,6 @@ def _drawable(surface: Surface, value_range: Range) -> np.ma.MaskedArray:
     """The values indexed [y, x], with gaps masked, and clipped to just outside the range."""
     clipped = np.ma.masked_invalid(surface.values.T).clip(*value_range.around(1e-6))
     return np.ma.asarray(clipped)
-
-
-def _levels(value_range: Range, count: int) -> Floats:
-    """About `count` contour levels at round numbers, from one end of the range to the other."""
-    if not value_range.log:
-        locator = ticker.MaxNLocator(count, steps=[1, 2, 2.5, 5, 10])
-        return np.asarray(locator.tick_values(value_range.low, value_range.high))
-    steps = value_range.steps(count + 1)
-    digits = 2 if steps[1] / steps[0] > 1.1 else 6  # Two would not tell closer levels apart.
-    units = 10 ** (np.floor(np.log10(steps)) - digits + 1)
-    multiples = np.round(steps / units)
-    multiples[0] = np.floor(steps[0] / units[0])
-    multiples[-1] = np.ceil(steps[-1] / units[-1])
-    return np.unique(multiples * units)
 
 
 def extension(value_range: Range) -> Literal["neither", "min", "max", "both"]:
@@ -80,7 +56,7 @@ def draw_contour(
 
     A plane that has no contours, as it is one point wide or has no finite value, gets a heat map.
     """
-    steps = _levels(value_range, levels)
+    steps = value_range.levels(levels)
     values = _drawable(surface, replace(value_range, low=steps[0], high=steps[-1]))
     if min(values.shape) < 2 or not values.count():
         return draw_heatmap(axes, surface, value_range, levels, cmap)
@@ -109,7 +85,7 @@ def draw_contour(
             corner_mask=False,
             negative_linestyles="solid",
         )
-        axes.clabel(lines, np.asarray(lines.levels)[1::2], fmt="%.4g", fontsize=7, inline=False)
+        axes.clabel(lines, np.asarray(lines.levels)[1::2], fmt="%.8g", fontsize=7, inline=False)
     return filled
 
 
@@ -137,10 +113,10 @@ def draw_heatmap(
 ) -> ScalarMappable:
     """Draw a coloured cell for each point, and return what the colour bar shows."""
     values = _drawable(surface, value_range)
-    return _draw_cells(axes, surface, values, cmap, _norm(value_range))
+    return draw_cells(axes, surface, values, cmap, _norm(value_range))
 
 
-def _draw_cells(
+def draw_cells(
     axes: Axes,
     surface: Surface,
     values: ArrayLike,
@@ -181,7 +157,8 @@ def draw_surface(
     axes.set_zlim(*limits)
     _shape_box(axes, None)
     if value_range.log:
-        axes.zaxis.set_major_formatter(lambda power, _: f"{10**power:.3g}")
+        ticks = value_range.ticks(5)
+        axes.set_zticks(height(ticks), [f"{tick:.8g}" for tick in ticks])
     return ScalarMappable(_norm(value_range), cmap)
 
 
@@ -190,153 +167,17 @@ def _shape_box(axes: "Axes3D", sides: tuple[float, float, float] | None) -> None
     axes.set_box_aspect(sides, zoom=_SURFACE_ZOOM)
 
 
-def draw_overlays(
-    axes: Axes, surface: Surface, marks: bool, show_measured: bool
-) -> dict[str, Artist]:
-    """Draw gaps, measured points and marks over a flat picture, and return the legend's entries."""
-    # The axes may be the user's, with text of their own.
-    contours = [each for each in axes.collections if isinstance(each, ContourSet)]
-    contour_labels = list(contours[-1].labelTexts) if contours else []
-    entries = _draw_gaps(axes, surface)
-    if show_measured:
-        entries += _draw_measured_points(axes, surface)
-    if marks:
-        entries += _draw_marks(axes, surface)
-    _thin_out(axes, surface, contour_labels)
-    return {str(entry.get_label()): entry for entry in entries}
-
-
-def _relative_positions(surface: Surface, points: ArrayLike) -> Floats:
-    """A row of x and y for each point, scaled to run from 0 to 1 across the picture."""
-    low, high = np.array([(axis[0], axis[-1]) for axis in surface.axes]).T
-    spans = np.where(high > low, high - low, 1)
-    return np.asarray((np.reshape(points, (-1, 2)) - low) / spans)
-
-
-def _thin_out(axes: Axes, surface: Surface, contour_labels: list[Text]) -> None:
-    """Remove the contours' labels that would touch the border, a mark or each other."""
-    marked = [line.get_xydata() for line in axes.lines if line.get_label() != "measured"]
-    taken = list(_relative_positions(surface, np.concatenate([np.empty((0, 2)), *marked])))
-    to_both_sides = np.outer([-1, 1], [1.5 * _CLEARANCE, 0])  # A name is wider than its point.
-    for text in axes.texts:
-        if isinstance(text, Annotation) and text not in contour_labels and text.get_text():
-            taken += list(_relative_positions(surface, text.xy) + to_both_sides)
-    for label in contour_labels:
-        (at,) = _relative_positions(surface, label.get_position())
-        is_inside = min(*at, *(1 - at)) > _CLEARANCE / 2
-        if is_inside and all(np.abs(at - other).max() > _CLEARANCE for other in taken):
-            label.set(path_effects=_OUTLINE, alpha=1)
-            taken.append(at)
-        else:
-            label.remove()
-
-
-def _draw_gaps(axes: Axes, surface: Surface) -> list[Artist]:
-    """Colour the cells that hold no number, and return their legend entries."""
-    gaps = {
-        "not measured": (surface.missing, _UNMEASURED_COLOUR),
-        "NaN or infinite": (surface.not_finite, NOT_FINITE_COLOUR),
-    }
-    entries: list[Artist] = []
-    for label, (where, colour) in gaps.items():
-        if where.any():
-            only_gaps = np.ma.masked_equal(where.T.astype(int), 0)
-            _draw_cells(axes, surface, only_gaps, ListedColormap([colour]))
-            entries.append(Patch(color=colour, label=label))
-    return entries
-
-
-def _draw_marks(axes: Axes, surface: Surface) -> list[Artist]:
-    """Draw paths, landmarks, the centre and minima, and return their legend entries."""
-    marks = marks_of(surface)
-    draw = partial(axes.plot, color="white", path_effects=_OUTLINE, scalex=False, scaley=False)
-    entries: list[Artist] = []
-    for name, path in marks.paths.items():
-        style = "--" if name == "segment" else "-"
-        entries += draw(*path.T, style, linewidth=1.2, label=name)
-    draw(*marks.points.T, "o", markersize=4)
-    _name_landmarks(axes, surface, marks)
-    if len(marks.centre):
-        entries += draw(*marks.centre.T, "+", markersize=7, label="model's weights")
-    if len(marks.minima):
-        entries += draw(
-            *marks.minima.T,
-            "o",
-            label=marks.optimum,
-            color="#ff8c1a",
-            markerfacecolor="none",
-            path_effects=[],
-            markersize=12,
-        )
-    return entries
-
-
-def _name_landmarks(axes: Axes, surface: Surface, marks: Marks) -> None:
-    """Write each landmark's name above it, or below it at the top edge.
-
-    Names that are close together take turns above and below.
-    """
-    positions = _relative_positions(surface, marks.points)
-    has_name = np.array([bool(name) for name in marks.names], dtype=bool)
-    for index, (name, point) in enumerate(zip(marks.names, marks.points, strict=True)):
-        across, up = positions[index]
-        earlier = positions[:index][has_name[:index]]
-        is_near = (np.abs(earlier - positions[index]) < (3 * _CLEARANCE, _CLEARANCE / 2)).all(1)
-        is_below = up > 1 - _CLEARANCE or np.count_nonzero(is_near) % 2 == 1
-        axes.annotate(
-            name,
-            point,
-            (0, -7 if is_below else 7),
-            textcoords="offset points",
-            ha=_alignment(across),
-            va="top" if is_below else "bottom",
-            color="white",
-            fontsize=8,
-            path_effects=_OUTLINE,
-            parse_math=False,
-        )
-
-
-def _alignment(across: float) -> str:
-    """The alignment that keeps a text inside the picture, at this share of its width."""
-    if across > 0.75:
-        return "right"
-    return "center" if across > 0.25 else "left"
-
-
-def _draw_measured_points(axes: Axes, surface: Surface) -> list[Artist]:
-    """Dot the measured points, unless all are, and return their legend entry."""
-    dataset = surface.source.dataset
-    mask = dataset["evaluated"].transpose("x", "y").values
-    if mask.all() or surface.source.basis == "derived":
-        return []
-    # One dot for each block of about a pixel in which any point is measured.
-    first_rows, first_columns = (
-        np.arange(0, size, math.ceil(size / MOST_SIDE)) for size in mask.shape
-    )
-    bands = np.logical_or.reduceat(mask, first_rows, axis=0)
-    blocks = np.logical_or.reduceat(bands, first_columns, axis=1)
-    rows, columns = np.nonzero(blocks)
-    dots = axes.plot(
-        dataset["x"].values[first_rows[rows]],
-        dataset["y"].values[first_columns[columns]],
-        "o",
-        label="measured",
-        scalex=False,
-        scaley=False,
-        color="black",
-        markersize=1,
-        markeredgewidth=0,
-        rasterized=True,
-    )
-    return list(dots)
-
-
 def true_shape(surface: Surface) -> float | None:
     """A plane's height over its width, if its axes are distances and it is no mere strip."""
     width, height = (float(np.ptp(axis)) for axis in surface.axes)
     is_readable = 0 < max(width, height) <= _LONGEST_SHAPE * min(width, height)
     return height / width if space_of(surface.source.dataset).isometric and is_readable else None
+
+
+def stretch_remark(surface: Surface) -> str:
+    """Says so if a plane's axes are distances, but it is too narrow to be drawn to scale."""
+    is_stretched = space_of(surface.source.dataset).isometric and not true_shape(surface)
+    return "The axes have different scales" if is_stretched else ""
 
 
 def keep_distances(axes: Axes, surface: Surface) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats
@@ -13,10 +14,22 @@ from landscape_service.core.grid import Floats
 Scale = Literal["auto", "linear", "log"]
 
 NOT_FINITE_COLOUR = "#d6336c"
+UNMEASURED_COLOUR = "#d9d9d9"
+FEW_POINTS = 20
+"""An axis with at most this many points has them drawn, or it would pass for dense data."""
 
 _LOG_RATIO = 20  # The scale is log if the 95th percentile is over this many times the least value.
 _MOST_DECADES = 3  # A log scale cuts off outliers that are further than this below the median.
 _LARGEST_POWER = 100  # Matplotlib's ticks overflow on a much wider range.
+_ROUND_IN_A_DECADE: tuple[list[float], ...] = (
+    [1],
+    [1, 3],
+    [1, 2, 5],
+    [1, 1.5, 2, 3, 5, 7],
+    [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8],
+    [*np.arange(1, 2, 0.1), *np.arange(2, 5, 0.25), *np.arange(5, 10, 0.5)],
+    [*np.arange(1, 10, 0.1)],
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +50,28 @@ class Range:
         room = margin * (self.high - self.low)
         return self.low - room, self.high + room
 
-    def steps(self, count: int) -> Floats:
-        """Values from one limit to the other that are evenly spaced as they are drawn."""
-        if self.log:
-            return np.geomspace(self.low, self.high, count)
-        return np.linspace(self.low, self.high, count)
+    def levels(self, count: int) -> Floats:
+        """About `count` round values that cover the range, spaced about evenly as it is drawn."""
+        decades = math.log10(self.high) - math.log10(self.low) if self.log else 0
+        if decades < 1:
+            locator = MaxNLocator(count, steps=[1, 2, 2.5, 5, 10])
+            values = np.asarray(locator.tick_values(self.low, self.high))
+            if self.log and values[0] <= 0:
+                values[0] = 10 ** math.floor(math.log10(self.low))
+            return values
+        multiples = min(_ROUND_IN_A_DECADE, key=lambda m: abs(math.log(len(m) * decades / count)))
+        stride = max(1, round(decades / count))
+        first = math.floor(math.log10(self.low))
+        powers = np.arange(first, math.log10(self.high) + stride + 1, stride)
+        levels: Floats = np.outer(10.0**powers, multiples).ravel()
+        start = np.searchsorted(levels, self.low * (1 + 1e-9)) - 1
+        return levels[start : np.searchsorted(levels, self.high * (1 - 1e-9)) + 1]
+
+    def ticks(self, count: int = 7) -> Floats:
+        """About `count` round values within the range."""
+        levels = self.levels(count)
+        low, high = self.around(1e-9)
+        return levels[(low <= levels) & (levels <= high)]
 
 
 def choose_range(

@@ -49,7 +49,12 @@ def describe_estimate(estimate: Mapping[str, Json]) -> str:
 
 
 def describe_point(values: Mapping[str, float | None]) -> str:
-    """A table of the metrics at one point. A residual or an error is a note beside its metric."""
+    """A table of the metrics at one point."""
+    return table(["metric", "value", ""], point_rows(values))
+
+
+def point_rows(values: Mapping[str, float | None]) -> list[tuple[str, float | None, str]]:
+    """Each metric's name, value and note. A residual or an error is a note beside its metric."""
     notes = {}
     checks = set()
     for name, value in values.items():
@@ -67,10 +72,9 @@ def describe_point(values: Mapping[str, float | None]) -> str:
             if checked in values and values[checked] is None:
                 notes[checked] += ": did not converge"
     notes |= {name: "a lower bound" for name in values if name.endswith("_sharpness")}
-    rows = [
+    return [
         (name, value, notes.get(name, "")) for name, value in values.items() if name not in checks
     ]
-    return table(["metric", "value", ""], rows)
 
 
 def describe_eigenvalues(values: Sequence[float]) -> str:

@@ -82,6 +82,8 @@ def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:
         }
         if SPECTRUM in member.dims:
             spectra[index] = member
+            bandwidth = member[SPECTRUM].attrs["bandwidth"]
+            member_attributes[member_name(labels)]["bandwidth"] = json.dumps(bandwidth)
             member = member.drop_dims(SPECTRUM)
         for name, array in member.data_vars.items():
             if name not in variables:

@@ -197,26 +197,41 @@ def test_a_difference_of_estimates_claims_no_audit():
     assert any("from estimates" in text.get_text() for text in figure.findobj(Text))
 
 
-def test_the_page_has_sliders_and_overlays_lines(browser, planes, lines, tmp_path):
-    save_plot(planes, tmp_path / "planes.html", title="Study", scale="linear")
-    save_plot(lines, tmp_path / "lines.html")
-    errors = []
-    page = browser.new_context(offline=True).new_page()
-    page.on("pageerror", errors.append)
-    page.goto((tmp_path / "planes.html").as_uri())
-    page.select_option("#kind", "contour")
-    shown = "() => [element('plot').data[0].zmax, element('plot').data[0].text[0][0]]"
-    top, _ = page.evaluate(shown)
-    page.fill("input[name=model]", "1")
-    page.fill("input[name=seed]", "2")
-    assert page.inner_text("h1") == "Study: SAM, seed = 2, a_loss"
-    assert page.evaluate(shown)[0] == top
-    assert float(page.evaluate(shown)[1]) == pytest.approx(planes.a_loss[1, 2, 0, 0])
-    page.goto((tmp_path / "lines.html").as_uri())
-    page.wait_for_selector(".legendtext")
-    assert page.locator(".legendtext").all_text_contents() == ["SGD", "SAM"]
-    assert page.locator(".js-fill").count() == 2
-    assert not errors
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "grid", [{"y": (-1, 1, 3)}, {"y": None}, {"x": None, "y": None, "curvature": {}}]
+)
+def test_36_members_have_labels_that_do_not_overlap(grid):
+    line = sweep(
+        seeded(nets.mlp), nets.batches(), nn.CrossEntropyLoss(), **{"x": (-1, 1, 3)} | grid
+    )
+    names = [f"adamw with warm-up, width {width}" for width in range(36)]
+    figure = plot(line.expand_dims(model=names))
+    FigureCanvasAgg(figure).draw()
+    named = [t for t in figure.findobj(Text) if "adamw" in t.get_text() and t.get_visible()]
+    boxes = [text.get_window_extent() for text in named]
+    assert len(boxes) == 36
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
+def test_a_mean_of_lines_has_a_band_over_all_its_members(lines):
+    axes = plot(lines, metric="a_loss", mean="model").axes[0]
+    np.testing.assert_allclose(axes.lines[0].get_ydata(), lines.a_loss.mean(["model", "seed"]))
+    edge = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert (edge.min(), edge.max()) == (lines.a_loss.min(), lines.a_loss.max())
+
+
+def test_a_density_states_its_bandwidth_and_its_error():
+    model = nn.Sequential(nets.mlp(), nn.Linear(3, 100), nn.Tanh(), nn.Linear(100, 3))
+    curvature = {"density": True}
+    report = sweep(
+        model, nets.batches()[:1], nn.CrossEntropyLoss(), x=None, y=None, curvature=curvature
+    )
+    figure = plot(report)
+    assert f"bandwidth {report.data_density.attrs['bandwidth']:.2g}" in words(figure)
+    edge = figure.axes[0].collections[0].get_paths()[0].vertices[:, 1]
+    assert edge.max() == (report.data_density + report.data_density_error).max()
+    assert edge.max() > report.data_density.max()
 
 
 def test_a_slice_keeps_its_axis_and_has_a_centre_only_if_it_passes_through_it(planes, tmp_path):

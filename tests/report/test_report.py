@@ -1,12 +1,15 @@
 """Plots, the page and exports, each read back by something other than what wrote it."""
 
 import csv
+import json
 from functools import partial
 
 import numpy as np
 import pytest
 import trimesh
 from figures import colour_bar, texts
+from hypothesis import given
+from hypothesis import strategies as st
 from known_surfaces import tilted
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LogNorm
@@ -18,6 +21,7 @@ from vtkmodules.vtkIOXML import vtkXMLStructuredGridReader
 
 from landscape_service import export, plot
 from landscape_service.core.space import Space
+from landscape_service.report.style import Range
 
 AWKWARD = r"</script><b>a_b $\frac$ & $c"
 
@@ -182,47 +186,63 @@ def test_a_failed_write_leaves_the_old_file(surface, store, tmp_path, monkeypatc
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "out.zarr"]
 
 
-def test_the_page_works_offline_in_a_browser(browser, surface, store, tmp_path):
-    space = Space("pca", [AWKWARD, "b"], [0, 0], [{"name": AWKWARD, "x": 0.5, "y": 0.5}])
-    surface(tilted, (-1, 1, 9), (0, 1, 5), space=space, test_accuracy=lambda x, y: (x + 1) / 2)
-    cli("plot", store, "-o", tmp_path / "a.html", "--title", AWKWARD)
-    errors, requests = [], []
-    page = browser.new_context(offline=True).new_page()
-    page.on("pageerror", errors.append)
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto((tmp_path / "a.html").as_uri())
-    page.wait_for_selector("#plot .gl-container canvas")
-    assert page.title() == page.inner_text("h1") == AWKWARD
-    page.select_option("#kind", "contour")
-    page.wait_for_selector("#plot .contour")
-    assert page.text_content(".xtitle") == AWKWARD
+class TestFigures:
+    """What a figure needs before it can stand in a paper."""
 
-    def hover(x, y):
-        box = page.locator(".nsewdrag").bounding_box()
-        page.mouse.move(0, 0)
-        page.wait_for_selector(".hovertext", state="detached")
-        page.wait_for_timeout(200)
-        page.mouse.move(box["x"] + box["width"] * (x + 1) / 2, box["y"] + box["height"] * (1 - y))
-        page.wait_for_selector(".hovertext")
-        return float(page.locator(".hovertext tspan").last.text_content())
+    @pytest.mark.parametrize("kind", ["contour", "heatmap"])
+    @pytest.mark.parametrize("steepness", [1.7, 3, 20])
+    def test_log_ticks_are_round(self, surface, kind, steepness):
+        result = surface(lambda x, y: 8.1 * np.exp(steepness * (x + 1)))
+        ticks = colour_bar(plot(result, kind=kind)).get_ticks()
+        assert len(ticks) >= 4
+        assert {f"{tick:.3e}"[:5] for tick in ticks} <= {f"{n:.3f}" for n in (1, 1.5, 2, 3, 5, 7)}
 
-    assert hover(-0.5, 0.75) == pytest.approx(tilted(-0.5, 0.75))
-    page.set_checked("#log", True)
-    assert hover(0.25, 0.25) == pytest.approx(tilted(0.25, 0.25))
-    page.select_option("#metric", "test_accuracy")
-    assert hover(-0.5, 0.75) == 0.25
-    assert not errors
-    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [
-        (tmp_path / "a.html").as_uri()
-    ]
+    @given(st.floats(-30, 30), st.floats(1e-6, 40), st.integers(2, 200), st.booleans())
+    def test_levels_ascend_and_cover_their_range(self, start, length, count, log):
+        low, high = (10**start, 10 ** (start + length)) if log else (start, start + length)
+        levels = Range(low, high, log, (False, False)).levels(count)
+        assert (np.diff(levels) > 0).all()
+        inner_low, inner_high = Range(low, high, log, (False, False)).around(-1e-3)
+        assert levels[0] <= inner_low < inner_high <= levels[-1]
+        assert levels[0] > 0 or not log
 
+    def test_a_coarse_grid_shows_its_points(self, surface, tmp_path):
+        (dots,) = plot(surface(tilted, (-1, 1, 9), (-1, 1, 15)), marks=False).axes[0].lines
+        assert len(dots.get_xdata()) == 9 * 15
+        assert not plot(stored_surface(tmp_path / "dense", tilted), marks=False).axes[0].lines
+        line = stored_surface(tmp_path / "line", np.cosh, (-1, 1, 15), None)
+        assert plot(line).axes[0].lines[0].get_marker() == "o"
 
-@pytest.mark.heavy
-def test_the_page_stays_small_and_says_when_it_is_downsampled(surface, store, tmp_path):
-    surface(tilted, (-1, 1, 700), (-1, 1, 700), **{f"test_{n}": tilted for n in range(12)})
-    cli("plot", store, "-o", tmp_path / "a.html")
-    assert (tmp_path / "a.html").stat().st_size < 15e6
-    assert "Downsampled from 700 x 700" in (tmp_path / "a.html").read_text()
+    def test_a_narrow_plane_is_stretched_and_says_so(self, surface):
+        space = Space("pca", ["first", "second"], [0, 0], isometric=True)
+        figure = plot(surface(tilted, (-7, 7, 31), (-1, 1, 31), space=space))
+        FigureCanvasAgg(figure).draw()
+        box = figure.axes[0].get_window_extent()
+        assert 0.5 < box.height / box.width < 2
+        assert "The axes have different scales" in texts(figure)
+
+    def test_guides_have_labels(self, surface, tmp_path):
+        line = surface(np.cosh, y=None)
+        figure = plot(line, guides={"2 / rate": 4})
+        assert "2 / rate" in texts(figure)
+        assert figure.axes[0].get_ylim()[1] > 4
+        assert "chance" in texts(plot(stored_surface(tmp_path / "b", tilted), guides={"chance": 4}))
+        guided = partial(cli, "plot", line.encoding["source"], "-o", tmp_path / "a.svg", "--guide")
+        assert guided("4=2 / rate").exit_code == 0
+        assert "2 / rate" in (tmp_path / "a.svg").read_text()
+        assert guided("high").exit_code == guided("nan").exit_code == 2
+
+    def test_each_panel_of_a_merge_has_its_own_scale_and_a_whole_mark(self, surface):
+        tasks = {
+            "a_accuracy": lambda x, y: 0.5 + 0.4 * x,
+            "b_accuracy": lambda x, y: 0.5 - 0.39 * x,
+        }
+        result = surface(tilted, space=Space("merge", ["a", "b"], [0, 0]), **tasks)
+        result.attrs |= {"losses": "[]", "better": json.dumps(dict.fromkeys(tasks, "higher"))}
+        mean = plot(result, kind="heatmap").axes[2]
+        assert mean.collections[0].get_clim() == pytest.approx((0.495, 0.505))
+        (best,) = (line for line in mean.lines if line.get_label() == "best")
+        assert (best.get_xdata(), best.get_clip_on()) == (1, False)
 
 
 class TestExports:

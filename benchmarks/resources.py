@@ -26,6 +26,18 @@ def main() -> None:
                 "run", JOBS / "logistic.toml", *fresh, data__train__args__samples=20, **square(side)
             )
             show(f"run, exact, {side} x {side}", found)
+            if side == 4097:
+                found = landscape(
+                    "run",
+                    JOBS / "logistic.toml",
+                    "--reuse",
+                    store,
+                    "--output",
+                    Path(folder, "new"),
+                    data__train__args__samples=20,
+                    **square(side),
+                )
+                show("run --reuse, taking over all of that", found)
         found = landscape(
             "run", JOBS / "kmeans.toml", *fresh, grid__tolerance=0.001, **square(8193)
         )

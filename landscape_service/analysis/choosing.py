@@ -9,6 +9,7 @@ import xarray as xr
 from landscape_service.analysis.findings import best_of, landmarks_of, optima_of
 from landscape_service.analysis.surface import MetricSource, parts_of_mean, source_of, space_of
 from landscape_service.core.errors import JobError
+from landscape_service.core.provenance import is_outdated
 
 _MOST_SIDE = 2049  # Points an axis, as in `analyze`.
 
@@ -61,6 +62,8 @@ def _candidates_for_best(
             f"Whether a higher or a lower {source.metric} is better is not known, so there is no "
             "best point. Say which under [better] and run the job again, or give coordinates."
         )
+    if is_outdated(dataset):
+        raise JobError("This member is outdated, so it has no best point. Run its job again.")
     if not source.nodes:
         return [[]], _equal_score
     measured = source_of(dataset, metric, measured_only=True)

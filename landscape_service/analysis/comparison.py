@@ -25,6 +25,7 @@ class ComparisonRow(TypedDict):
     seeds: int
     basis: str
     is_unfinished: bool
+    is_outdated: bool
     figures: dict[str, SeedSummary]
 
 
@@ -41,6 +42,7 @@ def comparison_row(name: str, seeds: Sequence[Mapping[str, Json]]) -> Comparison
         "seeds": len(seeds),
         "basis": ", ".join(dict.fromkeys(findings["basis"] for findings in seeds)),
         "is_unfinished": any(findings["remark"].startswith("Unfinished") for findings in seeds),
+        "is_outdated": any(findings["remark"].startswith("Outdated") for findings in seeds),
         "figures": summaries,
     }
 

@@ -35,6 +35,7 @@ from landscape_service.analysis.surface import (
 from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers
+from landscape_service.core.provenance import is_outdated
 from landscape_service.core.space import BY_DIFFERENCES
 
 _MOST_POINTS = {1: (1 << 22) + 1, 2: 2049}  # An axis, by the number of axes: 4 million in all.
@@ -206,7 +207,7 @@ def landmarks_of(source: MetricSource) -> list[list[float]]:
 def best_of(source: MetricSource, optima: Sequence[Mapping[str, Json]]) -> dict[str, float] | None:
     """The coordinates and the `value` of the best of the grid's `optima` and the landmarks.
 
-    None if no value is finite, or if it is not known which way is better.
+    None if no value is finite, if it is not known which way is better, or if it is outdated.
     """
     candidates = []
     if optima:
@@ -215,7 +216,7 @@ def best_of(source: MetricSource, optima: Sequence[Mapping[str, Json]]) -> dict[
         value = source.value_at(point)
         if value is not None and math.isfinite(value):
             candidates.append({**_named(source, point), "value": value})
-    if not candidates or not source.better:
+    if not candidates or not source.better or is_outdated(source.dataset):
         return None
     return min(candidates, key=lambda candidate: source.sign * candidate["value"])
 

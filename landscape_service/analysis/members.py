@@ -13,7 +13,7 @@ from landscape_service.analysis.surface import DERIVED, name_of, with_attributes
 from landscape_service.core.aliases import Label
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, listed, suggest
-from landscape_service.core.provenance import is_as_stored, with_context
+from landscape_service.core.provenance import OUTDATED, is_as_stored, is_outdated, with_context
 from landscape_service.core.space import Space
 
 SEED = "seed"
@@ -81,8 +81,7 @@ def _split(
         dataset = dataset.isel({name: _position(dataset, name, wanted)})
     remark = _NOT_MEASURED
     if mean:
-        remark = _remark_on_mean(dataset, mean)
-        dataset = dataset.mean(mean, skipna=False).assign_attrs(dataset.attrs)
+        dataset, remark = _mean(dataset, mean)
     derived = dict.fromkeys(derived_names, remark)
     for labels, part in _parts(dataset):
         landscape = _landscape(part, derived, keeps_direction=bool(mean))
@@ -104,12 +103,26 @@ def _as_dataset(result: Result) -> xr.Dataset:
     return dataset.drop_vars("evaluated")  # A mean of results averaged it too, which means nothing.
 
 
-def _remark_on_mean(dataset: xr.Dataset, dimensions: Sequence[str]) -> str:
+def _mean(dataset: xr.Dataset, dimensions: Sequence[str]) -> tuple[xr.Dataset, str]:
+    """The mean over the members that have begun and are not outdated, and a remark on it."""
     counts = [f"{len(_labels(dataset, name))} values of {name}" for name in dimensions]
     remark = f"The mean over {' and '.join(counts)}"
-    if "evaluated" in dataset.coords and not dataset["evaluated"].all():
+    if "member" not in dataset.coords:
+        return dataset.mean(dimensions, skipna=False).assign_attrs(dataset.attrs), remark
+    numeric = dataset.drop_vars(
+        [n for n, array in dataset.items() if array.dtype.kind not in "biuf"]
+    )
+    has_values = numeric.notnull().any([d for d in _LANDSCAPE_DIMENSIONS if d in dataset.dims])
+    takes_part = has_values.to_dataarray().any("variable").reset_coords(drop=True)
+    if OUTDATED in dataset.coords:
+        takes_part &= ~dataset[OUTDATED].reset_coords(drop=True).astype(bool)
+    if left_out := int((~takes_part).sum()):
+        remark += f", without {left_out} missing or outdated member(s)"
+    if "evaluated" in dataset.coords and not (dataset["evaluated"] | ~takes_part).all():
         remark += ", wherever they all have a value"
-    return remark
+    count = takes_part.sum(dimensions)
+    total = numeric.where(takes_part, 0).sum(dimensions, skipna=False, keep_attrs=True)
+    return (total / count.where(count > 0)).assign_attrs(dataset.attrs), remark
 
 
 def _parts(dataset: xr.Dataset) -> Iterator[tuple[dict[str, Label], xr.Dataset]]:
@@ -280,8 +293,11 @@ def grouped(members: Sequence[Member], *over: str) -> dict[str, list[Member]]:
     for member in members:
         parts = [texts[name][label] for name, label in member.labels.items() if name not in over]
         groups.setdefault(", ".join(parts), []).append(member)
-    # A seed that has not begun would hide those that have.
-    return {name: list(filter(_has_begun, group)) or group for name, group in groups.items()}
+    # A seed that has not begun would hide those that have, and an outdated one would falsify them.
+    return {
+        name: list(filter(_is_current, group)) or list(filter(_has_begun, group)) or group
+        for name, group in groups.items()
+    }
 
 
 def labels_along(members: Sequence[Member], dimension: str) -> list[Label]:
@@ -300,6 +316,10 @@ def label_texts(members: Sequence[Member], dimension: str) -> dict[Label, str]:
     labels = list(dict.fromkeys(member.labels[dimension] for member in having))
     prefix = "" if all(isinstance(label, str) for label in labels) else f"{dimension} = "
     return {label: prefix + text for label, text in zip(labels, shortened(labels), strict=True)}
+
+
+def _is_current(member: Member) -> bool:
+    return _has_begun(member) and not is_outdated(member.dataset)
 
 
 def _has_begun(member: Member) -> bool:

@@ -17,6 +17,7 @@ from landscape_service.analysis.members import (
 from landscape_service.analysis.surface import losses_of, metrics_of, source_of, with_attributes
 from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.provenance import OUTDATED, is_outdated
 from landscape_service.core.space import Space
 
 GRIDLESS_KINDS = ("spectrum", "ranks", "members")
@@ -57,7 +58,11 @@ def as_lines(
         )
     if along is not None and along not in counts:
         raise JobError(f"There is no dimension '{along}'. {suggest(along, counts)}")
-    along = along or max(counts, key=lambda name: (name not in averaged, counts[name]))
+
+    def suitability(name: str) -> tuple[bool, int, bool]:
+        return name not in averaged, counts[name], bool(_numbers_in(labels_along(members, name)))
+
+    along = along or max(counts, key=suitability)
     labels = labels_along(members, along)
     return [_line(group, along, labels, metric) for group in grouped(members, along).values()]
 
@@ -128,6 +133,7 @@ def _line(members: Sequence[Member], along: str, labels: list[Label], metric: st
     coordinates = {"x": x, "evaluated": ("x", [bool(point["evaluated"]) for point in points])}
     line = xr.Dataset(values, coordinates, points[0].attrs).sortby("x")
     line.encoding = points[0].encoding
+    line.coords[OUTDATED] = is_outdated(points[0])  # Then they all are, or it would be left out.
     curvatures = [name for name in metrics if _CURVATURE_METRIC.search(name)]
     drawn_by_default = curvatures[:1] or losses_of(points[0])
     if not metric:

@@ -13,6 +13,7 @@ import xarray as xr
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers, Mask, levels
+from landscape_service.core.provenance import is_outdated
 from landscape_service.core.space import Space
 
 DERIVED = "derived"
@@ -204,7 +205,14 @@ def source_of(
     The default metric is the first split's loss, or a merge's mean over its tasks. With
     `measured_only` it is always the whole grid, holes and all.
     """
-    metric = metric or _default_metric(dataset)
+    source = _source(dataset, metric or _default_metric(dataset), measured_only)
+    if not is_outdated(dataset):
+        return source
+    remark = join_remarks(["Outdated: made by an earlier version of the job", source.remark])
+    return replace(source, remark=remark)
+
+
+def _source(dataset: xr.Dataset, metric: str, measured_only: bool) -> MetricSource:
     dataset = _with_metric(dataset, metric)
     mask = dataset["evaluated"].transpose("x", "y", missing_dims="ignore").values
     share = np.count_nonzero(mask) / mask.size

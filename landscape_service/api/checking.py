@@ -1,6 +1,7 @@
 """`check`, for a job file or a matrix."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from landscape_service.api.running import loaded_with_workers
@@ -44,7 +45,9 @@ def first_member(file: JobFile[SweepJob]) -> tuple[JobFile[SweepJob], MatrixSumm
     return first, MatrixSummary(matrix.size, len(left), described(labels))
 
 
-def check_file(file: JobFile[SweepJob], address: str | None) -> Forecast | Footprint:
+def check_file(
+    file: JobFile[SweepJob], address: str | None, older: Sequence[Store] = ()
+) -> Forecast | Footprint:
     """Forecast a job's time and memory, or only its memory if the model is on the meta device."""
     started = time.perf_counter()
     location = Location(file.output())
@@ -52,4 +55,4 @@ def check_file(file: JobFile[SweepJob], address: str | None) -> Forecast | Footp
     store = Store.find(location)
     inline = not address
     with loaded_with_workers(file, address, inline, needs_values=False) as (loaded, launcher):
-        return forecast(loaded, launcher, store, inline, started)
+        return forecast(loaded, launcher, store, older, inline, started)

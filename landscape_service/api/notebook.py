@@ -59,6 +59,7 @@ def sweep(
     numerics: Mapping[str, Json] | None = None,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    reuse: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     gpus_per_worker: float | None = None,
     address: str | None = None,
@@ -81,6 +82,7 @@ def sweep(
     - `combine`: for the measure if there is one, else for the loss, or a dict by name.
     - `checkpoint_key`, `vary`, `state`, `inputs`, `targets`, `tolerance`: the job file's keys.
     - `output`, `overwrite`: with a place to store it, the sweep resumes.
+    - `reuse`: an older store, from which this sweep takes its directions and all that it can.
     - `workers`, `gpus_per_worker`, `address`: with `workers` or `address`, it runs on Ray.
     """
     if directions is not None and space is not None:
@@ -117,7 +119,7 @@ def sweep(
         }
         file = job_file(document, SweepJob, "sweep()", Path.cwd(), "sweep")
         by_model = [Dimension("model", None, objects)] if isinstance(model, Mapping) else []
-        members = matrix_of(file, by_model, labels) if lists or by_model else None
+        members = matrix_of(file, by_model, labels) if file.matrix or by_model else None
         return LiveJob(file, members, objects_at, has_output=bool(output))
 
     inline = resources.get("workers") is None and address is None
@@ -126,11 +128,11 @@ def sweep(
         made = job(CheckpointFolder(Path(folder), modules))
         if made.matrix:
             location = run_matrix(
-                made.matrix, address, inline, overwrite, made.objects, made.has_output
+                made.matrix, address, inline, overwrite, made.objects, made.has_output, reuse
             )
         else:
             location = run_file(
-                made.file, address, inline, overwrite, made.objects({}), made.has_output
+                made.file, address, inline, overwrite, made.objects({}), made.has_output, reuse
             )
         dataset = open_landscape(location.address)
         if not output:

@@ -16,6 +16,7 @@ from landscape_service.job.matrix import Matrix, matrix_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import find_matrix, require_matrix_place
+from landscape_service.store.older import older_stores
 from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
 from landscape_service.workers.launch import Launcher, launcher
@@ -38,16 +39,18 @@ def run(
     inline: bool = False,
     settings: Mapping[str, Json] | None = None,
     overwrite: bool = False,
+    reuse: Place | None = None,
 ) -> "xr.Dataset":
     """Run a job file, or continue it if its store exists, and return the result.
 
     `settings` changes keys of the file, as in `{"grid.x.points": 101}`. Workers run on the Ray
     cluster at `address`, else on the one this process has joined, else on an embedded one.
+    `reuse` names an older store, from which a new one takes all that it can.
     """
     from landscape_service.store.reading import open_landscape
 
     file = read_job(job, SweepJob, changes(settings or {}, output, workers))
-    return open_landscape(run_file(file, address, inline, overwrite).address)
+    return open_landscape(run_file(file, address, inline, overwrite, reuse=reuse).address)
 
 
 def changes(
@@ -99,16 +102,18 @@ def run_matrix(
     overwrite: bool,
     live: "Live | None" = None,
     has_output: bool = True,
+    reuse: Place | None = None,
 ) -> Location:
     """Run or continue every member of a matrix, and return where it is stored."""
     location = Location(matrix.file.output())
+    older = older_stores(reuse, location)
     require_matrix_place(location)
     location.require_writable()
     matrix.require_inputs()
     with interruptible(), _workers(matrix.file, address, inline, bool(live)) as workers:
         from landscape_service.sweeps.matrix import MatrixRun
 
-        MatrixRun(matrix, workers, overwrite, live, has_output).run()
+        MatrixRun(matrix, workers, overwrite, live, has_output, older).run()
     return location
 
 
@@ -119,11 +124,13 @@ def run_file(
     overwrite: bool,
     live: "UserObjects | None" = None,
     has_output: bool = True,
+    reuse: Place | None = None,
 ) -> Location:
     """Run or continue a sweep or a matrix, and return where it is stored."""
     if file.matrix:
-        return run_matrix(matrix_of(file), address, inline, overwrite)
+        return run_matrix(matrix_of(file), address, inline, overwrite, reuse=reuse)
     location = Location(file.output())
+    older = older_stores(reuse, location)
     require_ours(location)
     location.require_writable()
     store = None if overwrite else Store.find(location)
@@ -137,7 +144,7 @@ def run_file(
 
         if is_finished and workers.execution.gpus_per_worker:  # It may have moved to a laptop.
             workers = replace(workers, execution=replace(workers.execution, gpus_per_worker=None))
-        sweep = Sweep.of(loaded, store, has_output)
+        sweep = Sweep.reusing(loaded, store, older, has_output)
         run_sweep(sweep, location, sweep.client(workers), overwrite, Precedents())
     return location
 

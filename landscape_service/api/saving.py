@@ -92,15 +92,19 @@ def save(
                 require_saveable(loaded.model, target)
             draft = place / "weights.pt" if is_folder else place
             sweep, saver = Sweep.of(loaded, store, has_output), Saver(loaded.model)
-            sweep.identity.require_same(json.loads(dataset.attrs["fingerprints"]), "The result")
+            stored = json.loads(dataset.attrs["fingerprints"])
+            if changed := sweep.identity.changed_parts(stored):
+                raise another_job("The result", f"these differ: {', '.join(changed)}")
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
             with sweep.client(launcher) as client:
                 subspace = (
                     stored_subspace(sweep, client, store) if store else sweep.builder.build(client)
                 )
-                point, values = saver.write_best(
-                    client, packed(subspace, sweep.tensors), points, score, draft
-                )
+                write = partial(saver.write_best, client, packed(subspace, sweep.tensors))
+                if sweep.identity.changed_code(stored, []):  # Only a stored point can vouch for it.
+                    near = _nearest_measured(dataset, points[-1])
+                    _require_as_stored(dataset, *write([near], score, draft), file.job.precision)
+                point, values = write(points, score, draft)
             _require_as_stored(dataset, point, values, file.job.precision)
             if is_folder:
                 write_folder(loaded.model, read_weight_file(draft), place / "model")
@@ -197,6 +201,18 @@ def _require_other_weights(
         pairs = [(t, saver.state[name]) for name, t in held.items() if isinstance(t, torch.Tensor)]
         if pairs and all(torch.equal(ours.to(theirs), theirs) for ours, theirs in pairs):
             raise JobError(f"{target} holds this job's own weights. Choose another file.")
+
+
+def _nearest_measured(dataset: xr.Dataset, point: list[float]) -> list[float]:
+    """The coordinates of a measured point of the grid that lies near this one."""
+    measured = dataset["evaluated"].transpose("x", "y", missing_dims="ignore")
+    found = []
+    for name, at in zip("xy", point, strict=False):
+        others = [dimension for dimension in measured.dims if dimension != name]
+        candidates = measured[name].values[measured.any(others).values]
+        found.append(float(candidates[np.abs(candidates - at).argmin()]))
+        measured = measured.sel({name: found[-1]})
+    return found
 
 
 def _require_as_stored(

@@ -18,13 +18,20 @@ from landscape_service.job.file import (
     parse_settings,
     read_any_job,
 )
-from landscape_service.store.urls import is_url
-from landscape_service.workers.jobs_api import JobsClient, entry_point
+from landscape_service.job.patterns import as_glob
+from landscape_service.job.submission import Submission, git_commit
+from landscape_service.store.urls import is_url, require_no_secret
+from landscape_service.workers.jobs_api import JobsClient, entry_point, new_job_id
 from landscape_service.workers.staging import files_to_upload, staged
 
 
 def submit(
-    job: str, address: str, settings: Sequence[str], overwrite: bool, python: str
+    job: str,
+    address: str,
+    settings: Sequence[str],
+    overwrite: bool,
+    python: str,
+    reuse: str | None = None,
 ) -> tuple[JobsClient, str, str | None]:
     """Send a job and its folder to a cluster.
 
@@ -43,12 +50,40 @@ def submit(
     arguments = [command, f"./{Path(job).name}", "--address", "auto"]
     if overwrite:
         arguments.append("--overwrite")
+    if reuse:
+        _require_shared(reuse, command)
+        arguments += ["--reuse", reuse]
     for setting in settings:
         arguments += ["--set", _setting_on_cluster(setting, file.folder)]
     jobs = JobsClient(address)
+    kept = [setting for setting in settings if "output" not in parse_settings([setting])]
+    again = resubmit_command(job, jobs.address, kept, python)
+    submission = Submission(new_job_id(), str(file.folder), git_commit(file.folder), again)
     with staged(file.folder, uploads) as folder:
-        job_id = jobs.submit(folder, entry_point(arguments, python))
-    return jobs, job_id, output if command == "run" else None
+        jobs.submit(
+            submission.id, folder, entry_point(arguments, python, submission.as_environment())
+        )
+    return jobs, submission.id, output if command == "run" else None
+
+
+def resubmit_command(job: str, address: str, settings: Sequence[str], python: str) -> list[str]:
+    """The words that submit a job again."""
+    words = ["landscape", "submit", job, "--address", address]
+    for setting in settings:
+        words += ["--set", setting]
+    return words if python == "python" else [*words, "--python", python]
+
+
+def _require_shared(reuse: str, command: str) -> None:
+    """Refuse a store to reuse that the cluster could not find."""
+    if command != "run":
+        raise JobError("Only a sweep can reuse a store. Remove --reuse.")
+    if not reuse.startswith(("s3://", "/")):
+        raise JobError(
+            f"Stores are not uploaded, so the cluster would not find {reuse}. Give --reuse an "
+            "s3:// URL or an absolute path on shared storage."
+        )
+    require_no_secret(reuse)
 
 
 def _require_lasting(output: str) -> None:
@@ -98,7 +133,9 @@ def _require_uploaded_inputs(file: JobFile[Kind], uploads: set[Path]) -> None:
     for given in _input_paths(file):
         if is_url(given) or given.startswith("/") or inputs.is_hub_id(given):
             continue
-        matches = glob.glob(given, root_dir=file.folder)
+        matches = glob.glob(given, root_dir=file.folder) or glob.glob(
+            as_glob(given), root_dir=file.folder
+        )
         paths = {Path(os.path.normpath(file.folder / match)) for match in matches}
         if not paths or not paths <= present or given.startswith(".."):
             raise JobError(

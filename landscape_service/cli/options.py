@@ -14,6 +14,9 @@ inline = click.option("--inline", is_flag=True, help="Run in this process, witho
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace what an earlier job left at the output."
 )
+reuse = click.option(
+    "--reuse", metavar="STORE", help="Take the directions and all that still holds from this store."
+)
 settings = click.option(
     "--set",
     "settings",

@@ -9,55 +9,30 @@ import click
 
 from landscape_service.cli import options
 from landscape_service.report.files import PICTURE_ENDINGS, require_ending
+from landscape_service.report.status import describe_matrix, describe_status
 from landscape_service.report.tables import (
     describe_findings,
-    describe_matrix,
-    describe_outcome,
     describe_point,
 )
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from landscape_service.store.store import Status
-
 
 @click.command()
 @options.store
 @options.as_json
 def status(store: str, as_json: bool) -> None:
-    """Say how far a sweep has come."""
+    """Say how far a sweep has come, how it is going, and what it has cost."""
     from landscape_service.api.status import MatrixStatus, status_of
 
     progress = status_of(store)
     if isinstance(progress, MatrixStatus):
         document = progress.as_json()
-        click.echo(json.dumps(document, indent=2) if as_json else describe_matrix(document))
-    elif as_json:
-        click.echo(json.dumps(asdict(progress), indent=2))
+        text = describe_matrix(document)
     else:
-        _echo_status(progress)
-
-
-def _echo_status(status: "Status") -> None:
-    shape = " x ".join(map(str, status.shape)) or "1"
-    click.echo(
-        f"{status.state}: {status.evaluated:,} of {status.points:,} points measured "
-        f"({status.evaluated / status.points:.2%} of {shape})"
-    )
-    if status.passes is not None:
-        beside = ", beside the directions" if "eigenvalues" in status.facts else ""
-        click.echo(f"Cost: {status.passes:,.0f} passes over the data{beside}")
-    click.echo(f"Metrics: {', '.join(status.metrics)}")
-    if status.writer:
-        click.echo(f"Writer: {status.writer}")
-    for hardware, choice in status.plans.items():
-        click.echo(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
-    if status.tf32_errors:
-        errors = ", ".join(f"{error:.2g} in {name}" for name, error in status.tf32_errors.items())
-        click.echo(f"TF32 was used. Its largest measured relative error: {errors}")
-    for text in describe_outcome(status):
-        click.echo(text)
+        document, text = asdict(progress), describe_status(progress)
+    click.echo(json.dumps(document, indent=2) if as_json else text)
 
 
 def _open(store: str) -> "xr.Dataset":

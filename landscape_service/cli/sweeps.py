@@ -1,7 +1,9 @@
 """The commands that start or make a sweep's job: `init`, `run`, `resume`, `check` and `submit`."""
 
+import itertools
 import json
 import math
+import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +12,7 @@ import click
 
 from landscape_service.cli import options
 from landscape_service.console.units import duration, size
+from landscape_service.core.errors import AnotherJob
 from landscape_service.report.tables import describe_outcome
 
 if TYPE_CHECKING:
@@ -58,6 +61,7 @@ def init(model: str, data: Path, job: Path) -> None:
 @options.inline
 @options.settings
 @options.overwrite
+@options.reuse
 def run(
     job: str,
     output: str | None,
@@ -66,9 +70,35 @@ def run(
     inline: bool,
     settings: list[str],
     overwrite: bool,
+    reuse: str | None,
 ) -> None:
     """Run a job, or continue it if its store exists."""
-    _run(read_sweep(job, settings, output, workers), address, inline, overwrite)
+    file = read_sweep(job, settings, output, workers)
+    try:
+        _run(file, address, inline, overwrite, reuse)
+    except AnotherJob as error:
+        if not error.is_reusable:
+            raise
+        words = ["landscape", "run", job, *(word for each in settings for word in ("--set", each))]
+        words += ["--workers", str(workers)] if workers else []
+        words += ["--address", address] if address else []
+        words += ["--inline"] if inline else []
+        command = _reuse_command(words, file.output())
+        raise AnotherJob(f"{error}\nOr keep what it holds, in a new store:\n  {command}") from None
+
+
+def _reuse_command(words: list[str], output: str) -> str:
+    """The command that makes a new store beside `output`, and reuses that one."""
+    from landscape_service.job.submission import Submission
+    from landscape_service.store.location import Location
+
+    submission = Submission.current()
+    stem = re.sub(r"(-v\d+)?(\.zarr)?/*$", "", output, count=1)
+    names = (f"{stem}-v{number}.zarr" for number in itertools.count(2))
+    free = next(name for name in names if not Location(name).names())
+    return shlex.join(
+        [*(submission.command if submission else words), "--output", free, "--reuse", output]
+    )
 
 
 @click.command()
@@ -78,6 +108,7 @@ def run(
 @options.address
 @options.inline
 @options.settings
+@options.reuse
 def resume(
     store: str,
     job_dir: str | None,
@@ -85,17 +116,22 @@ def resume(
     address: str | None,
     inline: bool,
     settings: list[str],
+    reuse: str | None,
 ) -> None:
     """Continue the job that is recorded in a store."""
     from landscape_service.api.running import changes, recorded_job
     from landscape_service.job.file import parse_settings
 
     file = recorded_job(store, job_dir, changes(parse_settings(settings), None, workers))
-    _run(file, address, inline)
+    _run(file, address, inline, reuse=reuse)
 
 
 def _run(
-    file: "JobFile[SweepJob]", address: str | None, inline: bool, overwrite: bool = False
+    file: "JobFile[SweepJob]",
+    address: str | None,
+    inline: bool,
+    overwrite: bool = False,
+    reuse: str | None = None,
 ) -> None:
     """Run a job, and then print its outcome, or how to continue it if it was interrupted."""
     from landscape_service.api.running import run_file
@@ -107,13 +143,15 @@ def _run(
     quoted = shlex.quote(location.address)
     try:
         with options.results_only():
-            run_file(file, address, inline, overwrite)
+            run_file(file, address, inline, overwrite, reuse=reuse)
     except KeyboardInterrupt:
         command = f"landscape resume {quoted}"
         if address:
             command += f" --address {shlex.quote(address)}"
         elif inline:
             command += " --inline"
+        if reuse:
+            command += f" --reuse {shlex.quote(reuse)}"
         if location.read(ROOT):
             advice = f"Finished points are stored. Continue with:\n  {command}"
         else:
@@ -138,23 +176,33 @@ def _run(
 @options.workers
 @options.address
 @options.settings
+@options.reuse
 def check(
-    job: str, output: str | None, workers: int | None, address: str | None, settings: list[str]
+    job: str,
+    output: str | None,
+    workers: int | None,
+    address: str | None,
+    settings: list[str],
+    reuse: str | None,
 ) -> None:
     """Validate a job, evaluate its origin, and forecast time and memory. Writes nothing."""
     file = read_sweep(job, settings, output, workers)
     from landscape_service.api.checking import check_file, first_member
+    from landscape_service.store.location import Location
+    from landscape_service.store.older import older_stores
     from landscape_service.sweeps.forecast import Forecast
 
+    older = older_stores(reuse, Location(file.output()))
     file, members = first_member(file)
     with options.results_only():
-        result = check_file(file, address)
+        result = check_file(file, address, older)
     lines: list[_Line] = []
     if members:
         counts = f"{members.size:,} members, {members.left:,} to do"
         lines.append(("Matrix", f"{counts}. Below: {members.first}"))
     if isinstance(result, Forecast):
         lines += _job_lines(file.job, result)
+        lines += zip(("Reuse", "Or"), result.reuse, strict=False)
         lines += _speed_lines(file.job, result, is_remote=bool(address))
         if members:
             total = duration(result.total_seconds(members.left))
@@ -228,6 +276,7 @@ def _memory_lines(footprint: "Footprint") -> list[_Line]:
 @options.workers
 @options.settings
 @options.overwrite
+@options.reuse
 @click.option("--detach", is_flag=True, help="Return once the job is under way, or after 30 s.")
 @click.option("--python", default="python", show_default=True, help="The cluster's interpreter.")
 @click.pass_context
@@ -239,22 +288,20 @@ def submit(
     workers: int | None,
     settings: list[str],
     overwrite: bool,
+    reuse: str | None,
     detach: bool,
     python: str,
 ) -> None:
     """Run any job on a cluster through the Ray Jobs API. Submitting again resumes it."""
     from landscape_service.api.running import changes
-    from landscape_service.api.submitting import submit
+    from landscape_service.api.submitting import resubmit_command, submit
 
     flags = changes({}, output, workers)
     settings = [*settings, *(f"{key}={json.dumps(value)}" for key, value in flags.items())]
-    jobs, name, store = submit(job, address, settings, overwrite, python)
+    jobs, name, store = submit(job, address, settings, overwrite, python, reuse)
     there = ["--address", jobs.address]
-    resubmit = ["landscape", "submit", job, *there]
-    for setting in settings:
-        resubmit += ["--set", setting]
-    if python != "python":
-        resubmit += ["--python", python]
+    resubmit = resubmit_command(job, jobs.address, settings, python)
+    resubmit += ["--reuse", reuse] if reuse else []
     hints = {
         "Follow": ["ray", "job", "logs", "--follow", name, *there],
         "Stop": ["ray", "job", "stop", name, *there],

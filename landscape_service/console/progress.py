@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from landscape_service.console.units import duration
+from landscape_service.console.units import duration, per_second
 
 _LINE_SECONDS = 10.0  # Between plain lines.
 _RATE_SECONDS = 30.0  # The rate is averaged over this long.
@@ -31,7 +31,7 @@ class Progress:
         self._task = bar.add_task("") if bar else None
         self._done = 0
         self._total = 0
-        self._stage = ""
+        self.stage = ""
         self._counted = 0  # Over all stages, for the rate.
         self._history: deque[tuple[float, int]] = deque()
         self._last_line = time.monotonic()
@@ -40,7 +40,7 @@ class Progress:
         """Start a stage, of whose `total` units `done` are finished already."""
         self._done = done
         self._total = total
-        self._stage = stage
+        self.stage = stage
 
     def advance(self, count: int) -> None:
         self._done += count
@@ -66,18 +66,25 @@ class Progress:
             self._last_line = now
             log.info("%s", text)
 
+    @property
+    def rate(self) -> float | None:
+        """Units a second, lately. None until some have been finished."""
+        if len(self._history) < 2:
+            return None
+        (start, before), (end, after) = self._history[0], self._history[-1]
+        return (after - before) / (end - start) if after > before else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        """For the rest of this stage, at that rate."""
+        rate = self.rate
+        return max(1, round((self._total - self._done) / rate)) if rate else None
+
     def _text(self, workers: int | None) -> str:
         """The line to show: the stage, the count, the rate, the time left and the workers."""
-        parts = [self._stage, f"{self._done:,} of {self._total:,} {self._unit}"]
-        if len(self._history) > 1:
-            start, before = self._history[0]
-            end, after = self._history[-1]
-            if after > before:
-                rate = (after - before) / (end - start)
-                decimals = 0 if rate >= 100 else 2
-                seconds_left = max(1, round((self._total - self._done) / rate))
-                parts.append(f"{rate:,.{decimals}f} {self._unit}/s")
-                parts.append(f"{duration(seconds_left)} left")
+        parts = [self.stage, f"{self._done:,} of {self._total:,} {self._unit}"]
+        if (rate := self.rate) and self.seconds_left:
+            parts += [per_second(rate, self._unit), f"{duration(self.seconds_left)} left"]
         if workers is not None:
             parts.append("1 worker" if workers == 1 else f"{workers} workers")
         return ", ".join(filter(None, parts))

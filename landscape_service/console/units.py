@@ -19,3 +19,7 @@ def duration(seconds: float) -> str:
         if seconds >= fraction:
             return f"{seconds / fraction:.3g} {unit}"
     return f"{seconds / 1e-6:.3g} microseconds"
+
+
+def per_second(rate: float, unit: str = "points") -> str:
+    return f"{rate:,.0f} {unit}/s" if rate >= 100 else f"{rate:.3g} {unit}/s"

@@ -26,6 +26,11 @@ class JobError(LandscapeError, ValueError):
 class AnotherJob(JobError):
     """An output was made by a different job."""
 
+    def __init__(self, message: str, is_reusable: bool = False) -> None:
+        super().__init__(message)
+        self.is_reusable = is_reusable
+        """Whether a new store of this job could take values from that output."""
+
 
 class RunError(LandscapeError, RuntimeError):
     """A valid job could not be finished."""

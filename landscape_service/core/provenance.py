@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+OUTDATED = "outdated"
+"""The coordinate that marks the members of a matrix that an earlier version of its job made."""
+
 _KEY = "landscape"
 _MOST_COMPARED = 33  # Values along each axis that are kept, to detect an edit in place.
 
@@ -57,6 +60,11 @@ def with_context(array: xr.DataArray) -> xr.Dataset:
         mask = mask.sel({dim: array[dim].values for dim in mask.dims})
         dataset["evaluated"] = mask.variable
     return dataset.assign_attrs(original.context.attrs)
+
+
+def is_outdated(dataset: xr.Dataset) -> bool:
+    """Whether one landscape is an outdated member of a matrix."""
+    return OUTDATED in dataset.coords and dataset[OUTDATED].values.tolist() is True
 
 
 def _thinned(array: xr.DataArray) -> xr.DataArray:

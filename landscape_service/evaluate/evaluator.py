@@ -4,7 +4,7 @@ import logging
 import math
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -176,6 +176,10 @@ class Evaluator(EarlyChecks):
         return tally_of([results], objective)
 
     # Verifying
+
+    def allows_tf32_errors(self, errors: Mapping[str, float]) -> bool:
+        """Whether values with these relative errors would meet TF32's rule on this grid."""
+        return self._trials.tf32.allows(errors)
 
     def check(self, point: Floats, span: range | None = None) -> Tally:
         """Tallies the verification point by the reference.

@@ -1,5 +1,6 @@
 """Whether TF32, which keeps ten bits of each factor, is exact enough for one job and its grid."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,6 +78,18 @@ class TF32Check:
                 )
             largest = np.maximum(largest, np.minimum(relative, 1))
         return dict(zip(objective.columns, largest.tolist(), strict=True))
+
+    def allows(self, errors: Mapping[str, float]) -> bool:
+        """Whether losses that are off by these relative errors would do on this grid."""
+        columns = self._reference.replica.objective.columns
+        relative = np.array([errors.get(column, 0.0) for column in columns])
+        for place in self._places:
+            here = self._float32(place[None])
+            around = [self._float32(points) for points in self._neighbours(place)]
+            least_change = np.min([np.abs(values - here).mean(0) for values in around], axis=0)
+            if (relative * np.abs(here[0]) > SHARE_OF_CHANGE * least_change)[self._is_loss].any():
+                return False
+        return True
 
     def watch(self, points: Floats, values: Floats) -> None:
         """Checks a point of the run whose loss is under half of any that has been checked."""

@@ -14,7 +14,6 @@ from landscape_service.core.errors import JobError
 from landscape_service.objective import tree
 from landscape_service.objective.batches import read_batches
 from landscape_service.objective.digests import digest
-from landscape_service.store.metadata import SUBGROUP
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
 
@@ -88,7 +87,10 @@ def fixed_data(
             data.fingerprints[f"data.{split}"] = reading.fingerprint
         if not reading.is_repeatable:
             data.unrepeatable.append(split)
-            if store and store.metadata.array(f"{SUBGROUP}/{_attachment_name(split)}"):
+            is_kept = (
+                store and store.header.fingerprints.get(f"data.{split}") == reading.fingerprint
+            )
+            if store and is_kept:
                 log.info("Using that draw. After changing the data, use --overwrite.")
                 data.splits[split] = _stored(store, split, reading.batches)
     for key in list(readings)[: -_READINGS_KEPT * len(loaders)]:
@@ -123,11 +125,11 @@ def _stored(store: Store, split: str, fresh: list[UserBatch]) -> list[UserBatch]
             "Restore it, or start afresh with --overwrite."
         )
     # Only the containers that the user's own loader yields may be rebuilt.
-    with torch.serialization.safe_globals(list(_types_in(fresh[0]))):
+    with torch.serialization.safe_globals(list(types_in(fresh[0]))):
         return list(torch.load(io.BytesIO(saved.tobytes()), weights_only=True))
 
 
-def _types_in(node: Tree) -> set[type]:
+def types_in(node: Tree) -> set[type]:
     """The types of a batch and of everything inside it."""
     inside = [] if isinstance(node, torch.Tensor) else tree.children(node).values()
-    return {type(node)}.union(*map(_types_in, inside))
+    return {type(node)}.union(*map(types_in, inside))

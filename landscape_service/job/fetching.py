@@ -40,14 +40,14 @@ _FILE_ENDINGS = (
 )
 
 
-def _texts(value: object) -> list[str]:
+def texts_in(value: object) -> list[str]:
     """Every string in plain data, however deeply it is nested."""
     if isinstance(value, str):
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
-        return [text for inner in value for text in _texts(inner)]
+        return [text for inner in value for text in texts_in(inner)]
     return []
 
 
@@ -58,6 +58,8 @@ class Inputs:
         self._file = file
         self._downloads = downloads
         self._fetched: dict[str, Path] = {}
+        self.revisions: dict[str, str] = {}
+        """The commit of each repository that has been fetched from the Hub."""
 
     def path(self, given: str) -> Path:
         """The local path of one input. A URL or a Hub id is downloaded, once."""
@@ -101,6 +103,7 @@ class Inputs:
                     f"{self._file.locate(name)} does not exist, and '{name}' is not to be had from "
                     f"the Hugging Face Hub ({type(error).__name__}). Check the path or the id."
                 ) from error
+            self.revisions[name.partition("@")[0]] = folder.name
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(folder)  # So that it goes by its name, and not by its revision.
         return link
@@ -109,7 +112,7 @@ class Inputs:
         """Refuse a job that would erase one of the files that it reads."""
         job = self._file.job
         given = [match for entry in job.input_files for match in self.matches(entry)]
-        given += [text for table in job.calls.values() for text in _texts(table.args)]
+        given += [text for table in job.calls.values() for text in texts_in(table.args)]
         for path in (Path(self._file.locate(each)) for each in given if not is_url(each)):
             if os.path.exists(path) and is_erased(path.resolve()):
                 raise JobError(

@@ -9,6 +9,9 @@ from landscape_service.core.aliases import Json
 from landscape_service.job.secrets import require_no_secrets
 from landscape_service.store.urls import require_no_secret
 
+FIELD = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
+"""A field in a path, such as `{step}`, which becomes a dimension of a matrix."""
+
 
 def _valid_call(call: str) -> str:
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)*", call) or ".py:" in call:

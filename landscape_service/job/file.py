@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, suggest
+from landscape_service.job.fields import FIELD
 from landscape_service.job.schema import Job, SweepJob
 from landscape_service.job.training_schema import EnsembleJob, TrainJob
 from landscape_service.store.urls import is_url
@@ -30,6 +31,8 @@ PATH_KEYS = (
     "ensemble.paths",
     "ensemble.curve",
 )
+GLOBBED_KEYS = ("model.checkpoint", "space.path")
+"""The keys of a matrix whose values may be globs."""
 _SHARED_BY_MEMBERS = ("grid", "output", "execution")
 # The table that marks each kind of job, with that kind's command and schema.
 _COMMANDS = {"grid": "run", "train": "train", "ensemble": "ensemble"}
@@ -80,31 +83,48 @@ def job_file(
 ) -> JobFile[Kind]:
     """Validate a document, which is changed in place. `source` names it in messages."""
     matrix = document.pop("matrix", {}) if kind is SweepJob else {}
+    model = document.get("model")
+    checkpoint = str(model.get("checkpoint")) if isinstance(model, dict) else ""
+    is_pattern = kind is SweepJob and has_fields(checkpoint) and not (folder / checkpoint).exists()
+    if is_pattern and "model.checkpoint" not in matrix_lists(matrix):  # It implies a matrix.
+        matrix = {"model.checkpoint": checkpoint} | matrix
     for key, values in matrix_lists(matrix).items():
         assign(document, key, values[0])
     return JobFile(validated(document, kind, source), folder, name, matrix)
 
 
-def matrix_lists(table: object, prefix: str = "") -> dict[str, list[Json]]:
-    """The lists of a `[matrix]` by dotted key, however the table nests them."""
+def matrix_entries(table: object, prefix: str = "") -> Iterator[tuple[str, Json]]:
+    """The entries of a `[matrix]` by dotted key, however the table nests them."""
     if not isinstance(table, Mapping):
         raise JobError("matrix is a table of lists, such as space.seed = [0, 1].")
-    lists: dict[str, list[Json]] = {}
     for part, values in table.items():
-        key = f"{prefix}{part}"
+        if isinstance(values, Mapping):
+            yield from matrix_entries(values, f"{prefix}{part}.")
+        else:
+            yield f"{prefix}{part}", values
+
+
+def matrix_lists(table: object) -> dict[str, list[Json]]:
+    """The values of each key of a `[matrix]`. A glob, or a path with fields, is a list of one."""
+    lists: dict[str, list[Json]] = {}
+    for key, values in matrix_entries(table):
         if key.partition(".")[0] in _SHARED_BY_MEMBERS:
             raise JobError(
                 f"matrix.{key}: a matrix's members share {', '.join(_SHARED_BY_MEMBERS)}."
             )
-        if isinstance(values, Mapping):
-            lists |= matrix_lists(values, f"{key}.")
-        elif isinstance(values, list) and values:
+        if isinstance(values, list) and values:
             lists[key] = values
-        elif isinstance(values, str) and key in ("model.checkpoint", "space.path"):
+        elif isinstance(values, str) and (key in GLOBBED_KEYS or has_fields(values)):
             lists[key] = [values]
         else:
             raise JobError(f"matrix.{key} needs a list of one or more values, not {values!r:.60}.")
     return lists
+
+
+def has_fields(value: object) -> bool:
+    """Whether this is a text with a field such as `{step}`, or a list that holds one."""
+    texts = value if isinstance(value, list) else [value]
+    return any(isinstance(text, str) and FIELD.search(text) for text in texts)
 
 
 def read_any_job(path: str, changes: Mapping[str, Json]) -> tuple[str, JobFile[Job]]:

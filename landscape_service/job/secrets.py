@@ -1,7 +1,10 @@
 """A job is recorded in its store, so it may hold no secret."""
 
+import os
 import re
+import textwrap
 from itertools import pairwise
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -21,7 +24,10 @@ _SECRET_VALUE = re.compile(
 )
 # A name and its value inside a text, as in an override, a connection string or JSON.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(?:\s*=\s*|["']\s*:\s*["'])([^\s;&,"']+)""")
-
+_NAMED_VALUE = re.compile(r"(?i)(password|secret|api.?key|access.?token)\W{1,4}(is\W+)?\S*\d")
+_FOLDERS = re.compile(r"(?<![\w:/])(~|[A-Z]:)?([/\\][^\s/\\'\"]+)+[/\\]")
+_SHORTEST_SECRET = 6
+_LONGEST_MESSAGE = 500
 
 _Checked = TypeVar("_Checked")
 
@@ -59,3 +65,16 @@ def _is_secret(key: str, text: str) -> bool:
         return True
     urls = map(urlsplit, re.findall(r"[a-z][a-z0-9+]+://[^\s\[\]]+", text))
     return any(url.password or url.query for url in urls)
+
+
+def shareable(message: str) -> str:
+    """A message that may be stored: short, and without folders, the user's name or secrets."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and (_has_secret_name(name, value) or "KEY" in name):
+            message = message.replace(value, "...")
+    message = _FOLDERS.sub("", message[: 4 * _LONGEST_MESSAGE])
+    for user in {Path.home().name, os.environ.get("USER", "")} - {"", "root"}:
+        message = re.sub(rf"\b{re.escape(user)}\b", "...", message)
+    if _is_secret("", message) or _NAMED_VALUE.search(message):
+        return "Its message may hold a secret, so only the run's log has it."
+    return textwrap.shorten(message, _LONGEST_MESSAGE, placeholder="...")

@@ -81,6 +81,13 @@ def _own_file(name: str, module: object) -> Path | None:
     return None if installed or not os.path.isabs(place) else Path(place)
 
 
+def is_installed(name: str) -> bool:
+    """Whether an imported module is a library's, and neither the user's own nor Python's."""
+    module = sys.modules.get(name)
+    is_library = name not in sys.stdlib_module_names and name not in _NEVER_THE_USERS
+    return module is not None and is_library and not _own_file(name, module)
+
+
 def modules_from(folder: Path) -> dict[str, Path]:
     """The modules that have been imported from `folder`, each with its file."""
     files = {name: _own_file(name, module) for name, module in list(sys.modules.items())}

@@ -32,6 +32,7 @@ from landscape_service.analysis.surface import (
 from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Floats
+from landscape_service.core.provenance import OUTDATED, is_outdated
 from landscape_service.report.files import replacing, require_ending
 from landscape_service.report.style import choose_range
 
@@ -59,6 +60,8 @@ def export(
     """
     ending = require_ending(path, [*_TABLES, *_MESHES])
     members = [_for_export(member, metric) for member in members_of(dataset, select)]
+    if any(is_outdated(member.dataset) for member in members):
+        members = list(map(_with_outdated_column, members))
     if ending in _MESHES:
         _require_one_plane(members, ending)
     first = members[0].dataset
@@ -80,6 +83,14 @@ def _for_export(member: Member, metric: str | None) -> Member:
     return replace(member, dataset=dataset.rename(axis_renames(dataset)))
 
 
+def _with_outdated_column(member: Member) -> Member:
+    """The member, with a variable that says at each point whether it is outdated."""
+    dataset = member.dataset.drop_vars(OUTDATED, errors="ignore")
+    mask = dataset["evaluated"]
+    marks = mask.dims, np.full(mask.shape, is_outdated(member.dataset))
+    return replace(member, dataset=dataset.assign({OUTDATED: marks}))
+
+
 def _require_one_plane(members: Sequence[Member], ending: str) -> None:
     shape = members[0].dataset["evaluated"].shape
     if len(shape) < 2 or min(shape) < 2:
@@ -98,6 +109,8 @@ def _variables(dataset: xr.Dataset) -> list[str]:
     derived = json.loads(dataset.attrs[DERIVED])
     if any(metric not in derived for metric in metrics):
         names.append("evaluated")
+    if OUTDATED in dataset.data_vars:
+        names.append(OUTDATED)
     return names
 
 

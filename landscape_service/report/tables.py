@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from landscape_service.core.aliases import Json
+from landscape_service.core.errors import listed
 from landscape_service.core.space import BY_DIFFERENCES, describe_alignment
 
 if TYPE_CHECKING:
@@ -85,7 +86,15 @@ def describe_eigenvalues(values: Sequence[float]) -> str:
 
 def describe_outcome(status: "Status") -> list[str]:
     """What a store has to say beyond its progress."""
-    paragraphs = []
+    paragraphs = [
+        f"Reused: {each['points']:,} points of {each['store']}"
+        + (
+            ""
+            if set(each["columns"]) == set(status.metrics)
+            else f", for {listed(each['columns'], 4)}"
+        )
+        for each in status.reused
+    ]
     if eigenvalues := status.facts.get("eigenvalues"):
         paragraphs.append(describe_eigenvalues(eigenvalues))
     if status.facts.get("by_differences"):
@@ -96,19 +105,6 @@ def describe_outcome(status: "Status") -> list[str]:
     if status.estimate:
         paragraphs.append(describe_estimate(status.estimate))
     return paragraphs
-
-
-def describe_matrix(status: Mapping[str, Json]) -> str:
-    """The progress of a matrix, with a row for each member."""
-    members = status["members"]
-    header = [*members[0]["labels"], "state", "points", "passes"]
-    rows = [
-        [*member["labels"].values(), member["state"], member.get("evaluated"), member.get("passes")]
-        for member in members
-    ]
-    complete = sum(member["state"] == "complete" for member in members)
-    heading = f"{status['state']}: {complete:,} of {len(members):,} members are complete"
-    return f"{heading}\n{table(header, rows)}"
 
 
 def describe_ensemble(found: Mapping[str, Json]) -> str:
@@ -153,6 +149,8 @@ def _comparison(findings: Findings) -> str:
         basis = model["basis"]
         if model["is_unfinished"]:
             basis += ", unfinished"
+        if model["is_outdated"]:
+            basis += ", outdated"
         rows.append([model["name"], model["seeds"], *figures, basis])
     heading = "Each metric" if "values" in findings["members"][0] else findings["metric"]
     if any(model["seeds"] > 1 for model in models):

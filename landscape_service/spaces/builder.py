@@ -1,6 +1,6 @@
 """What every kind of space is given, and what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -55,3 +55,5 @@ class SubspaceBuilder:
     """What `build` leaves for the store."""
     fault_in: Callable[[Client, Store], str | None] = lambda client, store: None
     """Says what is wrong with the directions in a store of an earlier release, if anything is."""
+    made_from: Sequence[str] = ()
+    """The splits on whose loss the directions depend."""

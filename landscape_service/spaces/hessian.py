@@ -48,7 +48,9 @@ def builder(table: HessianSpace, context: SpaceContext) -> SubspaceBuilder:
         layout = checked_layout(client, list(origin), split)
         return WRONG_HESSIAN if layout.by_differences else None
 
-    return SubspaceBuilder(digest([context.settings(), split]), build, fault_in=fault_in)
+    return SubspaceBuilder(
+        digest([context.settings(), split]), build, fault_in=fault_in, made_from=[split]
+    )
 
 
 def eigenpairs(

@@ -53,6 +53,13 @@ def layout_of(store: Store) -> list[dict[str, Json]]:
     return list(json.loads(store.metadata.attributes(f"{SUBGROUP}/{NAME}")["layout"]))
 
 
+def digest_of(store: Store) -> str:
+    """The digest of a store's directions, whether it holds them or only that."""
+    if DIGEST in store.header.space.facts:
+        return str(store.header.space.facts[DIGEST])
+    return str(store.metadata.attributes(f"{SUBGROUP}/{NAME}")["sha256"])
+
+
 def read_stacks(store: Store) -> dict[str, StoredArray] | None:
     """Each tensor's origin and directions, stacked, or None if they are absent or damaged."""
     if (array := store.attachment(NAME)) is None:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from urllib.parse import quote
 
 from landscape_service.core.aliases import Json
@@ -34,11 +34,15 @@ class MatrixRecord:
     job: dict[str, Json] | None
     job_folder: str | None
     outdated: Sequence[str] = ()
-    """The members whose stores may be another job's. Readers leave them out."""
+    """The members whose stores may be another job's. Readers mark them."""
     superseded: Sequence[str] = ()
     """The outdated members that an interrupted `--overwrite` had yet to replace."""
     failed: Sequence[str] = ()
     """The members whose last run ended in an error."""
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """Why each of those failed."""
+    absent: Sequence[str] = ()
+    """The combinations of a path's fields that have no file, and so are no members."""
 
     def members(self) -> Iterator[Labels]:
         """The labels of every member, with the last dimension changing fastest."""
@@ -46,10 +50,10 @@ class MatrixRecord:
             yield dict(zip(self.dimensions, labels, strict=True))
 
     def current(self) -> Iterator[str]:
-        """The names of the members that are not outdated."""
-        outdated = set(self.outdated)
+        """The names of the members that are neither outdated nor absent."""
+        left_out = {*self.outdated, *self.absent}
         names = map(member_name, self.members())
-        return (name for name in names if name not in outdated)
+        return (name for name in names if name not in left_out)
 
     def write(self, location: Location, with_members: bool = False) -> None:
         """Write the group's `zarr.json`.

@@ -46,18 +46,26 @@ class Header:
     versions: dict[str, str]
     better: dict[str, str] = field(default_factory=dict)
     """Whether "higher" or "lower" is better, for each metric where that is known."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """The commit of each repository on the Hub that the model comes from."""
 
     def attributes(self) -> dict[str, Json]:
         """The header as Zarr attributes."""
         # As strings, since nested attributes do not survive `Dataset.to_netcdf`.
         encoded = {key: json.dumps(value) for key, value in asdict(self).items()}
+        if not self.revisions:
+            del encoded["revisions"]
         return {"landscape_format": FORMAT, **encoded}
 
     @classmethod
     def of(cls, attributes: Mapping[str, Json]) -> "Header":
         """Read a header from the root's attributes."""
-        names = cls.__dataclass_fields__.keys() - {"better"}
+        names = cls.__dataclass_fields__.keys() - {
+            "better",
+            "revisions",
+        }  # Later releases added these.
         fields = {name: json.loads(attributes[name]) for name in names}
+        fields["revisions"] = json.loads(attributes.get("revisions", "{}"))
         grid = Grid(tuple(Axis(**axis) for axis in fields["grid"]["axes"]))
         fields.update(grid=grid, space=Space(**fields["space"]), better=better_of(attributes))
         return cls(**fields)
@@ -77,6 +85,8 @@ class State:
     """For each metric, the largest relative error that was measured, if TF32 was chosen. Empty if
     it was not, and None in a store of a release that never chose it.
     """
+    reused: list[dict[str, Json]] = field(default_factory=list)
+    """Each `store` that it took values from, with how many `points` and which `columns`."""
 
     @property
     def is_of_an_earlier_release(self) -> bool:

@@ -13,7 +13,7 @@ from xarray.core import indexing
 
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats, Integers, Mask
-from landscape_service.core.provenance import mark_as_stored
+from landscape_service.core.provenance import OUTDATED, mark_as_stored
 from landscape_service.core.space import Space, shared_by
 from landscape_service.store.location import Location
 from landscape_service.store.matrix import (
@@ -23,6 +23,7 @@ from landscape_service.store.matrix import (
     member_name,
 )
 from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
+from landscape_service.store.runs import runs_of
 from landscape_service.store.store import Store, stores_of
 
 _LOAD_AT_ONCE_BYTES = 1 << 27  # A larger store's values are read when they are used.
@@ -36,8 +37,19 @@ _MEMBER_ATTRIBUTES = (
     "losses",
     "better",
     "tf32_errors",
+    "runs",
+    "reused",
+    "revisions",
 )
-_UNSHARED_ATTRIBUTES = ("estimate", "fingerprints", "known_point", "tf32_errors")
+_UNSHARED_ATTRIBUTES = (
+    "estimate",
+    "fingerprints",
+    "known_point",
+    "tf32_errors",
+    "runs",
+    "reused",
+    "revisions",
+)
 
 _Variables = dict[Hashable, xr.Variable]
 _MemberIndex = tuple[int, ...]
@@ -58,20 +70,28 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
 
 
 def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:
-    """Join a matrix's members. One that has not begun, is outdated, or lacks a metric is NaN."""
+    """Join a matrix's members. One that has not begun, or lacks a metric, is NaN.
+
+    An outdated member keeps its values, and the coordinate `outdated` marks it.
+    """
     shape = tuple(map(len, matrix.dimensions.values()))
     variables: _Variables = {}
     spectra: dict[_MemberIndex, xr.Dataset] = {}
     member_attributes: dict[str, dict[str, str]] = {}
     metrics: list[str] = []
     first = None
-    for index, (labels, store) in zip(np.ndindex(shape), stores_of(matrix, location), strict=True):
+    outdated = set(matrix.outdated)
+    stores = zip(np.ndindex(shape), stores_of(matrix, location), strict=True)
+    # The current members come first, since they decide the axes.
+    for index, (labels, store) in sorted(stores, key=lambda s: member_name(s[1][0]) in outdated):
         if not store:
             continue
         member = _store_dataset(store)
         if first is None:
             first = member
         if store.grid != Header.of(first.attrs).grid:
+            if member_name(labels) in outdated:  # It has no place here. Its own folder opens.
+                continue
             raise JobError(
                 f"The members of {location} have different axes: {described(labels)} is from "
                 "another job. Run the matrix with --overwrite."
@@ -94,11 +114,14 @@ def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:
         raise JobError(f"No member of {location} has been started. Run or resume its job.")
     if spectra:
         variables |= _densities_on_one_axis(spectra, tuple(matrix.dimensions), shape)
-    spaces = [Space(**json.loads(own["space"])) for own in member_attributes.values()]
+    current = [name for name in member_attributes if name not in outdated] or member_attributes
+    spaces = [Space(**json.loads(member_attributes[name]["space"])) for name in current]
     coordinates: dict[Hashable, object] = dict(matrix.dimensions.items())
     coordinates |= _shared_axes(first, spaces)
     names = [member_name(labels) for labels in matrix.members()]
     coordinates["member"] = xr.Variable(tuple(matrix.dimensions), np.reshape(names, shape))
+    marks = np.reshape([name in outdated for name in names], shape)
+    coordinates.setdefault(OUTDATED, xr.Variable(tuple(matrix.dimensions), marks))
     shared = {key: value for key, value in first.attrs.items() if key not in _UNSHARED_ATTRIBUTES}
     attributes = shared | _matrix_attributes(matrix, member_attributes, metrics, spaces)
     return xr.Dataset(variables, coordinates, attributes)
@@ -164,6 +187,10 @@ def _store_dataset(store: Store) -> xr.Dataset:
     evaluated, sound_chunks, is_damaged = _verified_mask(store)
     arrays = {metric: _LazyValues(store, metric, sound_chunks, evaluated) for metric in metrics}
     attributes = store.metadata.attributes()
+    if runs := runs_of(store.location):
+        attributes["runs"] = json.dumps(list(map(asdict, runs)))
+    if state.reused:
+        attributes["reused"] = json.dumps(state.reused)
     if state.tf32_errors:
         attributes["tf32_errors"] = json.dumps(state.tf32_errors)
     if state.estimate and not is_damaged:

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
 from typing import Literal
 
 import numpy as np
 
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
-from landscape_service.core.grid import Floats, Mask
+from landscape_service.core.grid import Floats, Integers, Mask
 from landscape_service.core.scratch import scratch_array
 from landscape_service.store import lease
 from landscape_service.store.chunks import Chunks, StoredArray
@@ -22,7 +24,10 @@ from landscape_service.store.matrix import (
     member_name,
 )
 from landscape_service.store.metadata import MASK, SPECTRUM, SUBGROUP, Header, Metadata, State
+from landscape_service.store.runs import Run, runs_of
 from landscape_service.store.tallies import passes_on_subsets
+
+_KILLED = "Its driver was killed, or lost its machine or its storage."
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,19 @@ class Status:
     """The space's facts, such as eigenvalues."""
     values: dict[str, float | None] | None
     """The metrics of a job with no grid."""
+    rate: float | None
+    """Points a second. Like the next two, it is known only while a run goes on."""
+    seconds_left: float | None
+    workers: int | None
+    job_id: str | None
+    """The id of the last run's job, if it was submitted."""
+    error: str | None
+    """Why the last run did not finish."""
+    worker_seconds: float
+    runs: list[Run]
+    versions: dict[str, str]
+    revisions: dict[str, str]
+    reused: list[dict[str, Json]]
 
 
 class Store:
@@ -160,12 +178,24 @@ class Store:
             return evaluated == self.grid.size
         return bool(self.state.estimate and self.state.estimate["tolerance"] <= tolerance)
 
+    @cached_property
+    def counts(self) -> Integers:
+        """For each chunk, how many points were measured when this was first read. Damage has 0."""
+        marked = (int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks)
+        metrics = self.header.metrics
+        return np.array([n and n * self.is_sound(metrics, chunk) for chunk, n in enumerate(marked)])
+
+    @property
+    def public_name(self) -> str:
+        """Its URL, or its name and that of any matrix around it. It shows no folder of a user's."""
+        if self.location.remote:
+            return self.location.address
+        path = PurePath(self.location.address)
+        return f"{path.parent.name}/{path.name}" if find_matrix(path.parent) else path.name
+
     def sound_count(self) -> int:
         """The points that are marked as measured, and whose values are not damaged."""
-        counts = {chunk: int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks}
-        return sum(
-            n for chunk, n in counts.items() if n and self.is_sound(self.header.metrics, chunk)
-        )
+        return int(self.counts.sum())
 
     def _only_point(self) -> dict[str, float | None] | None:
         """The metrics of a job with no grid, once measured. One that is not finite is None."""
@@ -184,13 +214,21 @@ class Store:
 
     def passes(self, evaluated: int) -> float:
         """What this many measured points and the subsets have cost, in passes over all the data."""
-        return round(evaluated + passes_on_subsets(self.location, len(self.header.metrics)), 2)
+        taken = sum(
+            min(each["points"], evaluated) * each["share_saved"] for each in self.state.reused
+        )
+        on_subsets = passes_on_subsets(self.location, len(self.header.metrics))
+        return round(float(max(evaluated - taken, 0)) + on_subsets, 2)
 
     def status(self) -> Status:
         holder = lease.holder(self.location)
         writer = str(holder) if holder and holder.is_active else None
         evaluated = sum(int(np.count_nonzero(self.mask(chunk))) for chunk in self.grid.chunks)
         unfinished: Literal["running", "interrupted"] = "running" if writer else "interrupted"
+        runs = runs_of(self.location)
+        last = runs[-1] if runs else Run("", "", ended="")
+        current = last if writer and last.ended is None else None
+        was_killed = not writer and last.ended is None and not self.is_finished(evaluated)
         return Status(
             points=self.grid.size,
             evaluated=evaluated,
@@ -204,12 +242,22 @@ class Store:
             estimate=self.state.estimate,
             facts=self.header.space.facts,
             values=self._only_point(),
+            rate=current.rate if current else None,
+            seconds_left=current.seconds_left if current else None,
+            workers=current.workers if current else None,
+            job_id=last.job_id,
+            error=_KILLED if was_killed else last.error,
+            worker_seconds=round(sum(run.worker_seconds for run in runs), 3),
+            runs=runs,
+            versions=self.header.versions,
+            revisions=self.header.revisions,
+            reused=self.state.reused,
         )
 
 
 def stores_of(matrix: MatrixRecord, location: Location) -> Iterator[tuple[Labels, Store | None]]:
-    """Each member's labels and store. One that has not begun, or is outdated, has None."""
-    current = set(matrix.current())
+    """Each member's labels and store, even if it is outdated. One that has not begun has None."""
+    absent = set(matrix.absent)
     for labels in matrix.members():
-        is_current = member_name(labels) in current
-        yield labels, Store.find(member_location(location, labels)) if is_current else None
+        is_absent = member_name(labels) in absent
+        yield labels, None if is_absent else Store.find(member_location(location, labels))

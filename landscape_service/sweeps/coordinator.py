@@ -148,6 +148,11 @@ class SweepCoordinator:
         self.verified.setdefault(hardware, choice)
         self.allow_for(choice.tf32_errors)
 
+    @property
+    def hardware(self) -> list[str]:
+        """The kinds of hardware that have taken part."""
+        return sorted({self.first_worker.hardware, *self.verified})
+
     def allow_for(self, tf32_errors: Mapping[str, float]) -> None:
         """Raises each column's known error of TF32 to at least these."""
         for column, error in tf32_errors.items():

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.metadata import version
 
 import numpy as np
 
 from landscape_service.core.subspace import Subspace
+from landscape_service.job.submission import as_recorded
 from landscape_service.store import directions
 from landscape_service.store.location import Location
 from landscape_service.store.metadata import Header, State
@@ -14,8 +14,6 @@ from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.stored_directions import directions_attachment
 from landscape_service.sweeps.sweep import Sweep
-
-_LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
 
 
 def new_store(
@@ -49,8 +47,8 @@ def with_job(state: State, sweep: Sweep) -> State:
     """Adds the job that `resume` would run. Live objects leave none."""
     if sweep.loaded.is_live:
         return state
-    file = sweep.loaded.file
-    return replace(state, job=file.as_json(), job_folder=str(file.folder))
+    job, folder = as_recorded(sweep.loaded.file)
+    return replace(state, job=job, job_folder=folder)
 
 
 def _header(sweep: Sweep, coordinator: SweepCoordinator) -> Header:
@@ -71,6 +69,7 @@ def _header(sweep: Sweep, coordinator: SweepCoordinator) -> Header:
         sweep.identity.parts,
         known_point,
         with_job(State(), sweep).job,
-        {library: version(library) for library in _LIBRARIES},
+        sweep.versions,
         sweep.better(objective),
+        sweep.revisions,
     )

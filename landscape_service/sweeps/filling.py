@@ -14,8 +14,10 @@ from landscape_service.store.writable import WritableStore
 from landscape_service.store.writer import Writer
 from landscape_service.sweeps.coordinator import PlanRecords, SweepCoordinator
 from landscape_service.sweeps.curvature import warn_of_unconverged
+from landscape_service.sweeps.history import RunRecorder
 from landscape_service.sweeps.measuring import PointMeasurer
 from landscape_service.sweeps.refine.refinement import Refined, audit_points, least_passes
+from landscape_service.sweeps.reuse.taking import Takeover
 from landscape_service.sweeps.subsampling import Subsampling, usable_subsets
 from landscape_service.sweeps.sweep import Sweep
 
@@ -27,7 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def fill(
-    sweep: Sweep, coordinator: SweepCoordinator, store: WritableStore, announced: PlanRecords
+    sweep: Sweep,
+    coordinator: SweepCoordinator,
+    store: WritableStore,
+    announced: PlanRecords,
+    takeover: Takeover | None,
+    recorder: RunRecorder,
 ) -> Refined | None:
     """Measures what is missing. `announced` are the plans that other members have logged."""
     grid, scheduler = store.grid, coordinator.client.scheduler
@@ -54,7 +61,8 @@ def fill(
     record_plans()
     if not missing:
         return None
-    if sweep.curvature and not grid.axes:
+    has_curvature = takeover and takeover.points and takeover.spans
+    if sweep.curvature and not grid.axes and not has_curvature:
         sweep.curvature.of_the_model(coordinator, store)
         return None
     # The writer closes before the workers do: after SIGTERM there is little time.
@@ -63,6 +71,7 @@ def fill(
         def on_tick(workers: int) -> None:
             record_plans()
             progress.show(workers)
+            recorder.note(progress, workers)
             writer.check()
 
         scheduler.on_tick = on_tick
@@ -70,7 +79,7 @@ def fill(
         tolerance = None if is_exact else sweep.tolerance
         subsampling = _subsampling(coordinator, store, bool(tolerance and not sweep.curvature))
         measuring = PointMeasurer(
-            store, coordinator, subsampling, sweep.curvature, writer, progress
+            store, coordinator, subsampling, sweep.curvature, writer, progress, takeover
         )
         if tolerance:
             refined = measuring.to_tolerance(tolerance)
@@ -93,7 +102,8 @@ def _subsampling(
 
     A store that was refined on all the data goes on that way, and so reuses what it has.
     """
-    is_worth_it = is_refined and store.evaluated < least_passes(store.grid) - audit_points(1)
+    own = store.evaluated - sum(each["points"] for each in store.state.reused)
+    is_worth_it = is_refined and own < least_passes(store.grid) - audit_points(1)
     if not (is_worth_it or store.location.names(tallies.FOLDER)):
         return None
     subsets = usable_subsets(coordinator)

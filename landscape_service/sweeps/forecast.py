@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from landscape_service.console.units import duration
 from landscape_service.core.errors import JobError
 from landscape_service.core.execution import usable_cores
 from landscape_service.core.grid import Grid, Integers
@@ -28,6 +30,9 @@ from landscape_service.sweeps.footprint import (
     footprint,
 )
 from landscape_service.sweeps.on_worker import time_points
+from landscape_service.sweeps.reuse import steps as reuse
+from landscape_service.sweeps.reuse.nearby import nearby_grid
+from landscape_service.sweeps.reuse.taking import Takeover
 from landscape_service.sweeps.subsampling import usable_subsets
 from landscape_service.sweeps.sweep import Sweep, are_directions_on_workers
 from landscape_service.workers.launch import Launcher
@@ -61,6 +66,8 @@ class Forecast:
     seconds: float
     footprint: Footprint
     warnings: list[str]
+    reuse: list[str]
+    """What an older store would save."""
 
     def total_seconds(self, members: int) -> float:
         """The time for this many jobs like this one, which start their workers only once."""
@@ -72,6 +79,7 @@ def forecast(
     loaded: LoadedJob[SweepJob],
     launcher: Launcher,
     store: Store | None,
+    older: Sequence[Store],
     is_local: bool,
     started: float,
 ) -> Forecast | Footprint:
@@ -87,7 +95,7 @@ def forecast(
         return footprint(
             loaded, bare, driver_bytes(bare), activations_on_meta(bare), directions_on_workers
         )
-    sweep, evaluated, workers = Sweep.of(loaded, store), 0, None
+    sweep, evaluated, workers = Sweep.reusing(loaded, store, older), 0, None
     driver = driver_bytes(sweep.objective)
     if is_local:
         workers, cpus, gpus = local_workers(launcher.execution, sweep.objective)
@@ -100,7 +108,7 @@ def forecast(
         except JobError as error:
             notes.append(str(error))
     with sweep.client(launcher) as client:
-        subspace = sweep.builder.build(client)
+        subspace = reuse.reused_subspace(sweep, client) or sweep.builder.build(client)
         task = sweep.task(subspace, client)
         client.try_the_model()
         objective = client.objective
@@ -108,6 +116,12 @@ def forecast(
         coordinator = SweepCoordinator.planned(client, task, max(left, 1), {}, workers, is_dry=True)
         sweep.better(objective)
         coordinator.verify()
+        if sweep.curvature:
+            sweep.curvature.prepare(client)
+        takeover = reuse.verified(reuse.offered(sweep, client, task.grid, None), sweep, coordinator)
+        if takeover:
+            evaluated = max(evaluated, int(takeover.passes_saved))
+            left = sweep.points_left(task.grid, evaluated)
         may_subsample = sweep.tolerance and not sweep.curvature
         subsets = usable_subsets(coordinator) if may_subsample else None
         if subsets:
@@ -117,7 +131,6 @@ def forecast(
         hardware, choice = next(iter(coordinator.verified.items()))
         cost = _cost(coordinator, choice)
         if sweep.curvature:
-            sweep.curvature.prepare(client)
             cost *= sweep.curvature.usual_passes
             notes.append("The time for curvature is a guess, from the usual number of products.")
         activations = client.call(activations_on)
@@ -131,6 +144,8 @@ def forecast(
         notes.append(f"Refinement uses {data}. This is the least: a rough surface needs more.")
     elif advice := tolerance_advice(task.grid, objective, seconds):
         notes.append(advice)
+    if not left and not older:
+        notes.append("The store is complete, so a run would only check it.")
     return Forecast(
         task.grid,
         task.subspace.space,
@@ -147,7 +162,21 @@ def forecast(
         seconds,
         memory,
         notes,
+        _reuse_lines(takeover, cost / parallel) if older else [],
     )
+
+
+def _reuse_lines(takeover: Takeover | None, seconds_per_point: float) -> list[str]:
+    """Says how much an older store saves, and whether a nearby grid would share more with it."""
+    if not takeover:
+        return ["none of its values"]
+    saved = duration(takeover.passes_saved * seconds_per_point)
+    lines = [f"{takeover.describe(takeover.values.grid)}. That saves about {saved}"]
+    if nearby := nearby_grid(takeover.values):
+        settings, shared, size = nearby
+        flags = " ".join(f"--set {setting}" for setting in settings)
+        lines.append(f"{shared:,} of {size:,} points with {flags}")
+    return lines
 
 
 def _moving_weights(subspace: Subspace) -> int:

@@ -27,7 +27,7 @@ class MatrixManifest:
             self._superseded = set(self._outdated)
         else:
             self._superseded = self._outdated.intersection(earlier.superseded if earlier else ())
-        self._failed = set(earlier.failed if earlier else ())
+        self._errors = dict.fromkeys(earlier.failed, "") | dict(earlier.errors) if earlier else {}
         self._has_member, self._written = False, 0.0
 
     def may_replace(self, labels: Labels) -> bool:
@@ -40,14 +40,14 @@ class MatrixManifest:
             is_news = (name := member_name(labels)) in self._outdated
             self._outdated.discard(name)
             self._superseded.discard(name)
-            self._failed.discard(name)
+            self._errors.pop(name, None)
             is_first, self._has_member = not self._has_member, True
             if is_first or (is_news and time.monotonic() > self._written + _SECONDS_BETWEEN_WRITES):
                 self.write()
 
-    def note_failure(self, labels: Labels) -> None:
+    def note_failure(self, labels: Labels, reason: str) -> None:
         with self._lock:
-            self._failed.add(member_name(labels))
+            self._errors[member_name(labels)] = reason
 
     def exclude(self, labels: Labels) -> None:
         """Records that a member's store belongs to another job."""
@@ -63,7 +63,8 @@ class MatrixManifest:
                     self._record,
                     outdated=sorted(self._outdated),
                     superseded=sorted(self._superseded),
-                    failed=sorted(self._failed),
+                    failed=sorted(self._errors),
+                    errors=dict(self._errors),
                 )
                 record.write(self._root, with_members)
                 self._written = time.monotonic()

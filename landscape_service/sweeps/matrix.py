@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -24,7 +24,9 @@ from landscape_service.store.matrix import Labels, described, member_location, m
 from landscape_service.store.metadata import ROOT
 from landscape_service.store.ownership import require_ours
 from landscape_service.store.store import Store
+from landscape_service.sweeps.history import summary_of
 from landscape_service.sweeps.manifest import MatrixManifest
+from landscape_service.sweeps.reuse.overlap import NotReusable
 from landscape_service.sweeps.run import run_sweep
 from landscape_service.sweeps.sweep import Precedents, Sweep
 from landscape_service.workers.launch import Launcher
@@ -52,19 +54,56 @@ class MatrixRun:
         overwrite: bool,
         live: Live | None,
         has_output: bool,
+        older: Sequence[Store],
     ) -> None:
+        """`older` are the stores that its members may reuse."""
         self._matrix, self._launcher, self._overwrite = matrix, launcher, overwrite
         self._live, self._has_output = live, has_output
         self._root = Location(matrix.file.output())
-        self._manifest = MatrixManifest(matrix.record(bool(live)), self._root, overwrite)
+        self._older = older
         self._readings: dict[str, SplitBatches] = {}
+        if older:
+            self._require_one_reusable()
+        self._manifest = MatrixManifest(matrix.record(bool(live)), self._root, overwrite)
         self._precedents = Precedents()
         self._running: dict[Future[None], Labels] = {}
         self._failures: list[tuple[Labels, LandscapeError]] = []
         self._to_replace: set[str] = set()
+        self._is_reusable = False
         self._fitting = 1
         self._tensors: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._shares_a_model = False
+
+    def _require_one_reusable(self) -> None:
+        """Raises, before anything is written, unless some member can reuse an older store."""
+        names = {store.location.address.rpartition("/")[2] for store in self._older}
+        refusals = []
+        for labels, file in sorted(
+            self._matrix.members(), key=lambda m: member_name(m[0]) not in names
+        ):
+            try:
+                with self._loaded(labels, file) as loaded:
+                    Sweep.reusing(loaded, None, self._older, self._has_output, self._readings)
+                return
+            except JobError as error:
+                refusals.append(str(error))
+        raise JobError(refusals[0])
+
+    @contextmanager
+    def _loaded(self, labels: Labels, file: JobFile[SweepJob]) -> Iterator[LoadedJob[SweepJob]]:
+        with (
+            inputs_of(file) as inputs,
+            load(file, inputs, self._live and self._live(labels)) as loaded,
+        ):
+            yield loaded
+
+    def _sweep(self, loaded: LoadedJob[SweepJob], store: Store | None) -> Sweep:
+        """A member's sweep. One that is new to the study has nothing to reuse, and is measured."""
+        try:
+            return Sweep.reusing(loaded, store, self._older, self._has_output, self._readings)
+        except NotReusable:
+            log.info("No older store has this member's model, space and data.")
+            return Sweep.of(loaded, store, self._has_output, self._readings)
 
     def run(self) -> None:
         """Runs every member, and raises at the end if any failed."""
@@ -118,10 +157,9 @@ class MatrixRun:
         try:
             with ExitStack() as held:
                 require_ours(location := Location(file.output()))
-                inputs = held.enter_context(inputs_of(file))
-                loaded = held.enter_context(load(file, inputs, self._live and self._live(labels)))
+                loaded = held.enter_context(self._loaded(labels, file))
                 store = None if self._overwrite else Store.find(location)
-                sweep = Sweep.of(loaded, store, self._has_output, self._readings)
+                sweep = self._sweep(loaded, store)
                 if store:
                     sweep.identity.require_same(store.header.fingerprints, location)
                 self._take_note(loaded, sweep)
@@ -177,11 +215,14 @@ class MatrixRun:
         self._progress.advance(1)
         self._progress.show()
         if error:
-            self._manifest.note_failure(labels)
+            store = str(member_location(self._root, labels))
+            cause = JobError(str(error).replace(store, "Its store"))
+            self._manifest.note_failure(labels, summary_of(cause))
             log.warning("The member %s failed. The others go on.", described(labels))
             self._failures.append((labels, type(error)(str(error))))  # Its frames hold the model.
         if isinstance(error, AnotherJob):
             self._manifest.exclude(labels)
+            self._is_reusable |= error.is_reusable
 
     def _require_success(self) -> None:
         """Raises one error for all the failed members, with each cause given once."""
@@ -200,7 +241,10 @@ class MatrixRun:
         ]
         kind = JobError if all(isinstance(e, JobError) for _, e in self._failures) else RunError
         count = f"{len(self._failures):,} of {self._matrix.size:,} members failed."
-        raise kind("\n\n".join([count, *stories]))
+        message = "\n\n".join([count, *stories])
+        if kind is JobError and self._is_reusable:
+            raise AnotherJob(message, is_reusable=True)
+        raise kind(message)
 
 
 def _some_of(members: Sequence[str]) -> str:

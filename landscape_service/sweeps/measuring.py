@@ -15,6 +15,7 @@ from landscape_service.sweeps.curvature import SweepCurvature
 from landscape_service.sweeps.order import missing_cells
 from landscape_service.sweeps.refine.refinement import Refined, refine
 from landscape_service.sweeps.refine.sampler import Measurements
+from landscape_service.sweeps.reuse.taking import Takeover
 from landscape_service.sweeps.subsampling import ByCell, Subsampling
 from landscape_service.workers.scheduler import Computation
 
@@ -32,6 +33,7 @@ class PointMeasurer:
         curvature: SweepCurvature | None,
         writer: Writer,
         progress: Progress,
+        takeover: Takeover | None,
     ) -> None:
         self._store, self._writer, self._progress = store, writer, progress
         self._scheduler = coordinator.client.scheduler
@@ -40,6 +42,9 @@ class PointMeasurer:
         self.computation = (
             curvature.computation(coordinator) if curvature else coordinator.measuring()
         )
+        # The older store's points that lack some columns, and how to measure only those.
+        self._older = takeover.values if takeover and not takeover.values.is_whole else None
+        self._completing = takeover.completing(coordinator) if takeover else None
         self._last = len(subsampling.parts) - 1 if subsampling else 0
         self._losses = [store.header.metrics.index(name) for name in store.header.losses]
         self._stored_before = store.counts > 0
@@ -66,6 +71,8 @@ class PointMeasurer:
 
     def _keep(self, cells: Integers, values: Floats) -> tuple[Integers, Floats]:
         """Hands finished points to the writer, counts them, and returns them."""
+        if self._older:
+            values = self._older.completed(cells, values)
         self._writer.add(cells, values)
         self.count += len(cells)
         if not np.isfinite(values).all():
@@ -75,12 +82,27 @@ class PointMeasurer:
 
     def everything(self) -> None:
         """Measures every point that the store lacks."""
-        size, blocks = self._store.grid.size, missing_cells(self._store)
-        if self._subsampling and len(begun := self._begun(self._subsampling.parts[0].cells)):
+        store, older = self._store, self._older
+        blocks = missing_cells(store)
+        begun = (
+            self._begun(self._subsampling.parts[0].cells)
+            if self._subsampling
+            else np.empty(0, np.int64)
+        )
+        if len(begun):
             self._values_on(begun, self._last, "points that have been begun")
             blocks = (block[~np.isin(block, begun)] for block in blocks)
-        self._progress.begin(self.count, size)
-        for cells, tally in self._run(self.computation, blocks, size - self.count, last=True):
+        self._progress.begin(self.count, store.grid.size)
+        if older and self._completing:
+            there = (
+                _unmeasured(store, chunk, older.in_chunk(chunk)[0]) for chunk in store.grid.chunks
+            )
+            wanted = (block[~np.isin(block, begun)] for block in there)
+            for cells, tally in self._run(self._completing, wanted, older.count()):
+                self._keep(cells, tally.values)
+            blocks = (block[~np.isin(block, older.at(block)[0])] for block in blocks)
+        left = store.grid.size - self.count
+        for cells, tally in self._run(self.computation, blocks, left, last=True):
             self._keep(cells, tally.values)
 
     def to_tolerance(self, tolerance: float) -> Refined:
@@ -104,6 +126,10 @@ class PointMeasurer:
         begun = self._begun(cells[~self._whole.has(cells)])
         if self._subsampling and len(begun):
             self._whole.add([self._finished(self._subsampling, begun, stage)])
+        if self._older and self._completing:
+            there = self._older.at(cells[~self._whole.has(cells)])[0]
+            completed = self._run(self._completing, [there], len(there))
+            self._whole.add([self._keep(done, tally.values) for done, tally in completed])
         missing = self._announced(cells[~self._whole.has(cells)], stage, 1.0)
         found = self._run(self.computation, [missing], len(missing))
         self._whole.add([self._keep(done, tally.values) for done, tally in found])
@@ -147,6 +173,11 @@ class PointMeasurer:
                 found.append(offsets + chunk * self._store.grid.chunk_size)
                 values.append(np.stack([array[offsets] for array in stored[1]], axis=1))
         return np.concatenate(found), np.concatenate(values)
+
+
+def _unmeasured(store: WritableStore, chunk: int, cells: Integers) -> Integers:
+    """Those of a chunk's cells that the store lacks."""
+    return cells[~store.mask(chunk)[cells % store.grid.chunk_size]]
 
 
 def write_estimate(store: WritableStore, refined: Refined | None, tolerance: float) -> None:

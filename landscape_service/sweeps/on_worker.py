@@ -4,8 +4,10 @@ A `span` is a range of batches, counted through all the splits. None means all o
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -48,6 +50,11 @@ def evaluate(worker: Worker, cells: Integers, span: range | None) -> Tally:
     """Measures some cells of the grid, on the worker's plan."""
     state = worker.state(SweepState)
     return _evaluate_cells(state.task.grid, state.evaluator, cells, span)
+
+
+def evaluate_spans(worker: Worker, cells: Integers, spans: Sequence[range]) -> Tally:
+    """Measures some cells on several ranges of batches, and adds those up."""
+    return reduce(add, (evaluate(worker, cells, span) for span in spans))
 
 
 def evaluate_part(
@@ -113,10 +120,16 @@ def time_points(worker: Worker, cells: Integers, span: range | None) -> float:
 
 
 def evaluate_on_batches(
-    worker: Worker, cell: int, split: str, batches: Sequence[UserBatch]
+    worker: Worker, point: Floats, split: str, batches: Sequence[UserBatch]
 ) -> Tally:
-    """Measures one cell by the reference, with other batches in place of one split."""
-    state, cells = worker.state(SweepState), np.array([cell])
-    with _located(state.task.grid, cells):
-        point = state.task.grid.coordinates(cells)[0]
-        return state.evaluator.on_other_data(point, split, batches)
+    """Measures one point by the reference, with other batches in place of one split."""
+    try:
+        return worker.state(SweepState).evaluator.on_other_data(point, split, batches)
+    except PointError as error:
+        cause = error.__cause__ or error
+        raise RunError(f"Evaluation failed on data.{split}:\n{user_traceback(cause)}") from cause
+
+
+def allows_tf32_errors(worker: Worker, errors: Mapping[str, float]) -> bool:
+    """Whether values with these relative errors would meet TF32's rule on the task's grid."""
+    return worker.state(SweepState).evaluator.allows_tf32_errors(errors)

@@ -20,11 +20,15 @@ from landscape_service.store.writable import WritableStore
 from landscape_service.sweeps.coordinator import SweepCoordinator
 from landscape_service.sweeps.creating import new_store, store_verification_point, with_job
 from landscape_service.sweeps.filling import fill
+from landscape_service.sweeps.history import RunRecorder
 from landscape_service.sweeps.landmarks import with_landmarks_measured
 from landscape_service.sweeps.measuring import write_estimate
 from landscape_service.sweeps.resuming import require_same_values
+from landscape_service.sweeps.reuse import steps as reuse
+from landscape_service.sweeps.reuse.taking import Takeover, take_over
 from landscape_service.sweeps.stored_directions import stored_subspace
 from landscape_service.sweeps.sweep import Precedents, Sweep
+from landscape_service.sweeps.task import SweepTask
 from landscape_service.workers.client import Client
 
 log = logging.getLogger(__name__)
@@ -64,18 +68,36 @@ def _run_steps(
     on_open: Callable[[], None],
 ) -> None:
     """Steps 2 to 7. Step 1 has loaded `sweep`. Nothing is written or erased before step 6."""
-    with ExitStack() as lease:
+    with (
+        ExitStack() as lease,
+        RunRecorder(client, sweep.loaded.file.folder, sweep.has_output) as recorder,
+    ):
         resumed = None if overwrite else _store_to_resume(sweep, location, lease)
+        recorder.store = resumed
         if not resumed:
             sweep.loaded.inputs.require_kept(partial(is_in_an_array, location))
+        elif resumed.satisfies(sweep.tolerance, resumed.evaluated):
+            sweep = replace(sweep, overlap=None)
 
         subspace = _build_space(sweep, client, resumed)
         _try_model(sweep, client, resumed)
-        coordinator = _choose_path(sweep, client, subspace, resumed, precedents)
+        task = sweep.task(subspace, client, resumed, precedents)
+        takeover = reuse.offered(sweep, client, task.grid, resumed)
+        coordinator = _choose_path(sweep, client, task, resumed, takeover, precedents)
         _verify_path(sweep, coordinator, resumed)
+        takeover = reuse.verified(takeover, sweep, coordinator)
         store = resumed or _create_store(sweep, coordinator, subspace, location, overwrite, lease)
+        recorder.store = store
         on_open()
-        _measure_points(sweep, coordinator, store, precedents, is_new=not resumed)
+        _measure_landmarks(sweep, coordinator, store)
+        if resumed and resumed.satisfies(sweep.tolerance, resumed.evaluated):
+            log.info("Nothing is left to measure.")
+        else:
+            if resumed and store.evaluated < store.grid.size:
+                stored, size = store.evaluated, store.grid.size
+                log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
+            recorder.begin(coordinator)
+            _measure_points(sweep, coordinator, store, precedents, takeover, recorder)
 
         precedents.plans.update(coordinator.plan_records())
 
@@ -93,14 +115,14 @@ def _store_to_resume(sweep: Sweep, location: Location, lease: ExitStack) -> Writ
 
 
 def _build_space(sweep: Sweep, client: Client, resumed: WritableStore | None) -> Subspace:
-    """Step 2: makes the origin and the directions, or reads those of the store."""
+    """Step 2: makes the origin and the directions, or reads those of a store."""
     if sweep.directions_on_workers:  # Or starting the workers would be announced as this step.
         client.try_the_model()
     if resumed:
         with announced("Reading the directions"):
             return stored_subspace(sweep, client, resumed)
     with announced("Making the directions"):
-        return sweep.builder.build(client)
+        return reuse.reused_subspace(sweep, client) or sweep.builder.build(client)
 
 
 def _try_model(sweep: Sweep, client: Client, resumed: WritableStore | None) -> None:
@@ -125,14 +147,15 @@ def _try_model(sweep: Sweep, client: Client, resumed: WritableStore | None) -> N
 def _choose_path(
     sweep: Sweep,
     client: Client,
-    subspace: Subspace,
+    task: SweepTask,
     resumed: WritableStore | None,
+    takeover: Takeover | None,
     precedents: Precedents,
 ) -> SweepCoordinator:
     """Step 4: lets one worker climb the ladder, for as many points as are left."""
-    task = sweep.task(subspace, client, resumed, precedents)
     if not resumed:
-        points = sweep.points_to_plan_for(task.grid, 1, client.objective)
+        done = max(1, int(takeover.passes_saved) if takeover else 0)
+        points = sweep.points_to_plan_for(task.grid, done, client.objective)
         return SweepCoordinator.planned(client, task, points, dict(precedents.plans))
     points = 0
     if not resumed.satisfies(sweep.tolerance, resumed.evaluated):
@@ -182,25 +205,27 @@ def _create_store(
     return new_store(sweep, coordinator, subspace, location, guard)
 
 
+def _measure_landmarks(sweep: Sweep, coordinator: SweepCoordinator, store: WritableStore) -> None:
+    """Measures the centre and the checkpoints, where the grid does not."""
+    space = with_landmarks_measured(store.header.space, coordinator, bool(sweep.tolerance))
+    better = sweep.better(coordinator.client.objective)
+    store.set_header(replace(store.header, space=space, better=better))
+
+
 def _measure_points(
     sweep: Sweep,
     coordinator: SweepCoordinator,
     store: WritableStore,
     precedents: Precedents,
-    is_new: bool,
+    takeover: Takeover | None,
+    recorder: RunRecorder,
 ) -> None:
-    """Step 7: measures the landmarks and the missing points, and writes any estimate."""
-    space = with_landmarks_measured(store.header.space, coordinator, bool(sweep.tolerance))
-    better = sweep.better(coordinator.client.objective)
-    store.set_header(replace(store.header, space=space, better=better))
-    if not is_new and store.satisfies(sweep.tolerance, store.evaluated):
-        log.info("Nothing is left to measure.")
-        return
-    if not is_new and store.evaluated < store.grid.size:
-        stored, size = store.evaluated, store.grid.size
-        log.info("Resuming: %s of %s points are stored.", f"{stored:,}", f"{size:,}")
+    """Step 7: takes over an older store's points, measures the rest, and writes any estimate."""
     store.update(with_job(store.state, sweep))
-    refined = fill(sweep, coordinator, store, precedents.plans)
+    if takeover:
+        log.info("Reusing %s.", takeover.describe(store.grid))
+        take_over(takeover, store, coordinator)
+    refined = fill(sweep, coordinator, store, precedents.plans, takeover, recorder)
     has_estimate = store.metadata.array(estimate_of(store.header.metrics[0]))
     if sweep.tolerance or has_estimate:
         write_estimate(store, refined, sweep.tolerance or 0.0)

@@ -17,6 +17,7 @@ from landscape_service.evaluate.tf32 import Arithmetic
 from landscape_service.job.data import Data, SplitBatches, fixed_data
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
+from landscape_service.job.origins import hub_revisions, versions_of
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_holdable, weight_bytes
 from landscape_service.objective.objective import Objective
@@ -31,6 +32,7 @@ from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.curvature import SweepCurvature
 from landscape_service.sweeps.ranges import open_axes, with_ranges_found
 from landscape_service.sweeps.refine.refinement import least_passes
+from landscape_service.sweeps.reuse.overlap import Overlap, obstacles, overlap_with, refusal
 from landscape_service.sweeps.task import SweepTask
 from landscape_service.workers.client import Client
 from landscape_service.workers.launch import Launcher
@@ -63,6 +65,11 @@ class Sweep:
     """The model's, as they are before an inline worker takes it over."""
     directions_on_workers: bool
     curvature: SweepCurvature | None
+    versions: dict[str, str]
+    revisions: dict[str, str]
+    has_output: bool
+    overlap: Overlap | None = None
+    """With the store that it reuses."""
 
     @classmethod
     def of(
@@ -71,10 +78,12 @@ class Sweep:
         store: Store | None,
         has_output: bool = True,
         readings: dict[str, SplitBatches] | None = None,
+        older: Store | None = None,
     ) -> "Sweep":
         """Step 1: reads a loaded job's checkpoints and batches, and takes its identity.
 
-        `store` is the one to resume, which may hold batches that cannot be read again.
+        `store` is the one to resume, which may hold batches that cannot be read again. Without
+        one, an `older` store that is to be reused supplies those.
         """
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
@@ -85,10 +94,11 @@ class Sweep:
                 'set numerics.precision = "native".'
             )
         require_holdable(named_tensors(loaded.model).values())
-        directions_on_workers = are_directions_on_workers(loaded, store, has_output)
+        followed = store or older
+        directions_on_workers = are_directions_on_workers(loaded, followed, has_output)
         with announced("Reading the checkpoints and the data"):
-            builder = builder_for(SpaceContext(loaded, store, directions_on_workers))
-            data = fixed_data(loaded.given.loaders, store, has_output, readings)
+            builder = builder_for(SpaceContext(loaded, followed, directions_on_workers))
+            data = fixed_data(loaded.given.loaders, followed, has_output or bool(older), readings)
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
             objective = replace(objective, wants_own_loss=False)
@@ -103,7 +113,41 @@ class Sweep:
             {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
             directions_on_workers,
             SweepCurvature(loaded) if job.curvature else None,
+            versions_of(loaded),
+            hub_revisions(loaded),
+            has_output,
         )
+
+    @classmethod
+    def reusing(
+        cls,
+        loaded: LoadedJob[SweepJob],
+        store: Store | None,
+        candidates: Sequence[Store],
+        has_output: bool = True,
+        readings: dict[str, SplitBatches] | None = None,
+    ) -> "Sweep":
+        """Like `of`, with the first of the older `candidates` that can be reused, if there are any.
+
+        Raises `NotReusable` if none can. The one with the output's own name is the likeliest.
+        """
+        if not candidates:
+            return cls.of(loaded, store, has_output, readings)
+        name = loaded.file.output().rpartition("/")[2]
+        likeliest, *others = sorted(
+            candidates, key=lambda c: not c.location.address.endswith(f"/{name}")
+        )
+        sweep = cls.of(loaded, store, has_output, readings, likeliest)
+        weights = sweep.identity.parts["weights"]
+        alike = [each for each in others if each.header.fingerprints["weights"] == weights]
+        for older in (likeliest, *alike):
+            if not obstacles(loaded, sweep.identity, older):
+                if older is not likeliest:
+                    sweep = cls.of(loaded, store, has_output, readings, older)
+                made_from = sweep.builder.made_from
+                overlap = overlap_with(older, loaded, sweep.identity, sweep.objective, made_from)
+                return replace(sweep, overlap=overlap)
+        raise refusal(likeliest, obstacles(loaded, sweep.identity, likeliest))
 
     @property
     def tolerance(self) -> float | None:
@@ -143,7 +187,11 @@ class Sweep:
         if not axes:
             return grid
         if not resumed:
-            grid = precedents.grid or with_ranges_found(grid, axes, subspace, client)
+            grid = (
+                precedents.grid
+                or self._with_older_ranges(grid, axes)
+                or with_ranges_found(grid, axes, subspace, client)
+            )
         precedents.grid = precedents.grid or grid  # Another member may have been quicker.
         if resumed and grid != precedents.grid:
             raise another_job(
@@ -151,8 +199,22 @@ class Sweep:
             )
         return precedents.grid
 
+    def _with_older_ranges(self, grid: Grid, open_axes: Sequence[int]) -> Grid | None:
+        """The grid with the reused store's ranges, if a trial could have found those."""
+        if not (self.overlap and self.overlap.has_directions):
+            return None
+        axes = list(grid.axes)
+        for number in open_axes:
+            older = self.overlap.store.grid.axes[number]
+            if not older.max or older.min != -older.max:
+                return None
+            axes[number] = replace(older, points=axes[number].points)
+        return Grid(tuple(axes))
+
     def _arithmetic(self, grid: Grid) -> Arithmetic:
         """The arithmetic of a new store. It allows TF32 unless the job fixes its precision."""
+        if self.overlap and self._keeps_kernels(self.overlap.store):
+            return Arithmetic(is_fixed=True)
         if self.loaded.job.numerics.precision or self.curvature:
             return Arithmetic()
         return Arithmetic(tuple(axis.step for axis in grid.axes))
@@ -164,9 +226,11 @@ class Sweep:
             raise another_job(store.location, "it holds values that were computed with TF32")
         if errors:
             return self._arithmetic(store.grid)
-        # Earlier releases ran a model in half precision on the reference's own kernels.
-        is_earlier = store.state.is_of_an_earlier_release
-        return Arithmetic(is_fixed=is_earlier and self.objective.half_weights is not None)
+        return Arithmetic(is_fixed=self._keeps_kernels(store))
+
+    def _keeps_kernels(self, store: Store) -> bool:
+        """Whether an earlier release ran this model in half precision, with no fast kernels."""
+        return store.state.is_of_an_earlier_release and self.objective.half_weights is not None
 
     def better(self, objective: Objective) -> dict[str, str]:
         """Which way is better, for each column of which that is known."""

@@ -78,6 +78,11 @@ class Client:
         return self._scheduler
 
     @property
+    def worker_seconds(self) -> float:
+        """The time that the workers have spent on this client's requests."""
+        return self._scheduler.worker_seconds if self._scheduler else 0.0
+
+    @property
     def has_one_worker(self) -> bool:
         """Whether there is one worker, and no autoscaler to ask for more."""
         return self.scheduler.workers == 1 and not self._may_grow

@@ -7,7 +7,7 @@ import re
 import shlex
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,17 +19,22 @@ from landscape_service.workers.connection import TOKEN_ADVICE, ray_environment, 
 # Not secret, and passed on only where the cluster has no value of its own.
 _SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 _SECONDS_TO_START = 30
-_UNDER_WAY = re.compile(r"^(Path on|Resuming|Epoch|Evaluating|Finding)", re.MULTILINE)
+_UNDER_WAY = re.compile(r"^(Path on|Resuming|Reusing|Epoch|Evaluating|Finding)", re.MULTILINE)
 
 
-def entry_point(arguments: Sequence[str], python: str) -> str:
+def new_job_id() -> str:
+    return f"landscape-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def entry_point(arguments: Sequence[str], python: str, variables: Mapping[str, str]) -> str:
     """The shell command that runs `landscape` with these arguments on a cluster's head."""
     defaults = [
         f'[ -n "${name}" ] || export {name}={shlex.quote(require_no_secret(value))}; '
         for name in _SETTINGS
         if (value := os.environ.get(name))
     ]
-    return "".join(defaults) + shlex.join(
+    exports = [f"export {name}={shlex.quote(value)}; " for name, value in variables.items()]
+    return "".join([*defaults, *exports]) + shlex.join(
         ["exec", python, "-P", "-m", "landscape_service", *arguments]
     )
 
@@ -74,13 +79,11 @@ class JobsClient:
         finally:
             logging.disable(logging.NOTSET)
 
-    def submit(self, folder: Path, command: str) -> str:
-        """Uploads a folder and starts a command in it. Returns the job's name."""
-        name = f"landscape-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    def submit(self, name: str, folder: Path, command: str) -> None:
+        """Uploads a folder and starts a command in it, as the job of this name."""
         with self._explained(JobError):
             environment = {"working_dir": str(folder)}
             self._client.submit_job(entrypoint=command, submission_id=name, runtime_env=environment)
-        return name
 
     def ends_at_once(self, name: str) -> bool:
         """Waits a little for the job to get under way, and says whether it has failed instead."""

@@ -102,6 +102,8 @@ class Scheduler:
         self._failed_setups = 0
         self._trusted: set[int] = set()
         self._wrong: list[WrongWorker] = []
+        self.worker_seconds = 0.0
+        """What all the finished requests took."""
         self.on_tick: Callable[[int], None] = lambda _: None
         """Called often, with the number of workers."""
 
@@ -231,6 +233,7 @@ class Scheduler:
         queue = self._queues[done.worker]
         computation, tile = queue.assignments.popleft()
         queue.since = time.monotonic()
+        self.worker_seconds += done.seconds
         if isinstance(done.result, WrongWorker):
             log.warning("%s Its results will not be used.", done.result)
             self._wrong.append(done.result)

@@ -13,6 +13,7 @@ from servers import BIN, Cluster, free_port, kill_tree, wait_until
 from support import assert_bowl, cli, finish, seeded, spawn, stored_count, surface_job
 
 from landscape_service import open_landscape, run
+from landscape_service.store.store import Store
 
 SLOW = """
 import os, time, nets
@@ -67,6 +68,12 @@ def test_submit_lose_a_node_stop_and_submit_again(folder, s3, tmp_path, monkeypa
         slow.unlink()
         _, log = finish(spawn(*command, *on_cpus, "--workers", 1, environment=environment))
         assert f"Resuming: {len(stored)} of 289" in log
+        finer = "--reuse", store, "--output", f"{store}2", "--set", "grid.x.points=33"
+        started, log = finish(spawn(*command, *on_cpus, *finer, environment=environment))
+        assert "Reusing 289 of 561" in log
+        assert started.split()[1].rstrip(".") in cli("status", f"{store}2").stdout
+        assert Store.open(f"{store}2").state.job_folder == str(folder.path)
+        assert_bowl(f"{store}2")
         listing = subprocess.run(
             [*ray_job, "list", "--address", cluster.url], capture_output=True, text=True
         ).stdout

@@ -107,6 +107,29 @@ def test_an_interrupted_store_is_completed(jobs):
     np.testing.assert_allclose(after.train_loss, expected, rtol=1e-5)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("archive", "name"),
+    [
+        *(("outputs", name) for name in ("finished", "interrupted", "refined", "along", "noisy")),
+        *(("later_outputs", name) for name in ("matrix", "aligned", "merge", "report", "subsets")),
+    ],
+)
+def test_a_store_is_reused_on_a_finer_grid(tmp_path, archive, name):
+    jobs = unpacked(archive, tmp_path)
+    before = open_landscape(store := jobs / "runs" / f"{name}.zarr")
+    finer = {"grid.x.points": 2 * before.sizes["x"] - 1} if "x" in before.dims else {}
+    after = run(
+        jobs / f"{name}.toml", inline=True, settings=finer, output=jobs / "new", reuse=store
+    )
+    shared = after.isel(x=slice(None, None, 2), missing_dims="ignore")
+    for metric in json.loads(before.attrs["metrics"]):
+        kept = np.where(before.evaluated, shared[metric], np.nan)
+        np.testing.assert_array_equal(kept, before[metric])
+    assert set(before.data_vars) <= set(after.data_vars)
+    xr.testing.assert_identical(open_landscape(store), before)
+
+
 def test_a_refined_store_is_tightened(jobs):
     before = open_landscape(jobs / "runs" / "refined.zarr")
     after = run(jobs / "refined.toml", inline=True, settings={"grid.tolerance": 1e-4})

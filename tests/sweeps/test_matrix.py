@@ -3,6 +3,7 @@
 import copy
 import csv
 import gc
+import itertools
 import json
 import shutil
 import time
@@ -123,19 +124,29 @@ def test_values_are_added_and_removed_without_repeating_or_deleting_anything(fol
 
 
 @pytest.mark.heavy
-def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints):
+def test_members_of_different_jobs_stay_readable_but_are_never_mixed(folder, checkpoints):
     def attempt(number, seeds, *flags):
         shutil.copy(folder.path / f"net_{number}.pt", folder.path / "final.pt")
         model = {"call": "nets:mlp", "checkpoint": "final.pt"}
         job = folder.write(model=model, matrix={"space.seed": seeds})
         code = cli("run", job, "--inline", *flags).exit_code
-        shown = open_landscape(folder.store).evaluated.all(["x", "y"])
-        return code, shown.seed[shown].values.tolist()
+        found = open_landscape(folder.store)
+        assert found.test_loss.notnull().all()
+        return code, found.seed[~found.outdated].values.tolist()
 
     assert attempt(1, [0, 1]) == (0, [0, 1])
     assert attempt(2, [0, 1]) == (2, [0, 1])
     assert attempt(2, [2, 0, 1]) == (2, [2])
     assert cli("status", folder.store).stdout.count("outdated") == 2
+    mixed = open_landscape(folder.store).sel(y=2)
+    current = mixed.test_loss.sel(seed=2)
+    np.testing.assert_array_equal(plot(mixed).axes[0].lines[0].get_ydata(), current)
+    assert analyze(mixed)["rows"][0]["figures"]["best"]["mean"] == current.min()
+    assert analyze(mixed, select={"seed": 0})["best"] is None
+    averaged = plot(open_landscape(folder.store), mean="seed", kind="heatmap", scale="linear")
+    np.testing.assert_allclose(averaged.axes[0].collections[0].get_array()[-1], current)
+    cli("export", folder.store, "-o", folder.path / "a.csv")
+    assert (folder.path / "a.csv").read_text().count("True,True") == 2 * 15
     assert attempt(1, [0, 1, 2]) == (2, [0, 1])
     assert attempt(2, [0, 1, 2], "--overwrite") == (0, [0, 1, 2])
     (folder.path / "net_2.pt").write_bytes(b"damaged")
@@ -143,7 +154,7 @@ def test_members_of_different_jobs_are_never_shown_together(folder, checkpoints)
     run(job, inline=True)
     shutil.copy(folder.path / "net_2.pt", folder.path / "net_10.pt")
     assert cli("run", job, "--inline", "--overwrite", "--set", "space.seed=5").exit_code == 2
-    assert open_landscape(folder.path / "two").evaluated.all(["x", "y"]).values.tolist() == [1, 0]
+    assert open_landscape(folder.path / "two").outdated.values.tolist() == [False, True]
 
 
 @pytest.mark.heavy
@@ -295,6 +306,64 @@ def test_values_stay_text(folder):
     assert cli("plot", folder.store, "-o", folder.path / "a.svg").exit_code == 0
     cli("plot", folder.store, "-o", folder.path / "a.html")
     assert "$x^$</script>" not in (folder.path / "a.html").read_text()
+
+
+class TestFieldsInPaths:
+    PATTERN = "ck/{optimiser}/run{run}/step_{step}.pt"
+
+    @pytest.fixture
+    def models(self, folder):
+        """Every combination but one, as files and by their labels."""
+        combinations = itertools.product(["adam", "sgd"], [1, 2], [5, 100])
+        models = {labels: seeded(nets.mlp, n) for n, labels in enumerate(combinations)}
+        del models["sgd", 2, 100]
+        for (optimiser, number, step), model in models.items():
+            path = folder.path / f"ck/{optimiser}/run{number}/step_{step:03d}.pt"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.save(model.state_dict(), path)
+        return models
+
+    def test_fields_become_dimensions(self, folder, models):
+        result = folder.run(matrix={"model.checkpoint": self.PATTERN}, grid={"x": axis(-1, 1, 3)})
+        assert result.test_loss.dims == ("optimiser", "run", "step", "x")
+        assert result.step.values.tolist() == [5, 100]
+        assert result.test_loss.sel(optimiser="sgd", run=2, step=100).isnull().all()
+        for labels, model in models.items():
+            expected = plain_metrics(model, nets.batches())[0]
+            assert result.test_loss.loc[(*labels, 0)] == pytest.approx(expected)
+        assert "complete: 7 of 7" in cli("status", folder.store).stdout
+
+    @pytest.mark.heavy
+    def test_sharpness_against_step_has_a_band_over_the_runs_that_exist(self, folder, models):
+        model = {"call": "nets:mlp", "checkpoint": self.PATTERN}
+        result = folder.run(model=model, grid=None, curvature={})
+        axes = plot(result, mean="run").axes[0]
+        for line, band, name in zip(axes.lines, axes.collections, ["adam", "sgd"], strict=True):
+            sharpness = result.test_eigenvalue_1.sel(optimiser=name)
+            assert line.get_xdata().tolist() == [5, 100]
+            np.testing.assert_allclose(line.get_ydata(), sharpness.mean("run"))
+            edge = band.get_paths()[0].vertices[:, 1]
+            assert (edge.min(), edge.max()) == (sharpness.min(), sharpness.max())
+
+    def test_a_field_in_two_paths_is_one_dimension(self, folder, models):
+        ends = [["ck/sgd/run{run}/step_005.pt", "ck/sgd/run{run}/step_100.pt"]]
+        tables = {"space": {"kind": "checkpoints"}, "grid": {"x": {"points": 2}}}
+        assert folder.run(matrix={"space.paths": ends}, **tables).run.values.tolist() == [1]
+
+    @pytest.mark.parametrize(
+        ("pattern", "extra", "message"),
+        [
+            ("{a}_{b}.pt", "p_q_r.pt", "can be read as"),
+            ("s{step}.pt", "s1.pt s01.pt", "the same number"),
+            ("s{x}.pt", "s1.pt", "field {x} is taken"),
+            ("{run}/s{step:03d}.pt", "", "plain name in braces"),
+            ("none/{step}.pt", "", "No file matches"),
+        ],
+    )
+    def test_a_wrong_pattern_is_refused(self, folder, pattern, extra, message):
+        for name in extra.split():
+            (folder.path / name).touch()
+        assert message in folder.refusal(matrix={"model.checkpoint": pattern})
 
 
 class TestLiveObjects:

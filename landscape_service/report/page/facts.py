@@ -11,6 +11,7 @@ import xarray as xr
 from landscape_service.analysis.points import GRIDLESS_KINDS
 from landscape_service.analysis.surface import DERIVED, MetricSource, space_of
 from landscape_service.core.aliases import Json
+from landscape_service.core.provenance import OUTDATED
 from landscape_service.report.tables import point_rows
 from landscape_service.store.urls import is_url
 
@@ -83,7 +84,7 @@ def save_command(source: MetricSource) -> list[str] | None:
     selection = {
         str(name): coordinate.item()
         for name, coordinate in dataset.coords.items()
-        if "member" in dataset.coords and not coordinate.dims and name != "member"
+        if "member" in dataset.coords and not coordinate.dims and name not in ("member", OUTDATED)
     }
     if "source" not in dataset.encoding or not json.loads(dataset.attrs.get("job", "null")):
         select = f", select={selection!r}" if selection else ""

@@ -1,0 +1,1 @@
+"""Making a new store from what an older one holds."""

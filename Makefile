@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 LANDSCAPE := $(BIN)/landscape
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo quick test versions lint bench gpu chaos fashion-pca film batch-sizes edge merge study
+.PHONY: install demo quick test versions lint bench gpu chaos fashion-pca film batch-sizes edge merge mix study
 
 install: $(INSTALLED)
 
@@ -83,6 +83,8 @@ runs/edge: | install
 edge: runs/edge
 	$(LANDSCAPE) run jobs/fashion/edge.toml
 	$(LANDSCAPE) plot runs/edge.zarr -o runs/edge.png --guide "25=2 / 0.08" --guide "40=2 / 0.05"
+	$(LANDSCAPE) run jobs/fashion/edge_adam.toml
+	$(LANDSCAPE) plot runs/edge_adam.zarr -o runs/edge_adam.png --vmin 0 --guide "19000=38 / 0.002" --guide "38000=38 / 0.001"
 
 runs/tasks: | install
 	$(BIN)/python jobs/fashion/tasks.py $@
@@ -91,6 +93,11 @@ merge: runs/tasks
 	$(LANDSCAPE) run jobs/fashion/merge.toml
 	$(LANDSCAPE) plot runs/merge.zarr -o runs/merge.png
 	$(LANDSCAPE) save runs/merge.zarr --at best -o runs/merged.safetensors
+
+mix: runs/tasks
+	$(LANDSCAPE) run jobs/fashion/mix.toml
+	$(LANDSCAPE) plot runs/mix.zarr -o runs/mix.png --metric mean_accuracy
+	$(BIN)/python jobs/fashion/mix.py
 
 study: install
 	$(BIN)/python jobs/fashion/study.py

@@ -22,6 +22,8 @@ _OTHERS = {
         for name in ("refinement", "resources", "matrix", "curvature", "alignment", "page")
     },
     "curvature-workers": "curvature:sharing",
+    "gauss-newton": "curvature:gauss_newton",
+    "layers": "curvature:layers",
     "memory": "large:memory",
     "bus": "large:bus",
     "language": "language:main",

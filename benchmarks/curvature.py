@@ -47,8 +47,9 @@ def lenet() -> Job:
     return model_of("lenet"), batches_of("lenet", 2048, 256)
 
 
-def ours(job: Job, **options: int) -> list[float]:
-    found = sweep(*job, _LOSS, x=None, y=None, curvature={"eigenvalues": _COUNT}, **options)
+def ours(job: Job, of: str = "hessian", **options: int) -> list[float]:
+    curvature = {"eigenvalues": _COUNT, "of": of}
+    found = sweep(*job, _LOSS, x=None, y=None, curvature=curvature, **options)
     return [found[f"data_eigenvalue_{rank + 1}"].item() for rank in range(_COUNT)]
 
 
@@ -59,11 +60,12 @@ def plain_product(job: Job) -> None:
         torch.autograd.grad(slopes, weights, list(map(torch.ones_like, weights)))
 
 
-def by_curvlinops(job: Job) -> list[float]:
-    from curvlinops import HessianLinearOperator
+def by_curvlinops(job: Job, of: str = "hessian") -> list[float]:
+    from curvlinops import GGNLinearOperator, HessianLinearOperator
 
+    kind = HessianLinearOperator if of == "hessian" else GGNLinearOperator
     given = job[0], _LOSS, list(job[0].parameters()), job[1]
-    operator = HessianLinearOperator(*given, check_deterministic=False).to_scipy()
+    operator = kind(*given, check_deterministic=False).to_scipy()
     return sorted(eigsh(operator, _COUNT, which="LA", tol=1e-3, return_eigenvectors=False))[::-1]
 
 
@@ -111,6 +113,36 @@ def main() -> None:
             f"{slow / seconds:.2f}x curvlinops, {least / seconds:.2f}x hessian-eigenthings",
             flush=True,
         )
+
+
+def gauss_newton() -> None:
+    print(
+        "\ngauss-newton: the top five eigenvalues, to 0.1%, on one thread; the peer's values agree"
+    )
+    ours((nn.Linear(9, 3), [(torch.randn(8, 9), torch.randint(3, (8,)))]))  # Imports.
+    for build in (resnet, mlp, lenet):
+        torch.manual_seed(0)
+        plain_product(job := build())
+        seconds, found = timed(partial(ours, job, "gauss-newton"))
+        with warnings.catch_warnings(action="ignore"):
+            slow, expected = timed(partial(by_curvlinops, job, "gauss-newton"))
+        np.testing.assert_allclose(found, expected, 1e-3)
+        print(
+            f"  {build.__name__:<7}{seconds:>6.1f} s; {slow / seconds:.2f}x curvlinops", flush=True
+        )
+
+
+def layers() -> None:
+    """Both take the same probes, since the whole trace alone decides how many."""
+    trace = partial(sweep, *resnet(32), _LOSS, x=None, y=None)
+    ours((nn.Linear(9, 3), [(torch.randn(8, 9), torch.randint(3, (8,)))]))  # Imports.
+    whole, alone = timed(partial(trace, curvature={"trace": True}))
+    each, found = timed(partial(trace, curvature={"trace": True, "by_layer": True}))
+    np.testing.assert_allclose(found.data_layer_trace.sum(), alone.data_trace, 1e-4)
+    print(
+        f"\nlayers: ResNet-20 on 32 images. The whole trace takes {whole:.1f} s, and the traces of "
+        f"all {found.sizes['layer']} layers {each / whole:.2f}x that"
+    )
 
 
 def sharing() -> None:

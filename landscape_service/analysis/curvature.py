@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.surface import metrics_of, source_of, surface_of
+from landscape_service.analysis.surface import metrics_of, source_of, space_of, surface_of
 from landscape_service.core.grid import Floats
 
 NEGLIGIBLE = 0.01
@@ -28,7 +28,7 @@ def convexity_in_full(dataset: xr.Dataset) -> FullConvexity | None:
     Unlike the chords of a slice, this covers every direction in which weights may move.
     """
     ratio_names = [name for name in metrics_of(dataset) if name.endswith("_eigenvalue_ratio")]
-    if not ratio_names:
+    if not ratio_names or "curvature_of" in space_of(dataset).facts:  # Only the Hessian tells.
         return None
     smallest_name = ratio_names[0].removesuffix("ratio") + "min"
     if smallest_name not in dataset:

@@ -19,7 +19,14 @@ import xarray as xr
 from landscape_service.analysis.comparison import comparison_row
 from landscape_service.analysis.convexity import NO_CHORDS, ChordTest, chord_test
 from landscape_service.analysis.curvature import convexity_in_full
-from landscape_service.analysis.members import SEED, Results, axis_renames, grouped, members_of
+from landscape_service.analysis.members import (
+    SEED,
+    Results,
+    axis_renames,
+    grouped,
+    layer_trace_of,
+    members_of,
+)
 from landscape_service.analysis.minima import find_minima
 from landscape_service.analysis.profiles import PathStatistics, basin, path_statistics
 from landscape_service.analysis.surface import (
@@ -35,8 +42,9 @@ from landscape_service.analysis.surface import (
 from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers
+from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import is_outdated
-from landscape_service.core.space import BY_DIFFERENCES
+from landscape_service.core.space import BY_DIFFERENCES, describe_curvature
 
 _MOST_POINTS = {1: (1 << 22) + 1, 2: 2049}  # An axis, by the number of axes: 4 million in all.
 _BAND_POINTS = 1 << 22  # A larger grid is read in bands of about this size, to bound memory.
@@ -85,12 +93,20 @@ def _findings(dataset: xr.Dataset, metric: str | None, rise: float) -> dict[str,
 
 def _gridless_findings(source: MetricSource) -> dict[str, object]:
     """The findings of a result with no grid: each metric's value at its one point."""
-    return {
+    dataset = source.dataset
+    findings: dict[str, object] = {
         "metric": source.metric,
         "basis": source.basis,
         "remark": _remark_on_source(source),
-        "values": {name: float(source.dataset[name]) for name in metrics_of(source.dataset)},
+        "values": {name: float(dataset[name]) for name in metrics_of(dataset)},
     }
+    if (name := layer_trace_of(dataset)) and f"{name}_error" in dataset:
+        columns = (dataset[each].values.tolist() for each in (LAYER, name, f"{name}_error"))
+        findings["layers"] = {
+            layer: {"trace": trace, "error": error}
+            for layer, trace, error in zip(*columns, strict=True)
+        }
+    return findings
 
 
 def _grid_findings(source: MetricSource, rise: float) -> dict[str, object]:
@@ -121,6 +137,11 @@ def _grid_findings(source: MetricSource, rise: float) -> dict[str, object]:
     # These are left out where they do not apply.
     if eigenvalues := space_of(source.dataset).facts.get("eigenvalues"):
         findings["eigenvalues"] = eigenvalues
+    if search := space_of(source.dataset).facts.get("search"):
+        best = best_of(source, optima)
+        findings["search"] = search | {
+            "coefficients_at_best": best and _coefficients_at(best, search)
+        }
     if full_convexity := convexity_in_full(source.dataset):
         findings["curvature"] = full_convexity
     if len(source.nodes) == 1:
@@ -133,9 +154,16 @@ def _grid_findings(source: MetricSource, rise: float) -> dict[str, object]:
     return findings
 
 
+def _coefficients_at(point: Mapping[str, float], search: Mapping[str, Json]) -> dict[str, float]:
+    """The coefficient of each fine-tune at a point of a merge's plane."""
+    coordinates = [point[name] for name in "xy" if name in point]
+    coefficients = np.array(coordinates) @ np.array(search["axes"])
+    return dict(zip(search["coefficients"], coefficients.tolist(), strict=True))
+
+
 def _remark_on_source(source: MetricSource) -> str:
     """What a reader must know about how the values were obtained."""
-    remarks = [source.remark]
+    remarks = [source.remark, describe_curvature(space_of(source.dataset).facts)]
     if space_of(source.dataset).facts.get("by_differences"):
         remarks.append(BY_DIFFERENCES.rstrip("."))
     return join_remarks(remarks)

@@ -13,13 +13,13 @@ from landscape_service.analysis.surface import DERIVED, name_of, with_attributes
 from landscape_service.core.aliases import Label
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, listed, suggest
+from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import OUTDATED, is_as_stored, is_outdated, with_context
 from landscape_service.core.space import Space
 
 SEED = "seed"
 """The dimension that figures and tables summarise."""
 _RUNS_ALONG_Y = "runs_along_y"  # The attribute that marks a column of a plane.
-_LANDSCAPE_DIMENSIONS = ("x", "y", "eigenvalue")  # Any other dimension is a matrix's.
 _NOT_MEASURED = "Derived values, not measurements"
 _CHECKPOINT_ENDING = re.compile(r"\.(pt|pth|th|bin|ckpt|safetensors)$")
 
@@ -89,6 +89,18 @@ def _split(
         yield Member(outer_labels | labels, landscape)
 
 
+def layer_trace_of(dataset: xr.Dataset) -> str | None:
+    """The name of the variable that has a trace for each layer, if there is one."""
+    names = (str(name) for name, array in dataset.data_vars.items() if LAYER in array.dims)
+    return next((name for name in names if name.endswith("_layer_trace")), None)
+
+
+def _own_dimensions(dataset: xr.Dataset) -> list[str]:
+    """The dimensions that each landscape has. Any other is a matrix's, which may be `layer` too."""
+    names = ["x", "y", "eigenvalue", *([LAYER] if layer_trace_of(dataset) else [])]
+    return [name for name in names if name in dataset.dims]
+
+
 def _as_dataset(result: Result) -> xr.Dataset:
     """A result as a Dataset, with its `evaluated` mask, if it has one, as a coordinate."""
     if not isinstance(result, xr.Dataset | xr.DataArray):
@@ -112,7 +124,7 @@ def _mean(dataset: xr.Dataset, dimensions: Sequence[str]) -> tuple[xr.Dataset, s
     numeric = dataset.drop_vars(
         [n for n, array in dataset.items() if array.dtype.kind not in "biuf"]
     )
-    has_values = numeric.notnull().any([d for d in _LANDSCAPE_DIMENSIONS if d in dataset.dims])
+    has_values = numeric.notnull().any(_own_dimensions(dataset))
     takes_part = has_values.to_dataarray().any("variable").reset_coords(drop=True)
     if OUTDATED in dataset.coords:
         takes_part &= ~dataset[OUTDATED].reset_coords(drop=True).astype(bool)
@@ -127,7 +139,7 @@ def _mean(dataset: xr.Dataset, dimensions: Sequence[str]) -> tuple[xr.Dataset, s
 
 def _parts(dataset: xr.Dataset) -> Iterator[tuple[dict[str, Label], xr.Dataset]]:
     """Each combination of a matrix's labels, with its part of the dataset and its attributes."""
-    dimensions = [str(name) for name in dataset.dims if name not in _LANDSCAPE_DIMENSIONS]
+    dimensions = [str(name) for name in dataset.dims if name not in _own_dimensions(dataset)]
     dimensions.sort(key=[*dataset.coords, *dimensions].index)  # In the order of the coordinates.
     member_attributes = json.loads(dataset.attrs.get("members", "{}"))
     labels = {name: _labels(dataset, name) for name in dimensions}
@@ -231,7 +243,7 @@ def _metric_names(part: xr.Dataset, stored_order: list[str]) -> list[str]:
     names = [
         str(name)
         for name, array in part.data_vars.items()
-        if not str(name).endswith("_estimate") and "eigenvalue" not in array.dims
+        if not str(name).endswith("_estimate") and {"x", "y"}.issuperset(array.dims)
     ]
     return sorted(names, key=[*stored_order, *names].index)
 

@@ -12,15 +12,23 @@ from landscape_service.analysis.members import (
     grouped,
     label_counts,
     labels_along,
+    layer_trace_of,
     shortened,
 )
-from landscape_service.analysis.surface import losses_of, metrics_of, source_of, with_attributes
+from landscape_service.analysis.surface import (
+    losses_of,
+    metrics_of,
+    source_of,
+    space_of,
+    with_attributes,
+)
 from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError, suggest
+from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import OUTDATED, is_outdated
-from landscape_service.core.space import Space
+from landscape_service.core.space import CURVATURE_FACTS, Space
 
-GRIDLESS_KINDS = ("spectrum", "ranks", "members")
+GRIDLESS_KINDS = ("spectrum", "ranks", "layers", "members")
 """The kinds of the spaces that are made here, whose x is no place in weight space."""
 
 # A number by itself, or after a word that counts training's progress. Not so resnet18.
@@ -38,8 +46,9 @@ def as_lines(
 ) -> list[Member]:
     """Turn members that have no grid into lines that can be plotted.
 
-    Each becomes its spectral density, if it has one and nothing else is asked for. Otherwise they
-    are joined along the dimension `along`: by default the longest one that is not `averaged`.
+    Each becomes its spectral density or else its layers' traces, if it has those and nothing else
+    is asked for. Otherwise they are joined
+    along the dimension `along`: by default the longest one that is not `averaged`.
     A single report with no density becomes a line through its eigenvalues.
     """
     first = members[0]
@@ -48,6 +57,9 @@ def as_lines(
     is_default = not metric and not along
     if density and (metric == density or is_default):
         return [replace(member, dataset=_spectrum(member.dataset, density)) for member in members]
+    by_layer = layer_trace_of(first.dataset)
+    if by_layer and (metric == by_layer or is_default):
+        return [replace(member, dataset=_layers(member.dataset, by_layer)) for member in members]
     counts = label_counts(members)
     if not counts and is_default and _eigenvalues_of(first.dataset):
         return [replace(first, dataset=_ranks(first.dataset))]
@@ -71,6 +83,10 @@ def _described(
     line: xr.Dataset, space: Space, metrics: list[str], drawn_by_default: list[str]
 ) -> xr.Dataset:
     """A line, with the attributes that a plot reads."""
+    stored = space_of(line).facts
+    space = replace(
+        space, facts=space.facts | {k: stored[k] for k in CURVATURE_FACTS if k in stored}
+    )
     attributes = {"space": asdict(space), "metrics": metrics, "losses": drawn_by_default}
     return with_attributes(line, attributes)
 
@@ -103,6 +119,15 @@ def _spectrum(point: xr.Dataset, density: str) -> xr.Dataset:
         facts["bandwidth"] = float(bandwidth)
     space = Space("spectrum", ["eigenvalue"], [0.0], extremes, facts=facts)
     return _described(line, space, [density], [density])
+
+
+def _layers(point: xr.Dataset, trace: str) -> xr.Dataset:
+    """A point's trace in each layer, with its error, as a line whose x is the layer's number."""
+    layers = [name or "(the model)" for name in point[LAYER].values.tolist()]
+    line = point[[name for name in (trace, f"{trace}_error") if name in point]].rename({LAYER: "x"})
+    line = line.assign_coords(x=range(len(layers)), evaluated=("x", line[trace].notnull().values))
+    space = Space("layers", [LAYER], [0.0], facts={"report": _report(point), "ticks": layers})
+    return _described(line, space, [trace], [trace])
 
 
 def _ranks(point: xr.Dataset) -> xr.Dataset:

@@ -15,6 +15,7 @@ from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers, Mask, levels
 from landscape_service.core.provenance import is_outdated
 from landscape_service.core.space import Space
+from landscape_service.core.tasks import deciding, tasks_among
 
 DERIVED = "derived"
 """The attribute that has a remark for each variable that is not as it was stored."""
@@ -238,6 +239,9 @@ def _source(dataset: xr.Dataset, metric: str, measured_only: bool) -> MetricSour
 def _default_metric(dataset: xr.Dataset) -> str:
     if tasks := tasks_of(dataset):
         return tasks[-1]
+    searched = space_of(dataset).facts.get("search", {}).get("metric")
+    if searched in metrics_of(dataset):
+        return str(searched)
     return (losses_of(dataset) or metrics_of(dataset))[0]
 
 
@@ -293,11 +297,12 @@ def tasks_of(dataset: xr.Dataset) -> list[str]:
     """
     if space_of(dataset).kind != "merge":
         return []
-    for mean in ("mean_accuracy", "mean_loss"):
+    searched = space_of(dataset).facts.get("search", {}).get("metric", "")
+    for mean in (searched, "mean_accuracy", "mean_loss"):
         if len(parts_of_mean(dataset, mean)) > 1:
             return [*_of_each_task(dataset, mean), mean]
-    deciding = parts_of_mean(dataset, "mean_loss")
-    return sorted(_of_each_task(dataset, "mean_loss"), key=lambda name: name in deciding)
+    choosing = parts_of_mean(dataset, "mean_loss")
+    return sorted(_of_each_task(dataset, "mean_loss"), key=lambda name: name in choosing)
 
 
 def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
@@ -307,7 +312,7 @@ def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
     """
     parts = _of_each_task(dataset, metric)
     if parts and space_of(dataset).kind == "merge":
-        return [name for name in parts if not name.lower().startswith("test")] or parts
+        return deciding(parts)
     return parts
 
 
@@ -320,7 +325,7 @@ def _of_each_task(dataset: xr.Dataset, metric: str) -> list[str]:
 
     def is_task(split: str) -> bool:
         is_split = not losses or any(loss.startswith(f"{split}_") for loss in losses)
-        return is_split and split not in ("train", "mean")
+        return is_split and bool(tasks_among([split]))
 
     return [
         name

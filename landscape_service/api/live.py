@@ -50,11 +50,13 @@ class CheckpointFolder:
     """The models that will take the checkpoints' weights."""
 
     def save(self, checkpoint: object, name: str) -> Json:
-        """Save a module or a state dict, and return its path. Anything else is made `plain`."""
+        """Save a module, an optimiser or a state dict, and return its path. The rest is `plain`."""
         if isinstance(checkpoint, nn.Module):
             for model in self.models:
                 require_same_function(uncompiled(checkpoint), uncompiled(model), name)
             checkpoint = uncompiled(checkpoint).state_dict()
+        if isinstance(checkpoint, torch.optim.Optimizer):
+            checkpoint = self._named_state(checkpoint)
         if not isinstance(checkpoint, Mapping):
             return plain(checkpoint)
         own_folder = self.folder / str(len(os.listdir(self.folder)))  # Names may repeat.
@@ -63,6 +65,21 @@ class CheckpointFolder:
         with scratch_space(), path.open("wb") as file:
             torch.save(dict(checkpoint), file)
         return str(path)
+
+    def _named_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Tree]:
+        """An optimiser's state, with the name that each of its parameters has in the models."""
+        names = {id(p): name for model in self.models for name, p in model.named_parameters()}
+        state = optimizer.state_dict()
+        if not any(id(p) in names for group in optimizer.param_groups for p in group["params"]):
+            return state  # It belongs to a copy of the model.
+        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+            owned = {
+                key: names[id(p)]
+                for key, p in zip(saved["params"], group["params"], strict=True)
+                if id(p) in names
+            }
+            saved.update(params=list(owned), param_names=list(owned.values()))
+        return state
 
     def save_all(self, checkpoints: object) -> Json:
         """Save a list of live checkpoints, or a dict that names them, and return their paths."""
@@ -74,10 +91,12 @@ class CheckpointFolder:
 
     def table(self, table: Mapping[str, object]) -> dict[str, Json]:
         """A table as a job file would have it, with its checkpoints saved as files."""
-        return {
-            key: self.save_all(value) if key in ("paths", "endpoints") else plain(value)
-            for key, value in table.items()
+        savers: dict[str, Callable[[object], Json]] = {
+            "paths": self.save_all,
+            "endpoints": self.save_all,
+            "optimizer": partial(self.save, name="optimizer"),
         }
+        return {key: savers.get(key, plain)(value) for key, value in table.items()}
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def sweep(
     space: Mapping[str, Keyword] | None = None,
     directions: Sequence[Tree] | None = None,
     matrix: Mapping[str, Keyword] | None = None,
-    curvature: Mapping[str, Json] | None = None,
+    curvature: Mapping[str, Keyword] | None = None,
     checkpoint: Checkpoint | None = None,
     checkpoint_key: str | None = None,
     vary: Sequence[str] | None = None,
@@ -74,7 +74,7 @@ def sweep(
     - `x`, `y`: (min, max, points), or only the points, to have the range chosen. `y=None` gives
       a line, and `x=None` with it only the model itself, for `curvature`.
     - `space`, `curvature`, `numerics`, `better`, `execution`: the job file's tables.
-      `directions` gives your own in place of `space`.
+      `directions` gives your own in place of `space`. `curvature["optimizer"]` may be live.
     - `matrix`: lists of values by key, as in `{"space.seed": range(5)}`. A dict in place of a list
       labels the values.
     - `checkpoint`, and each of a space's `paths`: a path, a module or a state dict. A dict of
@@ -111,7 +111,7 @@ def sweep(
             "space": scratch.table(given_space or {}),
             "better": dict(better or {}),
             "grid": {"x": _axis(x), "y": _axis(y), "tolerance": tolerance},
-            "curvature": plain(curvature),
+            "curvature": None if curvature is None else scratch.table(curvature),
             "numerics": dict(numerics or {}),
             "execution": resources,
             "output": os.fspath(output or scratch.folder / "result"),
@@ -152,7 +152,9 @@ def _matrix_lists(
             raise JobError(f"matrix.{key}: live objects have no calls. Pass a dict of models.")
         is_labelled = isinstance(given, Mapping) and "." in key
         values = list(given.values()) if is_labelled else given
-        if key in ("model.checkpoint", "space.paths") and isinstance(values, list | tuple):
+        if key in ("model.checkpoint", "space.paths", "curvature.optimizer") and isinstance(
+            values, list | tuple
+        ):
             if key == "space.paths":
                 lists[key] = [scratch.save_all(paths) for paths in values]
             else:

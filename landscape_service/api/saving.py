@@ -98,7 +98,9 @@ def save(
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)
             with sweep.client(launcher) as client:
                 subspace = (
-                    stored_subspace(sweep, client, store) if store else sweep.builder.build(client)
+                    stored_subspace(sweep, client, store)
+                    if store
+                    else sweep.builder.rebuild(client, space_of(dataset))
                 )
                 write = partial(saver.write_best, client, packed(subspace, sweep.tensors))
                 if sweep.identity.changed_code(stored, []):  # Only a stored point can vouch for it.

@@ -1,6 +1,7 @@
 """Some libraries save tensors under other names than the model's. Each is asked for its own."""
 
 import copy
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -15,6 +16,10 @@ from landscape_service.core.aliases import StateValue
 from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.tensors import widened
 from landscape_service.objective.seeding import seeded
+
+_LORA_FACTOR = re.compile(
+    r"(?P<stem>base_model\.model\.(?P<module>.+)\.lora_(embedding_)?)A(?P<ending>(\.weight)?)"
+)
 
 
 def adapter_state(contents: object, model: nn.Module) -> dict[str, Tensor] | None:
@@ -37,11 +42,26 @@ def adapter_state(contents: object, model: nn.Module) -> dict[str, Tensor] | Non
     return None
 
 
-def merged_adapter(path: Path, model: nn.Module) -> dict[str, StateValue] | None:
-    """The model's weights with a peft adapter merged into them. None if `path` is no adapter."""
+def _adapter_folder(path: Path) -> Path | None:
+    """The folder of a peft adapter, if `path` is that or its weights."""
     folder = path if path.is_dir() else path.parent
     may_be_adapter = path.is_dir() or path.stem == "adapter_model"
-    if not (may_be_adapter and (folder / "adapter_config.json").exists()):
+    return folder if may_be_adapter and (folder / "adapter_config.json").exists() else None
+
+
+def adapter_factors(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
+    """A LoRA adapter's matrices B and A, by the name of the weight that they change."""
+    saved = read_weight_file(path) if _adapter_folder(path) else {}
+    matches = filter(None, map(_LORA_FACTOR.fullmatch, saved))
+    return {
+        f"{match['module']}.weight": (saved[f"{match['stem']}B{match['ending']}"], saved[match[0]])
+        for match in matches
+    }
+
+
+def merged_adapter(path: Path, model: nn.Module) -> dict[str, StateValue] | None:
+    """The model's weights with a peft adapter merged into them. None if `path` is no adapter."""
+    if not (folder := _adapter_folder(path)):
         return None
     saved = read_weight_file(path)
     with (

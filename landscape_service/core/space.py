@@ -1,7 +1,7 @@
 """What a store and a picture need to know about a slice of weight space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,6 +18,8 @@ BY_DIFFERENCES = (
     "differences of gradients, in float64."
 )
 """What is said of a space with the fact `by_differences`."""
+CURVATURE_FACTS = "curvature_of", "preconditioner"
+"""The facts that say which matrix a store's curvature is of."""
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,12 @@ def describe_alignment(facts: dict[str, Json]) -> str:
     if facts["pinned_groups"]:
         text += f" {facts['pinned_groups']} group(s) failed verification, and stay."
     return text
+
+
+def describe_curvature(facts: Mapping[str, Json]) -> str:
+    """Say which matrix a store's curvature is of, unless that is the plain Hessian."""
+    if facts.keys().isdisjoint(CURVATURE_FACTS):
+        return ""
+    matrix = "Gauss-Newton matrix" if "curvature_of" in facts else "Hessian"
+    scaled = ", preconditioned as by Adam" if "preconditioner" in facts else ""
+    return f"The curvature is that of the {matrix}{scaled}"

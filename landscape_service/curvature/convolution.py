@@ -4,6 +4,7 @@ Torch's own swaps the batch and the channels, which suits no kernel well.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,7 @@ class _AutogradContext(Protocol):
     """What autograd carries from a function's `forward` to its `backward`."""
 
     options: _ConvolutionOptions
+    only_linear: bool
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
@@ -57,8 +59,13 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: _AutogradContext, images: Tensor, weight: Tensor, options: _ConvolutionOptions
+        context: _AutogradContext,
+        images: Tensor,
+        weight: Tensor,
+        options: _ConvolutionOptions,
+        only_linear: bool,
     ) -> Tensor:
+        context.only_linear = only_linear
         context.save_for_backward(images, weight)
         context.options = options
         return torch.convolution(images, weight, None, *options)
@@ -66,11 +73,13 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(context: _AutogradContext, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         images, weight = context.saved_tensors
+        if context.only_linear:
+            images, weight = images.detach(), weight.detach()
         of_images = context.needs_input_grad[0]
         images_grad, weight_grad = _ConvolutionGradients.apply(  # type: ignore[no-untyped-call]
             output_grad, images, weight, context.options, of_images
         )
-        return images_grad, weight_grad, None
+        return images_grad, weight_grad, None, None
 
 
 class _ConvolutionGradients(torch.autograd.Function):
@@ -103,6 +112,7 @@ class _ConvolutionGradients(torch.autograd.Function):
         images_grad_change = weight_grad_change = None
         if images_step is not None:
             output_change += torch.convolution(images_step, weight, None, *options)
+        if images_step is not None and any(context.needs_input_grad[1:3]):
             images_grad_change, weight_grad_change = _gradients(
                 output_grad, images_step, weight_step, options, of_images=True
             )
@@ -121,12 +131,13 @@ def _convolve(
     padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
+    only_linear: bool,
 ) -> Tensor:
     """Computes `torch.conv2d` with the cheaper second derivative."""
     options = _ConvolutionOptions(
         stride, padding, dilation, transposed=False, output_padding=(0, 0), groups=groups
     )
-    outputs: Tensor = _Convolution.apply(images, weight, options)  # type: ignore[no-untyped-call]
+    outputs: Tensor = _Convolution.apply(images, weight, options, only_linear)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs + bias[:, None, None]
 
 
@@ -148,6 +159,11 @@ class CheaperSecondDerivatives(TorchFunctionMode):
     _last_outputs: Tensor | None = None
     _last_arguments: Sequence[TorchArgument] = ()
 
+    def __init__(self, only_linear: bool) -> None:
+        """With `only_linear`, a gradient can be differentiated only in the outputs' gradient."""
+        super().__init__()
+        self._convolve = partial(_convolve, only_linear=only_linear)
+
     def __torch_function__(
         self,
         func: Callable[..., TorchArgument],
@@ -157,7 +173,7 @@ class CheaperSecondDerivatives(TorchFunctionMode):
     ) -> TorchArgument:
         kwargs = kwargs or {}
         if func is torch.conv2d and _is_replaceable(args):
-            self._last_outputs = _convolve(*args)
+            self._last_outputs = self._convolve(*args)
             self._last_arguments = args
             return self._last_outputs
         normalises_last = func is functional.batch_norm and args[0] is self._last_outputs
@@ -174,4 +190,4 @@ class CheaperSecondDerivatives(TorchFunctionMode):
         gain = norm_weight * (variance + eps).rsqrt()
         centred_bias = -mean if bias is None else bias - mean
         shift = norm_bias + gain * centred_bias
-        return _convolve(images, weight * gain[:, None, None, None], shift, *options)
+        return self._convolve(images, weight * gain[:, None, None, None], shift, *options)

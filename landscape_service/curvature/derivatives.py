@@ -27,3 +27,18 @@ def gaussian(like: Tensor, generator: torch.Generator) -> Tensor:
     """A standard normal tensor like `like`, whose values are the same on any device."""
     on_cpu = torch.randn(like.shape, generator=generator, dtype=like.dtype, device="cpu")
     return on_cpu.to(like.device)
+
+
+class Preconditioned:
+    """A loss's derivatives, with its matrix scaled on both sides. Its gradient is as it was."""
+
+    def __init__(self, loss: Derivatives, scale: Tensor) -> None:
+        self._loss = loss
+        self._scale = scale.to(loss.like)
+        self.like = loss.like
+
+    def gradient(self, offset: Tensor | None = None) -> tuple[float, Tensor]:
+        return self._loss.gradient(offset)
+
+    def product(self, vector: Tensor) -> Tensor:
+        return self._scale * self._loss.product(self._scale * vector)

@@ -22,14 +22,6 @@ _AGREEMENT = 1e-4  # The relative gap between the two sides' differences that ac
 _ROUNDING = 1e-14  # The relative rounding that is allowed for in a float64 gradient.
 
 
-def derivatives_of(
-    replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
-) -> LocalDerivatives:
-    """The loss's derivatives, by autograd or by differences as the layout says."""
-    kind = Differences if layout.by_differences else LocalDerivatives
-    return kind(replica, layout, weights)
-
-
 class Estimate(NamedTuple):
     """A Hessian product from differences, and how far to trust it."""
 

@@ -113,10 +113,12 @@ class Lanczos:
         """The orthonormal vectors found so far, as rows."""
         return self._basis[: self._count]
 
-    @property
-    def trace(self) -> float:
-        """The Hessian's trace within the basis."""
-        return float(np.trace(self._projected[: self._count, : self._count]))
+    def known_diagonal(self) -> Tensor:
+        """The diagonal of the Hessian, less that of its part that lies outside the basis."""
+        diagonal = torch.zeros_like(self._basis[0])
+        for vector, image in zip(self.basis, self._images, strict=False):
+            diagonal.addcmul_(vector, image + self.outside_basis(image))
+        return diagonal
 
     @property
     def _spans_all(self) -> bool:
@@ -225,13 +227,13 @@ class Lanczos:
 
         `block` is the Hessian within the search's vectors, and `values` are its eigenvalues.
         """
-        next_coupling = float(self._outside_basis(self._images[self._count - 1]).norm())
+        next_coupling = float(self.outside_basis(self._images[self._count - 1]).norm())
         couplings = [*np.abs(np.diag(block, 1)), next_coupling]
         log_couplings = np.log(np.maximum(couplings, 1e-300)).sum()
         log_distances = min(np.log(np.abs(edge.value - values)).sum() for edge in edges)
         return float(log_distances - log_couplings)
 
-    def _outside_basis(self, vector: Tensor) -> Tensor:
+    def outside_basis(self, vector: Tensor) -> Tensor:
         """The part of a vector that is orthogonal to the basis."""
         return vector - (self.basis @ vector) @ self.basis
 
@@ -240,7 +242,7 @@ class Lanczos:
         length = full_length = float(vector.norm())
         if self._count:
             for _ in range(2):
-                vector = self._outside_basis(vector)
+                vector = self.outside_basis(vector)
                 length = float(vector.norm())
                 if length > _LITTLE_CANCELLATION * full_length:
                     break

@@ -1,5 +1,6 @@
 """The trace and the spectral density, from random vectors, each with its standard error."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,27 +37,37 @@ def _dense_hessian(loss: Derivatives) -> Floats:
     return torch.stack(rows).double().cpu().numpy()
 
 
-def trace(loss: Derivatives, seed: int, lanczos: Lanczos | None) -> tuple[float, float]:
-    """Hutchinson's estimate of the Hessian's trace, and its standard error.
+def trace(
+    loss: Derivatives, seed: int, lanczos: Lanczos | None, sizes: Sequence[int] = ()
+) -> tuple[Floats, Floats]:
+    """The whole trace, then that of each block of these `sizes`, and their standard errors.
 
-    Most noise would come from within the basis of `lanczos`, where the trace is known exactly.
-    So the probes leave that out.
+    All come from the same products. Most noise would come from the basis of `lanczos`, where the
+    Hessian is known exactly, so the probes leave that out.
     """
+
+    def sums(diagonal: Tensor) -> Floats:
+        blocks = [diagonal, *diagonal.split(list(sizes))] if sizes else [diagonal]
+        return torch.stack([block.sum() for block in blocks]).double().cpu().numpy()
+
     if len(loss.like) <= _MOST_PROBES:
-        return float(np.trace(_dense_hessian(loss))), 0.0
+        exact = sums(torch.from_numpy(np.diag(_dense_hessian(loss)).copy()))
+        return exact, np.zeros_like(exact)
     generator = torch.Generator().manual_seed(seed + 1)
-    known_part = lanczos.trace if lanczos else 0.0
-    samples: list[float] = []
+    known_part = sums(lanczos.known_diagonal()) if lanczos else 0.0
+    samples: list[Floats] = []
     while True:
         probe = _random_signs(loss.like, generator)
         if lanczos:
-            probe -= (lanczos.basis @ probe) @ lanczos.basis
-        samples.append(float(probe @ loss.product(probe)) + known_part)
+            image = lanczos.outside_basis(loss.product(lanczos.outside_basis(probe)))
+        else:
+            image = loss.product(probe)
+        samples.append(sums(probe * image) + known_part)
         if len(samples) >= _FEWEST_PROBES:
-            mean = np.mean(samples)
-            error = np.std(samples, ddof=1) / len(samples) ** 0.5
-            if len(samples) == _MOST_PROBES or not error > _TRACE_ERROR * abs(mean):
-                return float(mean), float(error)
+            means = np.mean(samples, axis=0)
+            errors = np.std(samples, axis=0, ddof=1) / len(samples) ** 0.5
+            if len(samples) == _MOST_PROBES or not errors[0] > _TRACE_ERROR * abs(means[0]):
+                return means, errors
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from landscape_service.core.aliases import TorchArgument
+from landscape_service.core.aliases import Outputs, TorchArgument
 from landscape_service.core.tensors import as_vector, from_vector, vector_like
 from landscape_service.curvature.convolution import CheaperSecondDerivatives
 from landscape_service.curvature.float64 import in_float64, make_float64
@@ -53,6 +53,8 @@ class HessianLayout:
     """Whether convolutions take the cheaper way, on images that are channels-last."""
     by_differences: bool = False
     """Whether products are differences of gradients, since autograd's would not be right."""
+    is_gauss_newton: bool = False
+    """Whether products are with the Gauss-Newton matrix, in place of the Hessian."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Sums:
 
 
 @dataclass(frozen=True)
-class _PieceGradient:
+class PieceGradient:
     """One piece's loss, the count that it is a mean over, and its gradient in each tensor."""
 
     loss: Tensor
@@ -100,7 +102,7 @@ class LocalDerivatives:
         self.like = vector_like(self.tensors.values(), replica.device)
         self._reserve = free_memory(replica.device) - _GRAPHS_IN_BUDGETS * replica.budget()
         """The free bytes below which no more graphs are kept."""
-        self._kept: dict[int, _PieceGradient] = {}
+        self._kept: dict[int, PieceGradient] = {}
         self._loaded_at: int | None = None
         """The replica's count of loads when it took the point's weights, with no offset."""
         # Finding out means a wait for the GPU, so it is done once for each piece.
@@ -129,8 +131,13 @@ class LocalDerivatives:
         self._watch = StateWatch(self.replica.objective.modules)
         self._loaded_at = self.replica.loads if offset is None else None
 
-    def loss_of(self, piece: DataPiece) -> tuple[Tensor, Tensor | int]:
-        """Runs the model on a piece. Returns its share of the loss, and of the mean's count."""
+    def loss_of(
+        self, piece: DataPiece, between: Callable[[Outputs], Outputs] = lambda outputs: outputs
+    ) -> tuple[Tensor, Tensor | int]:
+        """Runs the model on a piece. Returns its share of the loss, and of the mean's count.
+
+        The outputs pass through `between` on their way to the loss.
+        """
         objective = self.replica.objective
         score = objective.loss_score
         batches = self.replica.splits[self.layout.split]
@@ -145,10 +152,11 @@ class LocalDerivatives:
             if piece.rows:
                 batch = some_of(batch, piece.total, piece.rows.start, piece.rows.stop)
             inputs = private_copy(batch.inputs, channels_last=self.layout.is_rewritten)
-            with CheaperSecondDerivatives() if self.layout.is_rewritten else nullcontext():
+            rewriting = CheaperSecondDerivatives(only_linear=self.layout.is_gauss_newton)
+            with rewriting if self.layout.is_rewritten else nullcontext():
                 all_outputs.append(objective.forward(inputs, score.part))
             all_targets.append(private_copy(batch.targets))
-        outputs = joined(all_outputs)
+        outputs = between(joined(all_outputs))
         targets = joined(all_targets)
         if score.part is not None:  # The score will pick its own part out of a pair.
             outputs = [outputs, outputs]
@@ -161,23 +169,31 @@ class LocalDerivatives:
         """Whether the pieces that have run so far all left the model as it was."""
         return bool(self._leaves_state) and not any(self._leaves_state.values())
 
-    def _piece_gradient(self, index: int, create_graph: bool) -> _PieceGradient:
+    def _piece_gradient(self, index: int, create_graph: bool) -> PieceGradient:
         """A piece's gradient: the kept one, or a new one that is kept if it can be used again."""
         if index in self._kept:
             return self._kept[index]
-        loss, count = self.loss_of(self.layout.pieces[index])
-        slopes: Sequence[Tensor | None] = [None] * len(self.tensors)
-        if index not in self._is_empty:
-            self._is_empty[index] = not count > 0
-            self._leaves_state[index] = self._watch.has_changed()
-        if loss.requires_grad and not self._is_empty[index]:
-            wanted = list(self.tensors.values())
-            slopes = torch.autograd.grad(loss, wanted, create_graph=create_graph, allow_unused=True)
-        gradient = _PieceGradient(loss.detach(), count, slopes)
+        gradient = self._differentiated(index, create_graph)
         has_room = free_memory(self.replica.device) > self._reserve
         if create_graph and has_room and not self._leaves_state[index]:
             self._kept[index] = gradient
         return gradient
+
+    def _differentiated(self, index: int, create_graph: bool) -> PieceGradient:
+        """Runs the model on a piece, and takes the gradient of its loss."""
+        loss, count = self.loss_of(self.layout.pieces[index])
+        slopes: Sequence[Tensor | None] = [None] * len(self.tensors)
+        if self.has_items(index, count) and loss.requires_grad:
+            wanted = list(self.tensors.values())
+            slopes = torch.autograd.grad(loss, wanted, create_graph=create_graph, allow_unused=True)
+        return PieceGradient(loss.detach(), count, slopes)
+
+    def has_items(self, index: int, count: Tensor | int) -> bool:
+        """Whether a piece that has just run adds anything to the loss, given its count."""
+        if index not in self._is_empty:
+            self._is_empty[index] = not count > 0
+            self._leaves_state[index] = self._watch.has_changed()
+        return not self._is_empty[index]
 
     @contextmanager
     def at(self, offset: Tensor | None = None) -> Iterator[None]:
@@ -218,7 +234,7 @@ class LocalDerivatives:
                 target.add_(as_vector(part.detach().to_dense()))
 
     def _product(
-        self, gradient: _PieceGradient, steps: list[Tensor], keeps_graph: bool
+        self, gradient: PieceGradient, steps: list[Tensor], keeps_graph: bool
     ) -> Sequence[Tensor | None]:
         """Differentiates a piece's gradient along `steps`, which has a part for each tensor."""
         pairs = [

@@ -16,7 +16,12 @@ from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.grid import Floats
 from landscape_service.core.space import BY_DIFFERENCES
 from landscape_service.curvature.derivatives import gaussian
-from landscape_service.curvature.differences import derivatives_of
+from landscape_service.curvature.differences import Differences
+from landscape_service.curvature.gauss_newton import (
+    GaussNewton,
+    GaussNewtonByDifferences,
+    require_visible_outputs,
+)
 from landscape_service.curvature.layout import layout_of
 from landscape_service.curvature.local import HessianLayout, HessianOperator, LocalDerivatives, Sums
 from landscape_service.evaluate.numerics import tf32
@@ -34,6 +39,17 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+def derivatives_of(
+    replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
+) -> LocalDerivatives:
+    """The loss's derivatives, with the matrix and the method that the layout names."""
+    if layout.is_gauss_newton:
+        return (GaussNewtonByDifferences if layout.by_differences else GaussNewton)(
+            replica, layout, weights
+        )
+    return (Differences if layout.by_differences else LocalDerivatives)(replica, layout, weights)
+
+
 def on_replica(
     replica: Replica, layout: HessianLayout, weights: Callable[[], Weights] = tuple
 ) -> HessianOperator:
@@ -44,26 +60,37 @@ def on_replica(
     )
 
 
-def checked_layout(client: Client, names: Sequence[str], split: str) -> HessianLayout:
+def checked_layout(
+    client: Client, names: Sequence[str], split: str, is_gauss_newton: bool = False
+) -> HessianLayout:
     """Lets a worker find how to take the Hessian. Raises if there is none, or it is zero."""
     client.try_the_model()
-    layout = client.call(_checked_layout, names, split, client.scheduler.workers)
+    layout = client.call(_checked_layout, names, split, client.scheduler.workers, is_gauss_newton)
     if layout.by_differences:
         log.info("%s", BY_DIFFERENCES)
     return layout
 
 
 def _checked_layout(
-    worker: Worker, names: Sequence[str], split: str, workers: int
+    worker: Worker, names: Sequence[str], split: str, workers: int, is_gauss_newton: bool
 ) -> HessianLayout:
     """Finds the layout on this worker, and raises if a product with the Hessian is zero."""
+    if is_gauss_newton:
+        require_visible_outputs(worker.replica.objective)
     layout = layout_of(worker.replica, names, split, workers)
+    layout = replace(layout, is_gauss_newton=is_gauss_newton)
     first = layout.pieces[0]
     few = replace(layout, pieces=[replace(first, rows=first.rows and first.rows[:2])])
     for trial in (few, layout):
         loss = on_replica(worker.replica, trial)
         if loss.product(gaussian(loss.like, torch.Generator().manual_seed(0))).any():
             return layout
+    if is_gauss_newton:
+        raise JobError(
+            "The Gauss-Newton matrix is zero at the model's weights, since the loss is linear in "
+            "the model's outputs. So it is if the model returns its own loss, which hides them. "
+            "Name a [loss] of outputs and targets."
+        )
     raise JobError(
         "The Hessian is zero at the model's weights: the loss is flat or linear in all that may "
         "move. Check the loss and model.vary."

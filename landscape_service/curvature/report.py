@@ -1,16 +1,17 @@
 """Everything that a job's [curvature] asks for, at one point."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from landscape_service.core.layers import column_for
 from landscape_service.curvature import estimates
-from landscape_service.curvature.derivatives import Derivatives, gaussian
+from landscape_service.curvature.derivatives import Derivatives, Preconditioned, gaussian
 from landscape_service.curvature.eigen import Eigenpairs, Lanczos
 from landscape_service.curvature.sharpness import sharpness
 
@@ -34,6 +35,10 @@ class CurvatureRequest:
     """The radius within which to seek the worst rise of the loss."""
     density: bool
     seed: int
+    layers: Mapping[str, int] = field(default_factory=dict)
+    """How many entries of a vector each layer has, if their traces are wanted."""
+    scale: Tensor | None = None
+    """The preconditioner, by which the matrix is multiplied on both sides."""
 
     @property
     def ranks(self) -> list[str]:
@@ -55,7 +60,14 @@ class CurvatureRequest:
         metrics.append("gradient_norm")
         if self.sharpness:
             metrics.append("sharpness")
-        return metrics
+        return [*metrics, *self.trace_names("")[1:], *self.trace_names("_error")[1:]]
+
+    def trace_names(self, ending: str) -> list[str]:
+        """The names of the whole trace and of each layer's, or with "_error" of their errors."""
+        return [
+            f"trace{ending}",
+            *(column_for(f"layer_trace{ending}", name) for name in self.layers),
+        ]
 
     @property
     def columns(self) -> list[str]:
@@ -78,6 +90,8 @@ def report(
     loss: Derivatives, request: CurvatureRequest, hint: Tensor | None = None
 ) -> CurvatureReport:
     """Measures all that `request` asks for. `hint` holds a neighbouring point's eigenvectors."""
+    if request.scale is not None:
+        loss = Preconditioned(loss, request.scale)
     measured: dict[str, float] = {}
     lanczos = vectors = density = None
     loss_here, slope = loss.gradient()
@@ -91,9 +105,11 @@ def report(
             vectors = pairs.vectors
             measured |= _eigenvalue_metrics(pairs, ranks)
         if request.trace:
-            measured["trace"], measured["trace_error"] = estimates.trace(
-                loss, request.seed, lanczos
+            traces, errors = estimates.trace(
+                loss, request.seed, lanczos, [*request.layers.values()]
             )
+            measured.update(zip(request.trace_names(""), traces.tolist(), strict=True))
+            measured.update(zip(request.trace_names("_error"), errors.tolist(), strict=True))
         del lanczos  # This frees its basis.
         if request.density:
             density = estimates.density(loss, request.seed)

@@ -27,6 +27,7 @@ PATH_KEYS = (
     "model.checkpoint",
     "space.path",
     "space.paths",
+    "curvature.optimizer",
     "train.endpoints",
     "ensemble.paths",
     "ensemble.curve",

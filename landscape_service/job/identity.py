@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from landscape_service.core.aliases import Json, Tree
 from landscape_service.core.errors import AnotherJob
 from landscape_service.core.tensors import batchnorm_layers, named_tensors
@@ -30,6 +32,7 @@ SCORES = "measure (loss and metrics)"
 AXES = "axes (grid)"
 REACH = "reach of "
 """Before the key of a call. That part is the digest of the code that the call can reach."""
+_LATER_DEFAULTS = ("align", False), ("of", "hessian"), ("preconditioner", None), ("by_layer", False)
 _FILE = re.compile(r"code \((.*)\)")
 
 
@@ -86,8 +89,9 @@ class Identity:
 
 
 def settings_of(table: Table, *excluded: str) -> dict[str, Json]:
-    """A table's keys for a digest. `align` counts only if set, since it once did not exist."""
-    return {k: v for k, v in table.model_dump(exclude=set(excluded)).items() if k != "align" or v}
+    """A table's keys for a digest. One that a later release added counts only if it is set."""
+    keys = table.model_dump(exclude=set(excluded)).items()
+    return {key: value for key, value in keys if (key, value) not in _LATER_DEFAULTS}
 
 
 def another_job(output: object, difference: str, is_reusable: bool = False) -> AnotherJob:
@@ -106,7 +110,11 @@ def weights_digest(loaded: LoadedJob[SweepJob]) -> str:
 
 
 def sweep_identity(
-    loaded: LoadedJob[SweepJob], objective: Objective, data: Data, space: str
+    loaded: LoadedJob[SweepJob],
+    objective: Objective,
+    data: Data,
+    space: str,
+    preconditioner: Tensor | None,
 ) -> Identity:
     """The identity of a sweep. `space` is the fingerprint of its directions."""
     job = loaded.job
@@ -121,7 +129,9 @@ def sweep_identity(
         "numerics": digest([job.precision, batchnorm]),
     }
     if job.curvature:
-        parts["curvature"] = digest([job.curvature.model_dump(), list(loaded.origin())])
+        keys = settings_of(job.curvature, "optimizer")
+        scale = [] if preconditioner is None else [preconditioner]
+        parts["curvature"] = digest([keys, list(loaded.origin()), *scale])
     return _with_code(loaded, data, parts)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
+from landscape_service.core.layers import LAYER
 from landscape_service.job.fetching import Inputs, inputs_of
 from landscape_service.job.file import (
     GLOBBED_KEYS,
@@ -147,6 +148,11 @@ def matrix_of(
         )
     moves_landmarks = bool(live) or any(key.startswith(("model.", "space.")) for key in lists)
     for _, member in matrix.members():  # Making a member validates it.
+        has_layers = member.job.curvature and member.job.curvature.by_layer
+        if has_layers and any(each.name == LAYER for each in dimensions):
+            raise JobError(
+                "curvature.by_layer needs the dimension `layer`, which the matrix has too."
+            )
         if moves_landmarks:
             _require_fixed_axes(member.job)
     return matrix

@@ -108,12 +108,20 @@ class GridTable(Table):
 class CurvatureTable(Table):
     """Adds metrics of the loss's derivatives to each point, over the parameters that may move."""
 
+    of: Literal["hessian", "gauss-newton"] = "hessian"
+    """Which matrix. For cross-entropy, the Gauss-Newton matrix is the Fisher matrix."""
+    preconditioner: Literal["adam"] | None = None
+    """Scale the matrix on both sides by (sqrt(v) + eps)^(-1/2), with Adam's second moment v."""
+    optimizer: Address | None = None
+    """The file or the Trainer's folder with Adam's state, if `model.checkpoint` lacks it."""
     eigenvalues: Annotated[int, Field(ge=0, le=200)] | None = None
-    """How many of the Hessian's largest. One, if nothing else is asked for."""
+    """How many of the largest. One, if nothing else is asked for."""
     smallest: bool = False
     """The most negative eigenvalue."""
     trace: bool = False
     """With its standard error."""
+    by_layer: bool = False
+    """Also the trace of each module that owns parameters. It needs `trace`."""
     sharpness: Annotated[float, Field(gt=0)] | None = None
     """The worst rise of the loss within this radius."""
     density: bool = False
@@ -122,6 +130,14 @@ class CurvatureTable(Table):
     """Whose loss. By default `train`, or else the first split."""
     seed: Seed = 0
     """For the random vectors."""
+
+    @model_validator(mode="after")
+    def _keys_fit(self) -> Self:
+        if self.by_layer and not self.trace:
+            raise ValueError("by_layer divides the trace. Add trace = true")
+        if self.optimizer and not self.preconditioner:
+            raise ValueError('optimizer is only for a preconditioner. Add preconditioner = "adam"')
+        return self
 
     @property
     def largest(self) -> int:
@@ -257,7 +273,8 @@ class SweepJob(Job):
     @property
     def input_files(self) -> list[str]:
         space = self.space.model_dump()
-        return [*super().input_files, *filter(None, [space.get("path")]), *space.get("paths", [])]
+        single = [space.get("path"), self.curvature.optimizer if self.curvature else None]
+        return [*super().input_files, *filter(None, single), *space.get("paths", [])]
 
     def curved_split(self, given: str | None, table: str) -> str:
         """The split whose Hessian is taken: the `given` one, else `train`, else the first."""

@@ -9,6 +9,8 @@ from pydantic import Field
 
 from landscape_service.job.fields import Address, Addresses, Seed, Strings, Table
 
+MOST_FINE_TUNES = 32
+
 
 class SpaceKeys(Table):
     """The base of every kind's table. A key named `path` or `paths` counts as an input file."""
@@ -90,12 +92,15 @@ class CheckpointSpace(SpaceKeys):
 
 
 class MergeSpace(SpaceKeys):
-    """The model plus x times the change of one fine-tune, plus y times that of another."""
+    """The model plus x times the change of one fine-tune, plus y times that of another.
+
+    With three or more, the plane passes through their best mix, which is searched for first.
+    """
 
     kind: Literal["merge"]
-    paths: Annotated[Addresses, Field(min_length=1, max_length=2)]
-    """Fine-tunes or peft adapters. If a plane has only one, its y axis is a random direction that
-    is as long as that fine-tune's change in each tensor.
+    paths: Annotated[Addresses, Field(min_length=1, max_length=MOST_FINE_TUNES)]
+    """Up to 32 fine-tunes or peft adapters. If a plane has only one, its y axis is a random
+    direction that is as long as that fine-tune's change in each tensor.
     """
     seed: Seed = 0
     """For that random direction."""
@@ -103,7 +108,7 @@ class MergeSpace(SpaceKeys):
     has_landmarks: ClassVar[bool] = True
 
     def require_fit(self, axes: int, vary: list[str] | None) -> None:
-        if self.seed and len(self.paths) == axes:
+        if self.seed and len(self.paths) >= axes:
             raise ValueError("each axis has its fine-tune, so nothing is random. Remove space.seed")
 
 

@@ -13,7 +13,7 @@ from landscape_service.analysis.surface import Surface, losses_of, metrics_of, s
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats, Mask
-from landscape_service.core.space import Space, shared_by
+from landscape_service.core.space import Space, describe_curvature, shared_by
 from landscape_service.report.options import PlotOptions
 from landscape_service.report.style import FEW_POINTS
 
@@ -200,12 +200,17 @@ def _remarks_on_bands(curves: Sequence[LossCurve], options: PlotOptions) -> Iter
     errors = [curve.errors for curve in curves if curve.errors is not None]
     if errors:
         is_exact = not any(np.nan_to_num(each).any() for each in errors)
-        yield "The line has no sampling error" if is_exact else "Shaded: ± one standard error"
+        yield (
+            "Drawn from exact values, with no sampling error"
+            if is_exact
+            else "With ± one standard error"
+        )
 
 
 def _remarks_on_reports(curves: Sequence[LossCurve]) -> Iterator[str]:
-    """How densities were smoothed, and the trace of a single report of curvature."""
+    """Which matrix it is, how densities were smoothed, and the trace of a single report."""
     facts = [space_of(seed.source.dataset).facts for curve in curves for seed in curve.seeds]
+    yield from filter(None, dict.fromkeys(map(describe_curvature, facts)))
     if widths := sorted(each["bandwidth"] for each in facts if "bandwidth" in each):
         extremes = dict.fromkeys([f"{widths[0]:.2g}", f"{widths[-1]:.2g}"])
         yield f"Smoothed by a Gaussian of bandwidth {' to '.join(extremes)}"

@@ -22,11 +22,13 @@ from landscape_service.analysis.surface import (
     Surface,
     common_name,
     join_remarks,
+    losses_of,
     source_of,
     space_of,
     tasks_of,
 )
 from landscape_service.core.errors import JobError
+from landscape_service.core.space import describe_curvature
 from landscape_service.report import planes
 from landscape_service.report.curves import curves_of, remark_on, x_label
 from landscape_service.report.files import replacing
@@ -142,9 +144,7 @@ def _figure_of_planes(
     panel_width = (size[0] - bars_width - 0.5) / columns
     panel_size = panel_width, panel_width * shape
     axis_labels = [space_of(member.dataset).labels for member in members]
-    remarks = [
-        join_remarks([surface.remark, planes.stretch_remark(surface)]) for surface in surfaces
-    ]
+    remarks = list(map(_remark_on_plane, surfaces))
     shared_remark = remarks[0] if len(set(remarks)) == 1 and len(remarks) > 1 else ""
     panels_have_names = len(members) > 1 or bool(options.labels)
     quantity = options.quantity(common_name(surfaces))
@@ -260,6 +260,15 @@ def _label_axes(
     bins = 4 if is_3d or min(panel_size) < 3 else 5
     panel.locator_params(axis="x", nbins=bins)
     panel.locator_params(axis="y", nbins=bins)
+
+
+def _remark_on_plane(surface: Surface) -> str:
+    """What a reader must know about a plane's values, and about how it is drawn."""
+    matrix = describe_curvature(space_of(surface.source.dataset).facts)
+    is_curvature = surface.metric not in losses_of(surface.source.dataset)
+    return join_remarks(
+        [surface.remark, matrix if is_curvature else "", planes.stretch_remark(surface)]
+    )
 
 
 def _heading(figure: Figure, title: str | None, remark: str, inches: float) -> None:

@@ -26,7 +26,10 @@ def draw_lines(
     left = left_surfaces(curves)
     right_axes = axes.twinx() if any(curve.on_right for curve in curves) else None
     entries: dict[str, Artist] = {}
-    for curve in curves:
+    for number, curve in enumerate(curves):
+        if curve.space.kind == "layers":
+            entries[curve.label] = _draw_bars(axes, curve, number, len(curves))
+            continue
         target = right_axes if right_axes and curve.on_right else axes
         entries[curve.label] = _draw_curve(target, curve)
         if options.show_measured:
@@ -110,6 +113,17 @@ def _draw_landmarks(axes: Axes, curves: Sequence[LossCurve]) -> None:
             color="#444444",
             parse_math=False,
         )
+
+
+def _draw_bars(axes: Axes, curve: LossCurve, number: int, count: int) -> Artist:
+    """Draw a bar at each x with its band as an error bar, as one of `count` that share that x."""
+    width = 0.8 / count
+    x = curve.x + (number - (count - 1) / 2) * width
+    errors = np.abs(np.array(curve.band) - curve.mean) if curve.band else None
+    bars = axes.bar(
+        x, curve.mean, width, yerr=errors, color=curve.colour, error_kw={"linewidth": 0.8}
+    )
+    return bars.patches[0]
 
 
 def _draw_curve(axes: Axes, curve: LossCurve) -> Line2D:

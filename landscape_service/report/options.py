@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import matplotlib
+import numpy as np
 
 from landscape_service.analysis.members import SEED, Member, Results, grouped, members_of
 from landscape_service.analysis.points import as_lines
-from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
+from landscape_service.analysis.surface import (
+    Surface,
+    above_centre,
+    source_of,
+    space_of,
+    surface_of,
+)
 from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.style import Range, Scale, choose_range
@@ -135,9 +142,20 @@ class PlotOptions:
             peak = max(surface.finite.max(initial=0) for surface in surfaces)
             low = self.vmin or peak * _LEAST_DENSITY
             return Range(low, self.vmax or peak, log=True, clipped=(False, False))
+        if space_of(first.source.dataset).kind == "layers" and self.scale != "log":
+            return self._range_of_bars(surfaces)
         is_score = first.source.better == "higher" or "accuracy" in first.metric
         scale = "linear" if is_score and self.scale == "auto" else self.scale
         return choose_range([surface.finite for surface in surfaces], scale, self.vmin, self.vmax)
+
+    def _range_of_bars(self, surfaces: Sequence[Surface]) -> Range:
+        """The range that holds zero and every bar, with its error."""
+        ends = [np.zeros(1)]
+        for surface in surfaces:
+            error = np.asarray(surface.source.dataset.get(f"{surface.metric}_error", 0))
+            ends += [surface.values - error, surface.values + error]
+        extremes = [np.nanmin(np.concatenate(ends)), np.nanmax(np.concatenate(ends))]
+        return choose_range([np.array(extremes)], "linear", self.vmin, self.vmax)
 
     def quantity(self, name: str) -> str:
         """The label of the axis or the colour bar that shows the metric `name`."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from landscape_service.store.store import Status
 
 _MOST_CAUSES = 5
+_MOST_METRICS = 40
 
 
 def describe_status(status: "Status") -> str:
@@ -29,10 +30,12 @@ def describe_status(status: "Status") -> str:
     if status.writer:
         lines.append(f"Writer: {status.writer}")
     if status.passes is not None:
-        beside = ", beside the directions" if "eigenvalues" in status.facts else ""
+        beside = (
+            ", beside the directions" if status.facts.keys() & {"eigenvalues", "search"} else ""
+        )
         lines.append(f"Cost: {status.passes:,.0f} passes over the data{beside}")
     lines += _history(status)
-    lines.append(f"Metrics: {', '.join(status.metrics)}")
+    lines.append(f"Metrics: {listed(status.metrics, _MOST_METRICS)}")
     for hardware, choice in status.plans.items():
         lines.append(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
     if status.tf32_errors:

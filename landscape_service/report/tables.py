@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import listed
-from landscape_service.core.space import BY_DIFFERENCES, describe_alignment
+from landscape_service.core.space import BY_DIFFERENCES, describe_alignment, describe_curvature
 
 if TYPE_CHECKING:
     from landscape_service.store.store import Status
@@ -62,8 +62,8 @@ def point_rows(values: Mapping[str, float | None]) -> list[tuple[str, float | No
         if "_residual_" in name:
             checked = "_eigenvalue_".join(name.rsplit("_residual_", 1))
             kind = "residual"
-        elif name.endswith("_trace_error"):
-            checked = name.removesuffix("_error")
+        elif name.endswith("_trace_error") or "_trace_error@" in name:
+            checked = name.replace("_trace_error", "_trace", 1)
             kind = "standard error"
         else:
             continue
@@ -84,6 +84,19 @@ def describe_eigenvalues(values: Sequence[float]) -> str:
     return "Hessian eigenvalues: " + ", ".join(parts)
 
 
+def describe_search(search: Mapping[str, Json]) -> str:
+    """The best mix's coefficients, and how it does on each split beside the baselines."""
+    mixes = search["mixes"]
+    scores = table(
+        ["", *mixes[0]["values"]], [[mix["name"], *mix["values"].values()] for mix in mixes]
+    )
+    return (
+        f"The best mix by {search['metric']}, found by {search['method']} "
+        f"in {search['passes']} passes:\n"
+        f"{table(['fine-tune', 'coefficient'], search['coefficients'].items())}\n\n{scores}"
+    )
+
+
 def describe_outcome(status: "Status") -> list[str]:
     """What a store has to say beyond its progress."""
     paragraphs = [
@@ -97,6 +110,10 @@ def describe_outcome(status: "Status") -> list[str]:
     ]
     if eigenvalues := status.facts.get("eigenvalues"):
         paragraphs.append(describe_eigenvalues(eigenvalues))
+    if matrix := describe_curvature(status.facts):
+        paragraphs.append(f"{matrix}.")
+    if search := status.facts.get("search"):
+        paragraphs.append(describe_search(search))
     if status.facts.get("by_differences"):
         paragraphs.append(BY_DIFFERENCES)
     paragraphs += map(describe_alignment, status.facts.get("alignment", ()))
@@ -132,7 +149,11 @@ def describe_ensemble(found: Mapping[str, Json]) -> str:
 def describe_findings(findings: Findings) -> str:
     """The text of `analyze`: for a result with no grid, for a matrix, or for a line or a plane."""
     if "values" in findings:
-        return "\n".join(filter(None, [findings["remark"], describe_point(findings["values"])]))
+        rows = [[name, *each.values()] for name, each in findings.get("layers", {}).items()]
+        layers = "\n" + table(["layer", "trace", "standard error"], rows) if rows else ""
+        return "\n".join(
+            filter(None, [findings["remark"], describe_point(findings["values"]), layers])
+        )
     if "rows" in findings:
         return _comparison(findings)
     paragraphs = [section(findings) for section in _SECTIONS]
@@ -256,6 +277,21 @@ def _best_section(findings: Findings) -> str:
     return f"The best value is {_cell(best['value'])}, at {where}."
 
 
+def _search_section(findings: Findings) -> str:
+    """What the search of a merge found, and the coefficients of any better point of the grid."""
+    if not (search := findings.get("search")):
+        return ""
+    at_best = search["coefficients_at_best"]
+    if not at_best or all(
+        abs(at_best[n] - value) < 1e-6 for n, value in search["coefficients"].items()
+    ):
+        return describe_search(search)
+    coefficients = ", ".join(f"{name} {value:.4g}" for name, value in at_best.items())
+    return (
+        f"{describe_search(search)}\n\nThe grid's best point has the coefficients: {coefficients}."
+    )
+
+
 def _eigenvalues_section(findings: Findings) -> str:
     eigenvalues = findings.get("eigenvalues")
     return describe_eigenvalues(eigenvalues) if eigenvalues else ""
@@ -307,6 +343,7 @@ _SECTIONS: tuple[Callable[[Findings], str], ...] = (
     _chords_section,
     _landmarks_section,
     _best_section,
+    _search_section,
     _eigenvalues_section,
     _full_convexity_section,
     _centre_section,

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from landscape_service.core.space import Space
 from landscape_service.core.subspace import Subspace
 from landscape_service.job.identity import settings_of
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_memory, weight_bytes
+from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.store.writable import Attachment
 from landscape_service.workers.client import Client
@@ -23,6 +25,8 @@ class SpaceContext:
     store: Store | None = None
     """The one to resume, whose directions the space must have."""
     directions_on_workers: bool = False
+    output: Location | None = None
+    """Where a search may keep what it has found, if the result is kept."""
 
     @property
     def axes(self) -> int:
@@ -57,3 +61,9 @@ class SubspaceBuilder:
     """Says what is wrong with the directions in a store of an earlier release, if anything is."""
     made_from: Sequence[str] = ()
     """The splits on whose loss the directions depend."""
+    without_search: Callable[[Client, Space | None], Subspace] | None = None
+    """For a space that `build` searches for. See `rebuild`."""
+
+    def rebuild(self, client: Client, earlier: Space | None) -> Subspace:
+        """Builds the `earlier` space again, with no search. With none, a stand-in may serve."""
+        return self.without_search(client, earlier) if self.without_search else self.build(client)

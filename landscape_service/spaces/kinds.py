@@ -23,6 +23,7 @@ from landscape_service.spaces import (
 from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
 
 _MARGIN = 0.2  # Of the landmarks' extent.
+_AROUND_A_MIX = {"x": (-0.25, 1.75), "y": (-1.0, 1.0)}  # The best mix lies at (1, 0).
 
 
 def builder_for(context: SpaceContext) -> SubspaceBuilder:
@@ -60,8 +61,13 @@ def grid_over(table: GridTable, space: Space) -> Grid:
         if not space.landmarks or (space.kind == "merge" and not any(marks)):  # Nothing to cover.
             marks = [-1.0, 1.0]
         margin = _MARGIN * (max(marks) - min(marks)) if table.y else 0.0
-        low = min(marks) - margin if axis.min is None else axis.min
-        high = max(marks) + margin if axis.max is None else axis.max
+        limits = (
+            _AROUND_A_MIX[name]
+            if "search" in space.facts
+            else (min(marks) - margin, max(marks) + margin)
+        )
+        low = limits[0] if axis.min is None else axis.min
+        high = limits[1] if axis.max is None else axis.max
         axes.append(Axis(float(low), float(high), axis.points))
     if space.curve and (axes[0].min < 0 or axes[0].max > 1):
         raise JobError("grid.x runs along a curve, so it must lie between 0 and 1.")

@@ -16,9 +16,10 @@ from landscape_service.core.space import Space
 from landscape_service.core.stacks import Stack, as_tensors_if_small, values_of
 from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import as_vector
-from landscape_service.job.space_tables import MergeSpace
+from landscape_service.job.space_tables import MOST_FINE_TUNES, MergeSpace
 from landscape_service.spaces.anchor import Anchor
 from landscape_service.spaces.builder import SpaceContext, SubspaceBuilder
+from landscape_service.spaces.mixes import plane
 from landscape_service.spaces.span import Span
 from landscape_service.spaces.through_checkpoints import (
     StateDict,
@@ -27,6 +28,7 @@ from landscape_service.spaces.through_checkpoints import (
     reader_of,
     short_names,
     spanned,
+    unchanged_error,
 )
 from landscape_service.workers.client import Client
 
@@ -35,7 +37,11 @@ def builder(table: MergeSpace, context: SpaceContext) -> SubspaceBuilder:
     """The builder of the merges of the job's model with fine-tunes or peft adapters."""
     loaded, axes = context.loaded, context.axes
     paths = loaded.inputs.paths(table.paths)
-    if len(paths) > axes:
+    if len(paths) > MOST_FINE_TUNES:
+        raise JobError(
+            f"space.paths gives {len(paths)} fine-tunes, and the limit is {MOST_FINE_TUNES}."
+        )
+    if len(paths) == 2 and axes == 1:
         raise JobError(f"space.paths gives {len(paths)} fine-tunes, and the grid has {axes} axes.")
     if is_adapted(loaded.model):
         raise JobError(
@@ -48,6 +54,9 @@ def builder(table: MergeSpace, context: SpaceContext) -> SubspaceBuilder:
         merged = merged_adapter(path, loaded.model)
         return match_state(merged, loaded.model, str(path)) if merged else read_checkpoint(path)
 
+    if len(paths) > 2:
+        return plane.builder(context, paths, anchor, read)
+
     def build(client: Client) -> Subspace:
         with spanned(loaded, anchor, client, read_each(paths, read)) as span:
             return merge_space(span, short_names(paths), axes, table.seed)
@@ -59,10 +68,7 @@ def merge_space(span: Span, names: Sequence[str], axes: int, seed: int) -> Subsp
     """Makes an axis of each fine-tune's offset from the base. A spare axis is random."""
     for name, square in zip(names, np.diag(span.gram()), strict=True):
         if not square:
-            raise JobError(
-                f"{name} equals the base wherever weights may move, so there is nothing to merge. "
-                "Give a fine-tune, or widen model.vary."
-            )
+            raise unchanged_error(name)
     places = np.eye(axes + 1, axes, -1).tolist()
     landmarks = [
         {"name": name, **dict(zip("xy", at, strict=False))}

@@ -46,6 +46,14 @@ def wrong_count(paths: Sequence[Path], axes: int) -> JobError:
     )
 
 
+def unchanged_error(name: str) -> JobError:
+    """The error for a fine-tune that is its base."""
+    return JobError(
+        f"{name} equals the base wherever weights may move, so there is nothing to merge. "
+        "Give a fine-tune, or widen model.vary."
+    )
+
+
 def load_anchor(loaded: LoadedJob[Kind], state: StateDict) -> Anchor:
     """Loads the checkpoint that a space is laid around into the model.
 
@@ -73,22 +81,30 @@ def spanned(
     checkpoints: Iterable[tuple[Path, StateDict]],
 ) -> Iterator[Span]:
     """Yields the checkpoints' offsets from the anchor. Raises if no line can reach one of them."""
-    suspects: dict[tuple[str, ...], tuple[Path, StateDict]] = {}
+    statistics = moving_statistics(loaded, anchor, client)
+    with span_of(anchor, reachable(client, anchor, checkpoints), statistics) as span:
+        yield span
 
-    def states() -> Iterator[StateDict]:
-        for path, state in checkpoints:
-            yield state
-            if differing := differing_entries(anchor.state, state):
-                suspects.setdefault(tuple(differing), (path, state))
 
-    interpolated = anchor.statistics if loaded.job.batchnorm == "interpolate" else []
+def moving_statistics(loaded: LoadedJob[Kind], anchor: Anchor, client: Client) -> list[str]:
+    """Names the BatchNorm statistics that move between checkpoints, as the weights do."""
     if anchor.statistics and loaded.job.batchnorm == "recompute":
         recomputed = client.call(_recomputed_statistics)
-        interpolated = [name for name in anchor.statistics if name not in recomputed]
-    with span_of(anchor, states(), interpolated) as span:
-        for path, state in suspects.values():
-            require_reachable(client, anchor.state, state, path)
-        yield span
+        return [name for name in anchor.statistics if name not in recomputed]
+    return anchor.statistics if loaded.job.batchnorm == "interpolate" else []
+
+
+def reachable(
+    client: Client, anchor: Anchor, checkpoints: Iterable[tuple[Path, StateDict]]
+) -> Iterator[StateDict]:
+    """Yields the checkpoints, and then raises if no line from the anchor can reach one of them."""
+    suspects: dict[tuple[str, ...], tuple[Path, StateDict]] = {}
+    for path, state in checkpoints:
+        yield state
+        if differing := differing_entries(anchor.state, state):
+            suspects.setdefault(tuple(differing), (path, state))
+    for path, state in suspects.values():
+        require_reachable(client, anchor.state, state, path)
 
 
 def _recomputed_statistics(worker: Worker) -> list[str]:

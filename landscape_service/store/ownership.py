@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from landscape_service.core.errors import JobError, listed
-from landscape_service.store import lease
+from landscape_service.store import journal, lease
 from landscape_service.store.location import Guard, Location
 from landscape_service.store.matrix import find_matrix
 from landscape_service.store.metadata import MASK, ROOT, SUBGROUP
@@ -25,7 +25,8 @@ def require_ours(location: Location) -> None:
             "output, or remove it."
         )
     in_subgroup = location.names(SUBGROUP)
-    is_being_created = "lease" in in_subgroup or (names == [SUBGROUP] and not in_subgroup)
+    is_unleased = names == [SUBGROUP] and set(in_subgroup) <= {journal.NAME}
+    is_being_created = "lease" in in_subgroup or is_unleased
     if not is_being_created or ROOT in names:
         raise JobError(
             f"{location} is not a landscape store, and is not empty ({listed(names, 4)}). It is "

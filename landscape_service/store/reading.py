@@ -13,6 +13,7 @@ from xarray.core import indexing
 
 from landscape_service.core.errors import JobError, RunError
 from landscape_service.core.grid import Floats, Integers, Mask
+from landscape_service.core.layers import LAYER, metric_and_layer
 from landscape_service.core.provenance import OUTDATED, mark_as_stored
 from landscape_service.core.space import Space, shared_by
 from landscape_service.store.location import Location
@@ -65,8 +66,29 @@ def open_landscape(path: str | os.PathLike[str]) -> xr.Dataset:
     matrix = find_matrix(path)
     location = Location(path)
     dataset = _matrix_dataset(matrix, location) if matrix else _store_dataset(Store.open(path))
+    dataset = _with_layers_joined(dataset)
     dataset.encoding["source"] = location.address
     return mark_as_stored(dataset)
+
+
+def _with_layers_joined(dataset: xr.Dataset) -> xr.Dataset:
+    """The dataset with the columns of single layers joined, over the dimension `layer`."""
+    by_metric: dict[str, dict[str, str]] = {}
+    for column in json.loads(dataset.attrs["metrics"]):
+        if found := metric_and_layer(column):
+            metric, layer = found
+            by_metric.setdefault(metric, {})[layer] = column
+            if estimate_of(column) in dataset:
+                by_metric.setdefault(estimate_of(metric), {})[layer] = estimate_of(column)
+    for metric, columns in by_metric.items():
+        parts = [dataset[column] for column in columns.values()]
+        joined = (*parts[0].dims, LAYER), np.stack(parts, axis=-1)
+        dataset = dataset.drop_vars(columns.values()).assign({metric: joined})
+        dataset = dataset.assign_coords({LAYER: list(columns)})
+    if not by_metric:
+        return dataset
+    metrics = [name for name in json.loads(dataset.attrs["metrics"]) if name in dataset]
+    return dataset.assign_attrs(metrics=json.dumps(metrics))
 
 
 def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:

@@ -59,8 +59,8 @@ def _header(sweep: Sweep, coordinator: SweepCoordinator) -> Header:
         losses = [first_worker.first_batches[name] for name in objective.loss_columns]
         known_point = {"losses": losses, "device": first_worker.device}
     space = coordinator.task.subspace.space
-    if sweep.curvature and sweep.curvature.by_differences:
-        space = replace(space, facts=space.facts | {"by_differences": True})
+    if sweep.curvature:
+        space = replace(space, facts=space.facts | sweep.curvature.facts)
     return Header(
         coordinator.task.grid,
         space,

@@ -1,22 +1,27 @@
 """Curvature in a sweep: a report on one point that the workers share, or a map of many."""
 
 import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 
+from landscape_service.checkpoints.optimizer_state import adam_scales
+from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError, as_job_error
 from landscape_service.core.grid import Floats, Integers
 from landscape_service.core.tally import Tally
-from landscape_service.core.tensors import vector_like
+from landscape_service.core.tensors import as_vector, vector_like
 from landscape_service.curvature.eigen import vectors_held
 from landscape_service.curvature.local import HessianLayout, HessianOperator
 from landscape_service.curvature.on_workers import checked_layout, on_replica, with_derivatives
 from landscape_service.curvature.report import CurvatureReport, CurvatureRequest, report
 from landscape_service.evaluate.numerics import tf32
-from landscape_service.job.loading import LoadedJob
+from landscape_service.job.loading import LoadedJob, is_on_meta
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.memory import require_memory
 from landscape_service.store.writable import WritableStore
@@ -49,7 +54,13 @@ class SweepCurvature:
             )
         split = job.curved_split(table.split, "curvature")
         asked = table.smallest, table.trace, table.sharpness, table.density
-        self.request = CurvatureRequest(split, list(origin), count, *asked, table.seed)
+        layers = _layer_sizes(origin) if table.by_layer else {}
+        is_scaled = table.preconditioner and not is_on_meta(loaded.model)
+        scale = _adam_scale(loaded, list(origin)) if is_scaled else None
+        self.request = CurvatureRequest(
+            split, list(origin), count, *asked, table.seed, layers, scale
+        )
+        self._table = table
 
     @property
     def weights(self) -> int:
@@ -77,12 +88,24 @@ class SweepCurvature:
         """Finds how to take the Hessian. Raises if the loss has no curvature to measure."""
         if clash := set(self.request.columns) & set(client.objective.columns):
             raise JobError(f"[curvature] and a metric would both be '{clash.pop()}'. Rename that.")
-        self._layout = checked_layout(client, self.request.names, self.request.split)
+        self._layout = checked_layout(
+            client, self.request.names, self.request.split, self._table.of == "gauss-newton"
+        )
 
     @property
     def by_differences(self) -> bool:
         """Whether `prepare` found autograd's second derivative absent or wrong."""
         return self._layout.by_differences
+
+    @property
+    def facts(self) -> dict[str, Json]:
+        """What a store must say of it, where it is not the plain Hessian by autograd."""
+        facts = {
+            "curvature_of": self._table.of != "hessian" and self._table.of,
+            "preconditioner": self._table.preconditioner,
+            "by_differences": self.by_differences,
+        }
+        return {key: fact for key, fact in facts.items() if fact}
 
     def of_the_model(self, coordinator: SweepCoordinator, store: WritableStore) -> None:
         """Measures and stores the curvature at the model's own weights, for a job with no grid."""
@@ -104,13 +127,36 @@ class SweepCurvature:
 
     def computation(self, coordinator: SweepCoordinator) -> Computation[Tally]:
         """The computation of a curvature map, whose points each stay on one worker."""
-        bound = coordinator.client.bound(_evaluate_with_curvature, self._layout)
+        bound = coordinator.client.bound(_evaluate_with_curvature, (self._layout, self.request))
         computation = coordinator.computation(
-            lambda tile: request(bound, self.request, tile.cells),
+            lambda tile: request(bound, tile.cells),
             lambda speed: Speed(speed.seconds_per_point * self.usual_passes),
         )
         computation.batches = 1
         return computation
+
+
+def _layer_sizes(origin: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """How many moving weights each module owns. A tied one counts for its first owner."""
+    sizes: Counter[str] = Counter()
+    for name, tensor in origin.items():
+        sizes[name.rpartition(".")[0]] += as_vector(tensor).numel()
+    return dict(sizes)
+
+
+def _adam_scale(loaded: LoadedJob[SweepJob], names: list[str]) -> torch.Tensor:
+    """Adam's preconditioner for these parameters, as one vector."""
+    job = loaded.job
+    assert job.curvature
+    pretrained = job.model.args.get("pretrained_model_name_or_path")
+    folder = pretrained if isinstance(pretrained, str) and os.path.isdir(pretrained) else None
+    if not (given := job.curvature.optimizer or job.model.checkpoint or folder):
+        raise JobError(
+            "The preconditioner needs Adam's state. Name its file, or give the optimiser itself, "
+            "as curvature.optimizer."
+        )
+    scales = adam_scales(loaded.inputs.path(given), loaded.model, names)
+    return torch.cat([scale.flatten() for scale in scales.values()])
 
 
 def warn_of_unconverged(points: int) -> None:
@@ -141,9 +187,10 @@ def _without_vectors(wanted: CurvatureRequest, loss: HessianOperator) -> Curvatu
 
 
 def _evaluate_with_curvature(
-    worker: Worker, layout: HessianLayout, wanted: CurvatureRequest, cells: Integers
+    worker: Worker, asked: tuple[HessianLayout, CurvatureRequest], cells: Integers
 ) -> Tally:
     """Measures some cells: their metrics, followed by their curvature."""
+    layout, wanted = asked
     state = worker.state(SweepState)
     subspace = state.evaluator.subspace
     values = evaluate(worker, cells, None).values

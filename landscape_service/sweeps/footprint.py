@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -76,8 +77,18 @@ def _held_directions(loaded: LoadedJob[SweepJob], dense: int) -> int:
     origin, job = loaded.origin().values(), loaded.job
     if dense > LARGE_BYTES and job.space.kind == "random":
         return sum(tensor.numel() for tensor in origin) * len(job.grid.axes)
+    if job.space.kind == "merge" and len(paths := loaded.inputs.paths(job.space.paths)) > 2:
+        return weight_bytes(origin) * len(job.grid.axes) + sum(map(_published_size, paths))
     are_checkpoints = dense > LARGE_BYTES and job.space.kind in ("checkpoints", "merge")
     return weight_bytes(origin, widened=not are_checkpoints) * len(job.grid.axes)
+
+
+def _published_size(path: Path) -> int:
+    """The size of a checkpoint's file, or of the weights in its folder."""
+    files = (
+        [*path.glob("*.safetensors")] or [*path.glob("*model*.bin")] if path.is_dir() else [path]
+    )
+    return sum(file.stat().st_size for file in files)
 
 
 def activations_on(worker: Worker) -> int | None:

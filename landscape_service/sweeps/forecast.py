@@ -108,7 +108,7 @@ def forecast(
         except JobError as error:
             notes.append(str(error))
     with sweep.client(launcher) as client:
-        subspace = reuse.reused_subspace(sweep, client) or sweep.builder.build(client)
+        subspace = reuse.reused_subspace(sweep, client) or sweep.builder.rebuild(client, None)
         task = sweep.task(subspace, client)
         client.try_the_model()
         objective = client.objective
@@ -144,6 +144,10 @@ def forecast(
         notes.append(f"Refinement uses {data}. This is the least: a rough surface needs more.")
     elif advice := tolerance_advice(task.grid, objective, seconds):
         notes.append(advice)
+    if sweep.builder.without_search and not (store or takeover):
+        notes.append(
+            "The search for the best mix comes on top. Here the equal mix stands in for it."
+        )
     if not left and not older:
         notes.append("The store is complete, so a run would only check it.")
     return Forecast(

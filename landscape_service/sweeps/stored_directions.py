@@ -68,7 +68,7 @@ def stored_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
 def _repaired_subspace(sweep: Sweep, client: Client, store: Store) -> Subspace:
     """Computes damaged directions again, and stores them if they have the stored digest."""
     log.warning("The stored directions are damaged. They will be computed again.")
-    subspace = sweep.builder.build(client)
+    subspace = sweep.builder.rebuild(client, store.header.space)
     attachment = directions_attachment(subspace)
     if attachment.attributes != store.metadata.attributes(f"{SUBGROUP}/{directions.NAME}"):
         raise another_job(

@@ -27,6 +27,7 @@ from landscape_service.spaces.kinds import builder_for, grid_over
 from landscape_service.spaces.random import are_directions_large
 from landscape_service.spaces.transport import packed
 from landscape_service.store import directions
+from landscape_service.store.location import Location
 from landscape_service.store.store import Store
 from landscape_service.sweeps.coordinator import PlanRecords
 from landscape_service.sweeps.curvature import SweepCurvature
@@ -97,13 +98,16 @@ class Sweep:
         followed = store or older
         directions_on_workers = are_directions_on_workers(loaded, followed, has_output)
         with announced("Reading the checkpoints and the data"):
-            builder = builder_for(SpaceContext(loaded, followed, directions_on_workers))
+            output = Location(loaded.file.output()) if has_output else None
+            builder = builder_for(SpaceContext(loaded, followed, directions_on_workers, output))
             data = fixed_data(loaded.given.loaders, followed, has_output or bool(older), readings)
+            curvature = SweepCurvature(loaded) if job.curvature else None
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
             objective = replace(objective, wants_own_loss=False)
         with announced("Taking fingerprints of the weights and the data"):
-            identity = sweep_identity(loaded, objective, data, builder.fingerprint)
+            scale = curvature.request.scale if curvature else None
+            identity = sweep_identity(loaded, objective, data, builder.fingerprint, scale)
         return cls(
             loaded,
             objective,
@@ -112,7 +116,7 @@ class Sweep:
             identity,
             {name: tensor.detach() for name, tensor in named_tensors(loaded.model).items()},
             directions_on_workers,
-            SweepCurvature(loaded) if job.curvature else None,
+            curvature,
             versions_of(loaded),
             hub_revisions(loaded),
             has_output,

@@ -121,7 +121,7 @@ def test_the_traces_standard_error_matches_its_spread_and_the_density_is_right()
     rotation = torch.linalg.qr(torch.randn(600, 600)).Q
     loss = Diagonal(np.random.default_rng(0).exponential(1, 600) ** 2 - 0.5)
     loss.product = lambda vector: rotation @ (loss.values * (rotation.T @ vector))
-    traces, errors = np.array([estimates.trace(loss, seed, None) for seed in range(0, 300, 3)]).T
+    traces, errors = np.array([estimates.trace(loss, seed, None) for seed in range(0, 300, 3)]).T[0]
     assert (traces - loss.values.sum().item()).std() / errors.mean() == pytest.approx(1, abs=0.2)
     assert abs(traces.mean() - loss.values.sum().item()) < 3 * errors.mean() / 10
     found = estimates.density(loss, 0)

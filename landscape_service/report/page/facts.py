@@ -15,7 +15,7 @@ from landscape_service.core.provenance import OUTDATED
 from landscape_service.report.tables import point_rows
 from landscape_service.store.urls import is_url
 
-_HIDDEN_FACTS = ("gram", "ticks", "report")
+_HIDDEN_FACTS = ("gram", "ticks", "report", "search")
 _POINT_FILE = "point.safetensors"
 
 
@@ -51,6 +51,8 @@ def _facts(dataset: xr.Dataset) -> dict[str, str | None]:
         for key, value in space.facts.items()
         if key not in _HIDDEN_FACTS
     }
+    if search := space.facts.get("search"):
+        facts["best mix"] = ", ".join(f"{n} {c:.4g}" for n, c in search["coefficients"].items())
     if space.kind not in GRIDLESS_KINDS:
         mask = dataset["evaluated"].values
         facts |= {"space": space.kind, "grid": " x ".join(map(str, mask.shape))}

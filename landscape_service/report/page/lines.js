@@ -30,7 +30,7 @@ async function drawLines(view, scene, { log, zoom, hidden }) {
     shapes: [...view.guides.map(guideShape), ...landmarks.shapes],
     annotations: landmarks.annotations,
   };
-  const traces = scene.lines.flatMap((line, number) => lineTraces(line, arrays[number], hidden.has(line.name), Boolean(scene.ticks)));
+  const traces = scene.lines.flatMap((line, number) => lineTraces(line, arrays[number], hidden.has(line.name), scene));
   traces.push(...notFiniteTraces(arrays, log ? 10 ** valueRange[1] : valueRange[1]));
   return { traces, layout, remarks: zoom?.y ? [] : cutOffRemarks(survey(inView, [low, high], log), low, high) };
 }
@@ -43,7 +43,7 @@ function valueRangeOf(view, scale) {
   return [view.isFixed[0] ? scale.bottom : bottom - margin, view.isFixed[1] ? scale.top : top + margin];
 }
 
-function lineTraces(line, { x, values, band, statuses }, isHidden, areNames) {
+function lineTraces(line, { x, values, band, statuses }, isHidden, { ticks, hasBars }) {
   const common = { x, mode: "lines", legendgroup: line.name, visible: isHidden ? "legendonly" : true, showlegend: false, hoverinfo: "skip" };
   const edges = band.map((edge, isUpper) => ({ ...common, y: withGaps(edge), line: { width: 0 }, fill: isUpper ? "tonexty" : "none", fillcolor: line.colour + "33" }));
   const mean = {
@@ -52,12 +52,16 @@ function lineTraces(line, { x, values, band, statuses }, isHidden, areNames) {
     name: plain(line.name),
     meta: { line: line.name },
     showlegend: line.name !== "",
-    mode: areNames ? "markers" : line.showsPoints ? "lines+markers" : "lines",
+    mode: ticks ? "markers" : line.showsPoints ? "lines+markers" : "lines",
     line: { color: line.colour },
     text: Array.from(statuses, (status) => (line.count > 1 ? `the mean of ${line.count}` : STATUSES[status])),
     hoverinfo: "all",
     hovertemplate: `x = %{x:.7~g}<br>value = %{y:.${line.values.digits}~g}<br>%{text}` + (line.name ? "" : "<extra></extra>"),
   };
+  if (hasBars) {
+    const [arrayminus, array] = band.map((edge) => withGaps(edge.map((value, index) => Math.abs(value - values[index]))));
+    return [{ ...mean, type: "bar", marker: { color: line.colour }, textposition: "none", error_y: { array, arrayminus, symmetric: false, visible: band.length > 0, thickness: 1 } }];
+  }
   const measured = withGaps(values.map((value, index) => (statuses[index] === MEASURED ? value : NaN)));
   const dots = options.showMeasured ? [{ ...common, y: measured, mode: "markers", marker: { color: "#111", size: 4 } }] : [];
   return [...edges, mean, ...dots];

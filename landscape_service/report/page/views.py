@@ -115,6 +115,7 @@ def _lines_view(
             options.xlabel or x_label(curves),
             options.ylabel or options.quantity(surfaces[0].metric),
         ],
+        "hasBars": space.kind == "layers",
         "ticks": space.facts.get("ticks"),
         "lines": [_line(name, curve, options) for name, curve in zip(groups, curves, strict=True)],
     }

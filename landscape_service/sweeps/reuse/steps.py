@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from landscape_service.core.grid import Grid
+from landscape_service.core.space import CURVATURE_FACTS
 from landscape_service.core.subspace import Subspace
 from landscape_service.job.identity import another_job
 from landscape_service.spaces.hessian import WRONG_HESSIAN
@@ -34,7 +35,8 @@ def reused_subspace(sweep: Sweep, client: Client) -> Subspace | None:
         attributes = older.metadata.attributes(f"{SUBGROUP}/{permutations.NAME}")
         sweep.builder.attachments[permutations.NAME] = Attachment(orders, attributes)
     # Its landmarks are few, and are measured again on whatever splits the job now has.
-    return replace(subspace, space=replace(subspace.space, measured=[]))
+    facts = {key: fact for key, fact in subspace.space.facts.items() if key not in CURVATURE_FACTS}
+    return replace(subspace, space=replace(subspace.space, measured=[], facts=facts))
 
 
 def offered(sweep: Sweep, client: Client, grid: Grid, resumed: Store | None) -> Takeover | None:

@@ -38,7 +38,7 @@ def draw_lines(
         entries["NaN or infinite"] = _mark_not_finite(axes, left)
     _scale_y_axis(axes, value_range or options.range(left), options)
     axes.set_ylabel(options.ylabel or options.quantity(common_name(left)), parse_math=False)
-    _draw_guides(axes, options.labelled_guides())
+    _draw_guides(axes, options.labelled_guides(), has_margin=right_axes is None)
     if ticks := curves[0].space.facts.get("ticks"):
         _name_ticks(axes, ticks)
     axes.grid(alpha=0.25)
@@ -64,14 +64,14 @@ def _scale_y_axis(axes: Axes, value_range: Range, options: PlotOptions) -> None:
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _draw_guides(axes: Axes, guides: Sequence[tuple[float, str]]) -> None:
-    """Draw a level line at each value, with its label above its left end."""
+def _draw_guides(axes: Axes, guides: Sequence[tuple[float, str]], has_margin: bool) -> None:
+    """Draw a level line at each value, with its label in the right margin, or else above it."""
     for value, label in guides:
         axes.axhline(value, color="grey", linewidth=0.8, linestyle="--")
         axes.annotate(
             label,
-            (0, value),
-            (4, 2),
+            (1 if has_margin else 0, value),
+            (4, -3 if has_margin else 2),
             xycoords=axes.get_yaxis_transform(),
             textcoords="offset points",
             fontsize=8,

@@ -67,7 +67,7 @@ def _run_steps(
     precedents: Precedents,
     on_open: Callable[[], None],
 ) -> None:
-    """Steps 2 to 7. Step 1 has loaded `sweep`. Nothing is written or erased before step 6."""
+    """Steps 2 to 7. Step 1 has loaded `sweep`. No store is written or erased before step 6."""
     with (
         ExitStack() as lease,
         RunRecorder(client, sweep.loaded.file.folder, sweep.has_output) as recorder,

@@ -10,7 +10,7 @@ from landscape_service.core.aliases import StateValue
 from landscape_service.core.errors import JobError
 from landscape_service.core.tensors import Blocks, RowIndex, row_blocks, widened
 
-_BLOCK_ENTRIES = 1 << 20
+_BLOCK_ENTRIES = {"cpu": 1 << 17, "cuda": 1 << 22}  # To fit a cache, and to hide a launch.
 _ROUNDING = 1e-5  # Of float32 in a merged adapter, relative to its largest weight.
 
 Factors = tuple[Tensor, Tensor]
@@ -72,7 +72,7 @@ class TaskVectors:
         return replace(self, vectors=vectors)
 
     def _base_blocks(self, name: str, base: Tensor, device: torch.device) -> Blocks:
-        for rows in row_blocks(base, _BLOCK_ENTRIES):
+        for rows in row_blocks(base, _BLOCK_ENTRIES[device.type]):
             block = widened(base[rows].to(device))
             yield rows, _logarithm(block) if name in self.logarithmic else block
 
@@ -124,22 +124,32 @@ def task_vector(
     """What a checkpoint changes in `base`. An adapter's `factors` stand in where exact."""
     vector: dict[str, _FineTuned | _LowRank] = {}
     for name in (name for name in base if name in state):
-        values, start = state[name].detach(), widened(base[name])
-        if torch.equal(values.to(start), start):
+        tuned = _FineTuned(state[name].detach())
+        if not _changes(name, tuned, base[name]):
             continue
-        change = _FineTuned(values).change(start, ...)
-        if not change.isfinite().all():
-            raise JobError(f"A checkpoint has NaN or infinite values in {name}. Leave it out.")
         if name in logarithmic:
-            vector[name] = _FineTuned(_logarithm(widened(values)))
-        else:
-            exact = _as_low_rank(change, start, factors[name]) if name in factors else iter(())
-            vector[name] = next(exact, _FineTuned(values))
+            tuned = _FineTuned(_logarithm(widened(tuned.values)))
+        exact = (
+            _as_low_rank(tuned, widened(base[name]), factors[name]) if name in factors else iter(())
+        )
+        vector[name] = next(exact, tuned)
     return vector
 
 
-def _as_low_rank(change: Tensor, base: Tensor, factors: Factors) -> Iterator[_LowRank]:
+def _changes(name: str, tuned: _FineTuned, base: Tensor) -> bool:
+    """Whether a fine-tune's tensor differs from the base's. Raises if it is not finite."""
+    differs = False
+    for rows in row_blocks(base, _BLOCK_ENTRIES["cpu"]):
+        change = tuned.change(widened(base[rows]), rows)
+        if not change.isfinite().all():
+            raise JobError(f"A checkpoint has NaN or infinite values in {name}. Leave it out.")
+        differs = differs or bool(change.any())
+    return differs
+
+
+def _as_low_rank(tuned: _FineTuned, base: Tensor, factors: Factors) -> Iterator[_LowRank]:
     """The multiples of the factors' product, or of its transpose, that equal the change."""
+    change = tuned.change(base, ...)
     left, right = (factor.flatten(1) for factor in factors)
     allowed = _ROUNDING * float(base.abs().max() + change.abs().max())
     for first, second in ((left, right), (right.T, left.T)):

@@ -1,5 +1,6 @@
 """Results with no grid as lines: along a dimension of their matrix, or along the spectrum."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -26,7 +27,7 @@ from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import OUTDATED, is_outdated
-from landscape_service.core.space import CURVATURE_FACTS, Space
+from landscape_service.core.space import CURVATURE_FACTS, Space, shared_by
 
 GRIDLESS_KINDS = ("spectrum", "ranks", "layers", "members")
 """The kinds of the spaces that are made here, whose x is no place in weight space."""
@@ -125,7 +126,9 @@ def _layers(point: xr.Dataset, trace: str) -> xr.Dataset:
     """A point's trace in each layer, with its error, as a line whose x is the layer's number."""
     layers = [name or "(the model)" for name in point[LAYER].values.tolist()]
     line = point[[name for name in (trace, f"{trace}_error") if name in point]].rename({LAYER: "x"})
-    line = line.assign_coords(x=range(len(layers)), evaluated=("x", line[trace].notnull().values))
+    line = line.assign_coords(
+        x=range(len(layers)), evaluated=("x", np.full(len(layers), bool(point["evaluated"])))
+    )
     space = Space("layers", [LAYER], [0.0], facts={"report": _report(point), "ticks": layers})
     return _described(line, space, [trace], [trace])
 
@@ -164,8 +167,15 @@ def _line(members: Sequence[Member], along: str, labels: list[Label], metric: st
     if not metric:
         metrics = [name for name in metrics if not name.endswith("_accuracy")]
     space = Space("members", [along], [0.0], facts=facts)
-    line = _described(line, space, metrics, drawn_by_default)
+    line = _described(
+        line.assign_attrs(space=_shared_space(points)), space, metrics, drawn_by_default
+    )
     return replace(members[0].without(along), dataset=line)
+
+
+def _shared_space(points: Sequence[xr.Dataset]) -> str:
+    """The attribute `space`, with only the facts that all these points have."""
+    return json.dumps(asdict(shared_by([space_of(point) for point in points])))
 
 
 def _numbers_in(labels: list[Label]) -> list[float] | None:

@@ -13,6 +13,7 @@ import xarray as xr
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers, Mask, levels
+from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import is_outdated
 from landscape_service.core.space import Space
 from landscape_service.core.tasks import deciding, tasks_among
@@ -251,6 +252,8 @@ def _with_metric(dataset: xr.Dataset, metric: str) -> xr.Dataset:
     if metric not in valid and (parts := parts_of_mean(dataset, metric)):
         dataset = _with_mean(dataset, metric, parts)
         valid = metrics_of(dataset)
+    if metric not in valid and metric in dataset and LAYER in dataset[metric].dims:
+        raise JobError(f"{metric} has a value for each layer. Choose one with --select layer=NAME.")
     if metric not in valid:
         nearest = suggest(metric, valid)
         listing = f" Its metrics are: {', '.join(valid)}." if nearest.startswith("Did") else ""

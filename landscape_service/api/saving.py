@@ -93,6 +93,8 @@ def save(
             draft = place / "weights.pt" if is_folder else place
             sweep, saver = Sweep.of(loaded, store, has_output), Saver(loaded.model)
             stored = json.loads(dataset.attrs["fingerprints"])
+            if not has_output:  # Its data has fingerprints only if it reused a store.
+                stored = {part: stored[part] for part in stored if not part.startswith("data.")}
             if changed := sweep.identity.changed_parts(stored):
                 raise another_job("The result", f"these differ: {', '.join(changed)}")
             _require_other_weights(loaded, saver, target, points[0] == space_of(dataset).centre)

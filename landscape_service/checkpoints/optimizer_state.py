@@ -1,5 +1,6 @@
 """Reads Adam's second moments from a checkpoint, and finds the parameter that each belongs to."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,11 @@ from landscape_service.core.tensors import widened
 _TRAINERS_FILE = "optimizer.pt"
 _DEEPEST = 4  # How far inside a checkpoint an optimiser's state is looked for.
 _GIVE_NAMES = (
-    "Give the optimiser names, as in Adam(model.named_parameters()), or add the list "
+    "Give it the whole model's names, as in Adam(model.named_parameters()), or add the list "
     "`param_names` to each of the saved `param_groups`."
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ def _scale(state: Mapping[str, Tree], group: Mapping[str, Tree]) -> Tensor | Non
 def _by_parameter(groups: _Groups, model: nn.Module, source: str) -> dict[str, Tensor]:
     """One optimiser's scales by the model's names. Empty if it does not fit the model."""
     slots = [slot for group in groups for slot in group]
-    if all(slot.name for slot in slots):
+    names = {slot.name for slot in slots}
+    if None not in names and len(names) == len(slots):  # Those within two modules may repeat.
         table = {slot.name: slot.scale for slot in slots if slot.scale is not None}
         try:
             return match_state(table, model, source, required=())
@@ -118,12 +122,15 @@ def _by_parameter(groups: _Groups, model: nn.Module, source: str) -> dict[str, T
         [None if slot.scale is None else tuple(slot.scale.shape) for slot in group]
         for group in groups
     ]
-    found = matchings(shapes, [tuple(each.shape) for each in candidates.values()])
+    model_shapes = [tuple(each.shape) for each in candidates.values()]
+    found = matchings(shapes, model_shapes)
     if found is None or len(found) > 1:
         raise JobError(
             f"The optimiser in {source} has no names, and its groups and shapes fit the model's "
             f"parameters in more than one way. {_GIVE_NAMES}"
         )
+    if found and len(set(model_shapes)) < len(model_shapes):
+        log.info("The optimiser has no names, so each group is taken to be in the model's order.")
     return _scales_of(groups, list(candidates), found[0]) if found else {}
 
 

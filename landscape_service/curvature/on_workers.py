@@ -89,7 +89,8 @@ def _checked_layout(
         raise JobError(
             "The Gauss-Newton matrix is zero at the model's weights, since the loss is linear in "
             "the model's outputs. So it is if the model returns its own loss, which hides them. "
-            "Name a [loss] of outputs and targets."
+            "Name a [loss] that bends in the outputs: for log-probabilities, CrossEntropyLoss "
+            "gives the same loss as NLLLoss."
         )
     raise JobError(
         "The Hessian is zero at the model's weights: the loss is flat or linear in all that may "

@@ -40,6 +40,8 @@ def reach_digests(loaded: LoadedJob[Kind], data: Data) -> dict[str, str]:
     named = set().union(*(reach.modules for reach in reaches.values()))
     # Something else has imported these, so nothing tells what it uses of them.
     reaches["model"].add_modules(modules_from(folder).keys() & tree.statements.keys() - named)
+    for reach in reaches.values():  # Such as a data function that sets what the loss reads.
+        reach.add_writers(reaches.values())
     return {key: reach.digest() for key, reach in reaches.items()}
 
 

@@ -92,7 +92,7 @@ def fixed_data(
             )
             if store and is_kept:
                 log.info("Using that draw. After changing the data, use --overwrite.")
-                data.splits[split] = _stored(store, split, reading.batches)
+                data.splits[split] = stored_draw(store, split, reading.batches)
     for key in list(readings)[: -_READINGS_KEPT * len(loaders)]:
         del readings[key]
     return data
@@ -117,7 +117,7 @@ def _attachment_name(split: str) -> str:
     return f"data_{split}"
 
 
-def _stored(store: Store, split: str, fresh: list[UserBatch]) -> list[UserBatch]:
+def stored_draw(store: Store, split: str, fresh: list[UserBatch]) -> list[UserBatch]:
     """A split's batches as the store keeps them. `fresh` shows which types they may hold."""
     if (saved := store.attachment(_attachment_name(split))) is None:
         raise JobError(

@@ -85,6 +85,25 @@ class Reach:
         statements = (each for module in modules for each in self._tree.statements[module])
         self.add((each.module, name) for each in statements for name in (*each.binds, ""))
 
+    def add_writers(self, others: Iterable["Reach"]) -> None:
+        """Reaches what other calls run, wherever that changes something that is reached here."""
+        candidates = {statement for other in others for statement in other._reached}
+        while True:
+            own = (
+                each
+                for each in self._reached
+                if not isinstance(each.node, ast.Import | ast.ImportFrom)
+            )
+            names = {name for statement in own for name in statement.binds}
+            writers = [each for each in candidates - self._reached if each.written_names & names]
+            if not writers:
+                return
+            self._reached.update(writers)
+            for statement in writers:
+                self._import(statement.module)
+                self._take_names_of(statement)
+            self._follow()
+
     def digest(self) -> str:
         """A digest of the reached statements, which comments and layout do not change."""
         sources = [
@@ -106,6 +125,8 @@ class Reach:
             self._reached.update(needed)
             for statement in needed:
                 self._take_names_of(statement)
+            if self._is_unbounded:
+                self.modules.update(self._tree.statements)
 
     def _is_needed(self, statement: Statement) -> bool:
         if self._is_unbounded or statement.has_effect:
@@ -144,7 +165,7 @@ class Reach:
 
     def _take_names_of(self, statement: Statement) -> None:
         """Notes all that a reached statement refers to."""
-        nodes = list(ast.walk(statement.node))
+        nodes = statement.nodes
         for target, _ in _imports_in(nodes):
             self._import(target)
             package, _, name = target.rpartition(".")
@@ -161,6 +182,8 @@ class Reach:
                 self._need_named_in(node.value)
             if isinstance(node, ast.Attribute) and self._is_from_module(statement, node):
                 self._attributes.add(node.attr)
+            if self._libraries >= _UNPICKLERS and _loads_any_pickle(node):
+                self._is_unbounded = True
             is_passed_on = node not in bases and self._is_module(statement, node)
             if is_passed_on or _looks_names_up(node):
                 self._is_unbounded = True
@@ -169,7 +192,8 @@ class Reach:
         """Whether a dotted name begins with one of the job's modules."""
         while isinstance(node, ast.Attribute):
             node = node.value
-        return isinstance(node, ast.Name) and node.id in self._tree.aliases[statement.module]
+        is_alias = isinstance(node, ast.Name) and node.id in self._tree.aliases[statement.module]
+        return is_alias and node in statement.nodes
 
     def _is_module(self, statement: Statement, node: ast.AST) -> bool:
         """Whether an expression may be one of the job's modules itself."""
@@ -189,6 +213,12 @@ def _imports_in(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str]]:
             yield from (
                 (f"{node.module}.{alias.name}", name_bound_by(alias)) for alias in node.names
             )
+
+
+def _loads_any_pickle(node: ast.AST) -> bool:
+    """Whether this argument lets `torch.load` look up any class that a file names."""
+    is_argument = isinstance(node, ast.keyword) and node.arg == "weights_only"
+    return is_argument and ast.unparse(node) != "weights_only=True"
 
 
 def _looks_names_up(node: ast.AST) -> bool:

@@ -24,8 +24,10 @@ _SECRET_VALUE = re.compile(
 )
 # A name and its value inside a text, as in an override, a connection string or JSON.
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(?:\s*=\s*|["']\s*:\s*["'])([^\s;&,"']+)""")
-_NAMED_VALUE = re.compile(r"(?i)(password|secret|api.?key|access.?token)\W{1,4}(is\W+)?\S*\d")
-_FOLDERS = re.compile(r"(?<![\w:/])(~|[A-Z]:)?([/\\][^\s/\\'\"]+)+[/\\]")
+_NAMED_VALUE = re.compile(
+    r"(?i:password|secret|api.?key|access.?token)\W{1,4}(is\W+)?\S*\d|\bA[KS]IA[A-Z0-9]{16}"
+)
+_PATH = re.compile(r"""[^\s'"(=]*[/\\](?P<name>[^\s'"),:;/\\]*)(?![^\s'"),:;])""")
 _SHORTEST_SECRET = 6
 _LONGEST_MESSAGE = 500
 
@@ -72,9 +74,15 @@ def shareable(message: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= _SHORTEST_SECRET and (_has_secret_name(name, value) or "KEY" in name):
             message = message.replace(value, "...")
-    message = _FOLDERS.sub("", message[: 4 * _LONGEST_MESSAGE])
-    for user in {Path.home().name, os.environ.get("USER", "")} - {"", "root"}:
-        message = re.sub(rf"\b{re.escape(user)}\b", "...", message)
+    message = message[: 4 * _LONGEST_MESSAGE]
     if _is_secret("", message) or _NAMED_VALUE.search(message):
         return "Its message may hold a secret, so only the run's log has it."
+    message = _PATH.sub(_file_name, message)
+    for user in {Path.home().name, os.environ.get("USER", "")} - {"", "root"}:
+        message = re.sub(rf"\b{re.escape(user)}\b", "...", message)
     return textwrap.shorten(message, _LONGEST_MESSAGE, placeholder="...")
+
+
+def _file_name(path: re.Match[str]) -> str:
+    """The last part of a path if it is plainly a file's name. A folder's may be a user's."""
+    return path["name"] if re.search(r"\.\w{1,12}\.?$", path["name"]) else "..."

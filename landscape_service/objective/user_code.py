@@ -110,9 +110,9 @@ def sources_from(folder: Path) -> dict[str, Path]:
             if parent is None:
                 continue
             within = parent.parent if parent.name == "__init__.py" else parent
-            spec = PathFinder.find_spec(last_name, [str(within)])
+            spec = PathFinder.find_spec(last_name, [str(within)] if package else _roots(folder))
             if spec:
-                files[name] = Path(spec.origin or within / spec.name)
+                files[name] = Path(spec.origin or next(iter(spec.submodule_search_locations or ())))
                 unread.append(name)
     return {name: file for name, file in files.items() if file.suffix == ".py" or file.is_dir()}
 

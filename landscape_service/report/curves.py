@@ -194,7 +194,8 @@ def _remarks_on_bands(curves: Sequence[LossCurve], options: PlotOptions) -> Iter
     counts = sorted({len(curve.seeds) for curve in curves})
     count = " or ".join(map(str, counts))
     if named := [name for name in options.averaged if name != SEED]:
-        yield f"The mean over {' and '.join(named)} and any seeds ({count} in all), and their range"
+        over = " and ".join(named)
+        yield f"The mean over {over} and any seeds (up to {counts[-1]} a point), and their range"
     elif counts != [1]:
         yield f"The mean of {count} seeds, and their range"
     errors = [curve.errors for curve in curves if curve.errors is not None]
@@ -210,7 +211,11 @@ def _remarks_on_bands(curves: Sequence[LossCurve], options: PlotOptions) -> Iter
 def _remarks_on_reports(curves: Sequence[LossCurve]) -> Iterator[str]:
     """Which matrix it is, how densities were smoothed, and the trace of a single report."""
     facts = [space_of(seed.source.dataset).facts for curve in curves for seed in curve.seeds]
-    yield from filter(None, dict.fromkeys(map(describe_curvature, facts)))
+    matrices = {curve.label: describe_curvature(curve.space.facts) for curve in curves}
+    if len(set(matrices.values())) == 1:
+        yield from filter(None, set(matrices.values()))
+    else:
+        yield from (f"{label}: {matrix}" for label, matrix in matrices.items() if matrix)
     if widths := sorted(each["bandwidth"] for each in facts if "bandwidth" in each):
         extremes = dict.fromkeys([f"{widths[0]:.2g}", f"{widths[-1]:.2g}"])
         yield f"Smoothed by a Gaussian of bandwidth {' to '.join(extremes)}"

@@ -19,6 +19,7 @@ from landscape_service.analysis.members import (
     Results,
     axis_renames,
     labels_along,
+    layer_trace_of,
     members_of,
 )
 from landscape_service.analysis.surface import (
@@ -28,10 +29,12 @@ from landscape_service.analysis.surface import (
     metrics_of,
     source_of,
     surface_of,
+    with_attributes,
 )
 from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Floats
+from landscape_service.core.layers import LAYER, column_for
 from landscape_service.core.provenance import OUTDATED, is_outdated
 from landscape_service.report.files import replacing, require_ending
 from landscape_service.report.style import choose_range
@@ -78,9 +81,22 @@ def export(
 
 def _for_export(member: Member, metric: str | None) -> Member:
     """The member indexed [x, y], with its axes' own names, and with `metric` if that is a mean."""
-    dataset = source_of(member.dataset, metric).dataset
+    dataset = source_of(_with_layers_apart(member.dataset), metric).dataset
     dataset = dataset.transpose("x", "y", ..., missing_dims="ignore")
     return replace(member, dataset=dataset.rename(axis_renames(dataset)))
+
+
+def _with_layers_apart(dataset: xr.Dataset) -> xr.Dataset:
+    """The dataset with a metric for each layer's trace, and for its error, as a store has them."""
+    if not (trace := layer_trace_of(dataset)):
+        return dataset
+    columns = {
+        column_for(name, layer): dataset[name].sel({LAYER: layer}, drop=True)
+        for name in (trace, f"{trace}_error")
+        if name in dataset
+        for layer in dataset[LAYER].values.tolist()
+    }
+    return with_attributes(dataset.assign(columns), {"metrics": [*metrics_of(dataset), *columns]})
 
 
 def _with_outdated_column(member: Member) -> Member:

@@ -34,7 +34,7 @@ def describe_status(status: "Status") -> str:
             ", beside the directions" if status.facts.keys() & {"eigenvalues", "search"} else ""
         )
         lines.append(f"Cost: {status.passes:,.0f} passes over the data{beside}")
-    lines += _history(status)
+    lines += _history(asdict(status))
     lines.append(f"Metrics: {listed(status.metrics, _MOST_METRICS)}")
     for hardware, choice in status.plans.items():
         lines.append(f"Path on {hardware}: {choice['path']} ({choice['reason']})")
@@ -60,20 +60,21 @@ def _pace(status: Mapping[str, Json], stage: str = "") -> Iterator[str]:
         yield f"Submitted as: {status['job_id']}"
 
 
-def _history(status: "Status") -> Iterator[str]:
-    """When a store was made, on what, and from which code."""
-    if runs := status.runs:
-        hardware = listed(dict.fromkeys(name for run in runs for name in run.hardware))
-        yield f"Runs: {len(runs)}, from {runs[0].started} to {runs[-1].updated}"
-        yield f"Work: {status.worker_seconds:,.1f} worker-seconds" + (
+def _history(status: Mapping[str, Json]) -> Iterator[str]:
+    """When a store or a matrix was made, on what, and from which code."""
+    if runs := status["runs"]:
+        hardware = listed(dict.fromkeys(name for run in runs for name in run["hardware"]))
+        last = max(run["updated"] for run in runs)
+        yield f"Runs: {len(runs)}, from {runs[0]['started']} to {last}"
+        yield f"Work: {status['worker_seconds']:,.1f} worker-seconds" + (
             hardware and f" on {hardware}"
         )
-    if commits := [run.commit for run in runs if run.commit]:
+    if commits := [run["commit"] for run in runs if run["commit"]]:
         yield f"Commit: {listed(dict.fromkeys(commits))}"
-    for repository, commit in status.revisions.items():
+    for repository, commit in status["revisions"].items():
         yield f"Revision of {repository}: {commit}"
-    if status.versions:
-        yield f"Versions: {', '.join(map(' '.join, status.versions.items()))}"
+    if status["versions"]:
+        yield f"Versions: {', '.join(map(' '.join, status['versions'].items()))}"
 
 
 def describe_matrix(status: Mapping[str, Json]) -> str:
@@ -87,8 +88,20 @@ def describe_matrix(status: Mapping[str, Json]) -> str:
     complete = sum(member["state"] == "complete" for member in members)
     lines = [f"{status['state']}: {complete:,} of {len(members):,} members are complete"]
     lines += _pace(status)
-    if status["worker_seconds"]:
-        lines.append(f"Work: {status['worker_seconds']:,.1f} worker-seconds")
+    begun = [member for member in members if "runs" in member]
+    runs = sorted(
+        (run for member in begun for run in member["runs"]), key=lambda run: run["started"]
+    )
+    facts = {
+        key: {k: v for member in begun for k, v in member[key].items()}
+        for key in ("revisions", "versions")
+    }
+    lines += _history({"runs": runs, "worker_seconds": status["worker_seconds"], **facts})
+    if sources := [each for member in begun for each in member["reused"]]:
+        stores = listed(
+            dict.fromkeys(each["store"].rpartition("/")[0] or each["store"] for each in sources)
+        )
+        lines.append(f"Reused: {sum(each['points'] for each in sources):,} points of {stores}")
     lines.append(table(header, rows))
     causes = Counter(member["error"] for member in members if member.get("error"))
     lines += [f"{count} member(s): {cause}" for cause, count in causes.most_common(_MOST_CAUSES)]

@@ -61,6 +61,10 @@ class SubspaceBuilder:
     """Says what is wrong with the directions in a store of an earlier release, if anything is."""
     made_from: Sequence[str] = ()
     """The splits on whose loss the directions depend."""
+    still_holds: Callable[[Store, Sequence[str]], bool] = lambda older, same_scores: True
+    """Whether an older store's directions would be made again, given those splits and the loss."""
+    remeasured: Callable[[Client, Space], Space] = lambda client, space: space
+    """An older store's space, with any values that it lists measured for this job."""
     without_search: Callable[[Client, Space | None], Subspace] | None = None
     """For a space that `build` searches for. See `rebuild`."""
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,11 +37,20 @@ def builder(table: PcaSpace, context: SpaceContext) -> SubspaceBuilder:
 
     def build(client: Client) -> Subspace:
         with spanned(loaded, anchor, client, read_each(paths, read)) as span:
-            log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
-            values = client.measure(lambda index: read(paths[index]), len(paths))
-            return pca_space(span, short_names(paths), list(values), context.axes)
+            return pca_space(span, short_names(paths), true_values(client), context.axes)
 
-    return SubspaceBuilder(fingerprint_of(settings, paths, read), build)
+    def true_values(client: Client) -> list[dict[str, float]]:
+        log.info("Evaluating the trajectory's %d checkpoints.", len(paths))
+        return list(client.measure(lambda index: read(paths[index]), len(paths)))
+
+    def remeasured(client: Client, space: Space) -> Space:
+        landmarks = [
+            {key: mark[key] for key in ("name", "x", "y", "distance") if key in mark} | values
+            for mark, values in zip(space.landmarks, true_values(client), strict=True)
+        ]
+        return replace(space, landmarks=landmarks)
+
+    return SubspaceBuilder(fingerprint_of(settings, paths, read), build, remeasured=remeasured)
 
 
 def pca_space(

@@ -24,7 +24,6 @@ from landscape_service.store.matrix import (
     member_name,
 )
 from landscape_service.store.metadata import MASK, SPECTRUM, Header, estimate_of
-from landscape_service.store.runs import runs_of
 from landscape_service.store.store import Store, stores_of
 
 _LOAD_AT_ONCE_BYTES = 1 << 27  # A larger store's values are read when they are used.
@@ -38,7 +37,6 @@ _MEMBER_ATTRIBUTES = (
     "losses",
     "better",
     "tf32_errors",
-    "runs",
     "reused",
     "revisions",
 )
@@ -47,7 +45,6 @@ _UNSHARED_ATTRIBUTES = (
     "fingerprints",
     "known_point",
     "tf32_errors",
-    "runs",
     "reused",
     "revisions",
 )
@@ -116,7 +113,8 @@ def _matrix_dataset(matrix: MatrixRecord, location: Location) -> xr.Dataset:
                 continue
             raise JobError(
                 f"The members of {location} have different axes: {described(labels)} is from "
-                "another job. Run the matrix with --overwrite."
+                "another job, or chose other ranges. Give min and max, and run the matrix with "
+                "--overwrite."
             )
         metrics += [metric for metric in store.header.metrics if metric not in metrics]
         member_attributes[member_name(labels)] = {
@@ -209,8 +207,6 @@ def _store_dataset(store: Store) -> xr.Dataset:
     evaluated, sound_chunks, is_damaged = _verified_mask(store)
     arrays = {metric: _LazyValues(store, metric, sound_chunks, evaluated) for metric in metrics}
     attributes = store.metadata.attributes()
-    if runs := runs_of(store.location):
-        attributes["runs"] = json.dumps(list(map(asdict, runs)))
     if state.reused:
         attributes["reused"] = json.dumps(state.reused)
     if state.tf32_errors:

@@ -1,8 +1,9 @@
 """A store in the hands of its one writer. Values always reach the disk before their mask."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import zarr
@@ -23,6 +24,7 @@ from landscape_service.store.metadata import (
     estimate_of,
 )
 from landscape_service.store.ownership import erase
+from landscape_service.store.runs import runs_of
 from landscape_service.store.store import Store
 
 _LONG_CHUNK = 1 << 21  # The most entries in a chunk of an axis, a spectrum or an attachment's row.
@@ -150,6 +152,12 @@ class WritableStore(Store):
             self.header = header
             with self.metadata.editing(self.guard) as root:
                 root.attrs.update(self.header.attributes())
+
+    def publish_runs(self) -> None:
+        """Copy the records of its runs into the subgroup's attributes, for any Zarr reader."""
+        runs = [asdict(run) for run in runs_of(self.location)]
+        with self.metadata.editing(self.guard) as root:
+            root[SUBGROUP].attrs["runs"] = json.dumps(runs)
 
     def withdraw_estimate(self) -> None:
         """Hide the estimate from readers, and record that a new one is due."""

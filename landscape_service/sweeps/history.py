@@ -93,3 +93,5 @@ class RunRecorder:
             )
             self._written = time.monotonic()
             self._run.write(self.store.location, self._number, self.store.guard)
+            if self._run.ended:
+                self.store.publish_runs()

@@ -25,7 +25,7 @@ from landscape_service.sweeps.landmarks import with_landmarks_measured
 from landscape_service.sweeps.measuring import write_estimate
 from landscape_service.sweeps.resuming import require_same_values
 from landscape_service.sweeps.reuse import steps as reuse
-from landscape_service.sweeps.reuse.taking import Takeover, take_over
+from landscape_service.sweeps.reuse.taking import Takeover, record_reuse, take_over
 from landscape_service.sweeps.stored_directions import stored_subspace
 from landscape_service.sweeps.sweep import Precedents, Sweep
 from landscape_service.sweeps.task import SweepTask
@@ -119,6 +119,8 @@ def _build_space(sweep: Sweep, client: Client, resumed: WritableStore | None) ->
     if sweep.directions_on_workers:  # Or starting the workers would be announced as this step.
         client.try_the_model()
     if resumed:
+        if not sweep.builder.still_holds(resumed, list(sweep.loaded.job.metrics)):
+            raise another_job(resumed.location, "its best mix was searched for by another goal")
         with announced("Reading the directions"):
             return stored_subspace(sweep, client, resumed)
     with announced("Making the directions"):
@@ -226,6 +228,8 @@ def _measure_points(
         log.info("Reusing %s.", takeover.describe(store.grid))
         take_over(takeover, store, coordinator)
     refined = fill(sweep, coordinator, store, precedents.plans, takeover, recorder)
+    if takeover and not takeover.values.is_whole:
+        record_reuse(takeover, store)
     has_estimate = store.metadata.array(estimate_of(store.header.metrics[0]))
     if sweep.tolerance or has_estimate:
         write_estimate(store, refined, sweep.tolerance or 0.0)

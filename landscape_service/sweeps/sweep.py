@@ -14,7 +14,7 @@ from landscape_service.core.subspace import Subspace
 from landscape_service.core.tensors import named_tensors, wide
 from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.tf32 import Arithmetic
-from landscape_service.job.data import Data, SplitBatches, fixed_data
+from landscape_service.job.data import Data, SplitBatches, fixed_data, stored_draw
 from landscape_service.job.identity import Identity, another_job, sweep_identity
 from landscape_service.job.loading import LoadedJob
 from landscape_service.job.origins import hub_revisions, versions_of
@@ -84,7 +84,7 @@ class Sweep:
         """Step 1: reads a loaded job's checkpoints and batches, and takes its identity.
 
         `store` is the one to resume, which may hold batches that cannot be read again. Without
-        one, an `older` store that is to be reused supplies those.
+        one, the directions are held as in an `older` store that is to be reused.
         """
         job = loaded.job
         if not (job.model.checkpoint or job.has_landmarks or loaded.is_live):
@@ -100,7 +100,7 @@ class Sweep:
         with announced("Reading the checkpoints and the data"):
             output = Location(loaded.file.output()) if has_output else None
             builder = builder_for(SpaceContext(loaded, followed, directions_on_workers, output))
-            data = fixed_data(loaded.given.loaders, followed, has_output or bool(older), readings)
+            data = fixed_data(loaded.given.loaders, store, has_output or bool(older), readings)
             curvature = SweepCurvature(loaded) if job.curvature else None
         objective = loaded.objective(data.splits)
         if store and not any(name.endswith("_loss") for name in store.header.losses):
@@ -148,10 +148,20 @@ class Sweep:
             if not obstacles(loaded, sweep.identity, older):
                 if older is not likeliest:
                     sweep = cls.of(loaded, store, has_output, readings, older)
-                made_from = sweep.builder.made_from
-                overlap = overlap_with(older, loaded, sweep.identity, sweep.objective, made_from)
-                return replace(sweep, overlap=overlap)
+                return sweep._with_overlap(older, is_resumed=store is not None)
         raise refusal(likeliest, obstacles(loaded, sweep.identity, likeliest))
+
+    def _with_overlap(self, older: Store, is_resumed: bool) -> "Sweep":
+        """Adds what it shares with an older store, whose draws of random splits it takes over."""
+        random = self.data.unrepeatable
+        overlap = overlap_with(
+            older, self.loaded, self.identity, self.objective, self.builder, random
+        )
+        taken = [] if is_resumed else [split for split in random if split in overlap.splits]
+        draws = {split: stored_draw(older, split, self.data.splits[split]) for split in taken}
+        data = replace(self.data, splits=self.data.splits | draws)
+        objective = self.loaded.objective(data.splits) if draws else self.objective
+        return replace(self, overlap=overlap, data=data, objective=objective)
 
     @property
     def tolerance(self) -> float | None:

@@ -100,8 +100,8 @@ def test_a_member_that_failed_is_called_so_and_its_cause_is_given_once(folder):
 
 
 def test_messages_speak_of_what_the_user_typed(folder):
-    refusal = folder.refusal(space={"kind": "merge", "paths": ["a", "b", "c"]})
-    assert "space.paths has 3 entries, and takes at most 2" in refusal
+    refusal = folder.refusal(space={"kind": "merge", "paths": ["a"] * 33})
+    assert "space.paths has 33 entries, and takes at most 32" in refusal
     submitted = cli("submit", folder.write(output=None), "--address", "http://127.0.0.1:9")
     assert "The job names no output" in submitted.stderr
 

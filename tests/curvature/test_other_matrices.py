@@ -25,6 +25,7 @@ from torch.nn import functional as F
 from landscape_service import (
     JobError,
     analyze,
+    export,
     open_directions,
     open_landscape,
     plot,
@@ -178,6 +179,10 @@ def test_layers_are_drawn_as_bars_with_errors_also_where_members_have_other_laye
     assert {"first", "head", "tied", "plain"} <= texts(plot(found))
     assert analyze(tied)["layers"]["mix"]["trace"] == tied.data_layer_trace.sel(layer="mix")
     save_plot(found, tmp_path / "a.html")
+    export(tied, tmp_path / "a.npz")
+    assert np.load(tmp_path / "a.npz")["data_layer_trace@mix"] == tied.data_layer_trace.sel(
+        layer="mix"
+    )
 
 
 def test_a_language_models_fisher_matrix_needs_no_loss():

@@ -75,6 +75,8 @@ def edited(folder, file, old, new, before=""):
         ("mine.py", "helpers.spare()", "None"),
         ("mine.py", "UNUSED = 3", "UNUSED = lambda: print(4)"),
         ("mine.py", "import twice", "import twice, spare"),
+        ("mine.py", "def train():", "def x(): pass\ndef train():"),
+        ("mine.py", "def build():", "def build():\n    'A docstring.'"),
         ("helpers.py", "return 1", "return 2"),
     ],
 )
@@ -97,6 +99,19 @@ def test_code_that_no_call_reaches_is_no_change(folder, file, old, new):
         ("mine.py", "UNUSED = 3", "UNUSED = 4", "import sys\nsys.modules.get('mine')"),
         ("helpers.py", "return 1", "return 2", "from helpers import *\nspare()"),
         ("helpers.py", "return 1", "return 2", "print('helpers:spare')"),
+        ("mine.py", "_: 7", "_: 8", "class Pickled: f = lambda _: 7\ndict(weights_only=False)"),
+        (
+            "mine.py",
+            "= 2",
+            "= 3",
+            "def batches(real=batches):\n  helpers.offset.floor = 2\n  return real()",
+        ),
+        (
+            "mine.py",
+            "= 2",
+            "= 3",
+            "def batches(real=batches):\n  global SLOPE\n  SLOPE = 2\n  return real()",
+        ),
         ("patch.py", "lambda: 0", "lambda: 0.0", "__import__('pat' + 'ch')"),
     ],
 )
@@ -122,3 +137,14 @@ def test_save_works_whenever_the_values_come_out_as_stored(folder, new, status, 
     edited(folder, "helpers.py", "max=50", new)
     assert cli("save", folder.store, "--at", at, "-o", folder.path / "a.pt").exit_code == status
     assert (folder.path / "a.pt").exists() == (status == 0)
+
+
+def test_a_module_that_is_imported_late_from_src_is_part_of_the_job(folder):
+    (folder.path / "src").mkdir()
+    (late := folder.path / "src" / "late.py").write_text("LIMIT = 50")
+    code = (
+        "def loss(z, y):\n    from late import LIMIT\n    return z.square().mean().clamp(max=LIMIT)"
+    )
+    folder.run(code=code, loss={"call": "mine:loss"})
+    late.write_text("LIMIT = 60")
+    assert "code (src/late.py)" in cli("run", folder.job, "--inline").stderr

@@ -96,7 +96,9 @@ class Reader:
         return self.hover(*self.pixel(x, y))[2]
 
     def zoom(self, corner, opposite):
-        start, end = self.pixel(*corner), self.pixel(*opposite)
+        self.drag(self.pixel(*corner), self.pixel(*opposite))
+
+    def drag(self, start, end):
         self.page.mouse.move(*start)
         self.page.mouse.down()
         self.page.mouse.move(*end, steps=3)
@@ -164,6 +166,11 @@ def test_marks_stand_above_the_surface_and_the_camera_is_kept(reader, oblong):
     assert zoomed != pytest.approx(opening)
     reader.choose("metric", "test_accuracy")
     assert reader.plot(camera) == pytest.approx(zoomed)
+    reader.drag((400, 400), (440, 410))
+    assert reader.page.is_hidden("#cut-x")  # Turning it is no click.
+    reader.label_at(400, 400)
+    reader.page.mouse.click(400, 400, delay=400)
+    reader.page.wait_for_selector("#cut-x")
 
 
 def test_a_megapixel_is_whole_and_a_zoom_rescales_it(reader, tmp_path):
@@ -177,7 +184,9 @@ def test_a_megapixel_is_whole_and_a_zoom_rescales_it(reader, tmp_path):
     limits = reader.plot("[plot.data[0].zmin, plot.data[0].zmax]")
     assert limits == pytest.approx([tilted(0.2, 0.4), tilted(0.3, 0.5)], rel=0.02)
     assert reader.plot("plot.data[1].contours.size") < 0.1
+    reader.page.click(".modebar-btn[data-title=Pan]")
     reader.choose("metric", "a")  # The zoom is kept, so single points can be told apart.
+    assert reader.plot("plot.layout.dragmode") == "pan"
     for i, j in [(641, 731), (642, 731), (643, 750)]:
         point = result.isel(x=i, y=j)
         x, y, value, _ = reader.hover(*reader.pixel(point.x.item(), point.y.item()))

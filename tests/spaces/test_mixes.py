@@ -127,6 +127,7 @@ def test_a_search_goes_on_where_it_was_stopped_and_check_makes_none(folder):
     assert resumed < passes(folder) - 15
     assert assert_found(open_landscape(folder.store)) == assert_found(fresh)
     assert not (folder.store / "sweep" / "search").exists()
+    assert "another goal" in cli("run", job, "--inline", "--set", "better.loss=higher").stderr
 
 
 @pytest.mark.heavy

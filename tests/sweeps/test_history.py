@@ -13,6 +13,7 @@ from support import cli, surface_job
 from tiny_transformers import gpt2
 
 from landscape_service import run, sweep
+from landscape_service.job.secrets import shareable
 from landscape_service.job.submission import Submission
 from landscape_service.store.store import Store
 
@@ -76,6 +77,21 @@ def test_status_says_why_the_last_run_failed_and_gives_nothing_away(folder, monk
     assert not any(part in record.read_text() for part in ("opensesame", "raise", "pytest"))
     record.write_text(json.dumps(json.loads(record.read_text()) | {"ended": None, "error": None}))
     assert "was killed" in status(folder.store)["error"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file:///home/alice/x.pt",
+        "'/scratch/alice'",
+        "node:/home/alice/d/x",
+        "/data/B Alice/p/x.pt",
+        r"C:\Users\alice\x.pt",
+        "AKIAALICE00000000000",
+    ],
+)
+def test_a_stored_message_names_no_folder_and_no_key(text):
+    assert "alice" not in shareable(f"Cannot open {text}.").lower()
 
 
 def test_a_submitted_job_records_its_id_and_the_senders_folder(folder, monkeypatch):

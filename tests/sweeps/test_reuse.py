@@ -24,6 +24,7 @@ from landscape_service import (
     open_landscape,
     open_permutations,
     run,
+    save,
     sweep,
 )
 from landscape_service.core.grid import Axis, Grid
@@ -240,6 +241,44 @@ def test_a_random_loader_keeps_its_draw_and_an_open_axis_its_range(folder):
     ]
     first, second = (torch.load(io.BytesIO(each.tobytes())) for each in kept)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+    tables["code"] = code.replace("batches(", "batches([5], ")
+    reusing(folder, folder.write(grid={"x": {"points": 5}}, **tables), "other")
+    assert (
+        len(
+            torch.load(
+                io.BytesIO(Store.open(folder.path / "other").attachment("data_test").tobytes())
+            )
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after"),
+    [
+        ("pca", {}, {"data": TWO_SPLITS | CLASSIFIER["data"]}),
+        (
+            "merge",
+            {"data": {"a": TWO_SPLITS["train"]}},
+            {"data": {"a": TWO_SPLITS["train"], "test": TWO_SPLITS["test"]}},
+        ),
+        ("merge", {"data": {"train": TWO_SPLITS["train"]}}, {"data": TWO_SPLITS}),
+        ("merge", {}, {"better": {"loss": "higher"}}),
+    ],
+    ids=["a trajectory", "a held-out task", "another task", "another goal"],
+)
+def test_the_values_that_a_space_lists_are_those_of_the_new_job(folder, kind, before, after):
+    for seed in range(3):
+        torch.save(seeded(nets.mlp, seed + 1).state_dict(), folder.path / f"{seed}.pt")
+    tables = {"space": {"kind": kind, "paths": "?.pt"}, "grid": {"x": {"points": 3}}}
+    folder.run(**tables, **before)
+    result = reusing(folder, folder.write(**tables, **after))
+    assert_as_fresh(folder, result)
+    spaces = (
+        json.loads(each.attrs["space"]) for each in (result, open_landscape(folder.path / "fresh"))
+    )
+    ours, fresh = ((space["landmarks"], space["facts"]) for space in spaces)
+    assert ours == fresh
 
 
 @pytest.mark.parametrize(
@@ -286,6 +325,9 @@ def test_live_objects_are_reused_only_if_they_give_the_stored_values(tmp_path):
     result = sweep(*given, nn.CrossEntropyLoss(), **finer)
     assert json.loads(result.attrs["reused"])[0]["points"] == 3
     np.testing.assert_array_equal(result.data_loss[::2], older.data_loss)
+    assert save(result, tmp_path / "a.pt", 1)["values"]["data_loss"] == pytest.approx(
+        older.data_loss[2].item()
+    )
     with pytest.raises(JobError, match=r"cannot be reused; at x = .* now gives data_loss"):
         sweep(*given, nn.CrossEntropyLoss(label_smoothing=0.1), **finer)
 

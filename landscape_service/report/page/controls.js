@@ -8,8 +8,9 @@ const state = {
   moved: null, // The slider that was moved last.
   zoom: null,
   camera: null,
+  dragmodes: {}, // The tool that was last chosen, for flat pictures and for solid ones.
   point: null,
-  hidden: new Set(), // The names of the lines that were switched off in the legend.
+  hidden: new Set(), // The names of the lines and marks that were switched off in the legend.
 };
 let scene; // The one that is drawn.
 
@@ -80,7 +81,10 @@ async function render() {
   document.querySelector("h1").textContent = heading;
   element("remark").textContent = remarks.join(". ");
   showFacts(scene, state.hidden);
-  await Plotly.react("plot", drawing.traces, { ...frame(heading, remarks), ...drawing.layout }, configuration(heading, isSolid()));
+  const layout = { ...frame(heading, remarks), ...drawing.layout, dragmode: state.dragmodes.flat };
+  if (layout.scene) layout.scene.dragmode = state.dragmodes.solid ?? "turntable";
+  for (const trace of scene.lines ? [] : drawing.traces) trace.visible = state.hidden.has(trace.name) ? "legendonly" : true;
+  await Plotly.react("plot", drawing.traces, layout, configuration(heading, Boolean(layout.scene)));
   await showPoint(view, scene, chosen);
 }
 
@@ -102,6 +106,8 @@ function update(changes = {}) {
 }
 
 async function onRelayout(event) {
+  if (event.dragmode) state.dragmodes.flat = event.dragmode;
+  if (event["scene.dragmode"]) state.dragmodes.solid = event["scene.dragmode"];
   const keys = Object.keys(event).filter((key) => /^[xy]axis\.(auto)?range/.test(key));
   if (!keys.length) return;
   if (keys.some((key) => event[key] === true)) return update({ zoom: null });
@@ -113,14 +119,24 @@ async function onRelayout(event) {
 }
 
 function onRestyle() {
-  if (!scene.lines) return;
-  const off = element("plot").data.filter((trace) => trace.meta && trace.visible === "legendonly");
-  update({ hidden: new Set(off.map((trace) => trace.meta.line)) });
+  const off = element("plot").data.filter((trace) => trace.showlegend && trace.visible === "legendonly");
+  update({ hidden: new Set(off.map((trace) => trace.meta?.line ?? trace.name)) });
 }
 
-async function onClick({ points: [{ x, y, data }] }) {
+async function select({ x, y, data }) {
   state.point = { x, y, line: data.meta?.line, key: await axesKey(scene) };
   await showPoint(state.view, scene, await choices());
+}
+
+// In three dimensions plotly reports a click when the button goes down, even if a drag follows.
+let press = null;
+function onClick({ points: [point] }) {
+  if (press) press.point = point;
+  else select(point);
+}
+function onRelease({ clientX, clientY }) {
+  if (press?.point && Math.hypot(clientX - press.clientX, clientY - press.clientY) < 4) select(press.point);
+  press = null;
 }
 
 async function start() {
@@ -142,6 +158,8 @@ element("metric").onchange = ({ target }) => {
 element("kind").onchange = ({ target }) => update({ kind: target.value });
 element("log").onchange = ({ target }) => update({ log: target.checked });
 element("whole").onclick = () => update({ zoom: null, camera: null });
+addEventListener("pointerdown", ({ clientX, clientY }) => (press = { clientX, clientY }), true);
+addEventListener("pointerup", onRelease, true);
 addEventListener("resize", () => update());
 addEventListener("pageshow", ({ persisted }) => persisted && update()); // A browser may restore the controls by itself.
 makeSliders();

@@ -9,11 +9,14 @@ const LETTER_WIDTH = 7.5;
 /** Text that plotly shows as it is. It reads a subset of HTML in every label. */
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
+/** The same inside a 3D picture, which would show an entity as it is written. */
+const plainInSolid = (text) => text.replaceAll("<", "\uff1c");
+
 /** The lines of a text that is wrapped to a width in pixels, as plain text for plotly. */
-function wrapped(text, pixels) {
+function wrapped(text, pixels, escaped = plain) {
   const letters = Math.max(12, Math.floor(pixels / LETTER_WIDTH));
   const line = new RegExp(`\\S.{0,${letters - 1}}(?=\\s|$)|\\S{${letters}}`, "gu");
-  return (text.match(line) ?? []).map(plain);
+  return (text.match(line) ?? []).map(escaped);
 }
 
 const titled = (text, pixels) => ({ title: { text: wrapped(text, pixels).join("<br>"), font: { size: 13 }, standoff: 8 }, automargin: true });

@@ -12,7 +12,8 @@ from landscape_service.core.grid import Floats
 BYTES_PER_VALUE = 2.25
 """What four digits of pure noise take, with a little to spare."""
 
-_DIGITS = (8, 6, 5, 4)  # Four keep a value to 0.06%.
+_USUAL_DIGITS, _MOST_DIGITS = 8, 15
+_FEWER_DIGITS = (6, 5, 4)  # Four keep a value to 0.06%.
 _FRACTION_BITS = 52  # Of a float64.
 
 
@@ -45,8 +46,16 @@ def packed(values: Floats, digits: int) -> Packed:
 
 def packed_within(values: Floats, most_bytes: float) -> Packed:
     """Pack values with as many digits as fit in `most_bytes`, but with four at least."""
-    for digits in _DIGITS:
+    for digits in (_digits_to_tell_apart(values), *_FEWER_DIGITS):
         found = packed(values, digits)
         if len(found["text"]) * 3 / 4 <= most_bytes:
             break
     return found
+
+
+def _digits_to_tell_apart(values: Floats) -> int:
+    """The usual digits, or more if the values differ only in their last ones."""
+    finite = values[np.isfinite(values)]
+    spread = np.ptp(finite / 2) if finite.size else 0  # The whole difference could overflow.
+    shared = math.log10(np.abs(finite).max() / spread) if spread else 0
+    return min(max(_USUAL_DIGITS, math.ceil(shared) + 3), _MOST_DIGITS)

@@ -49,7 +49,8 @@ function pointLabel(plane, row, column) {
 async function drawPlane(view, scene, { kind, log, zoom, camera }) {
   const plane = await planeOf(scene);
   const scale = scaleFor(view, log, partOf(plane, zoom).slices(plane.values), plane.digits, Boolean(zoom));
-  const draw = kind === "surface" ? drawSurface : drawFlat;
+  const hasArea = plane.x.length > 1 && plane.y.length > 1;
+  const draw = kind === "surface" && hasArea ? drawSurface : drawFlat;
   return draw({ view, scene, plane, scale, kind, zoom, camera });
 }
 
@@ -203,7 +204,7 @@ function markTraces(marks, plane, solid) {
     if (!points.length) return;
     const hovertext = points.map((point, index) => markLabel(plane, names?.[index] ?? name, point));
     const isPinned = (index) => !shownNames || shownNames[index] !== "";
-    const text = shownNames?.map(plain);
+    const text = shownNames?.map(solid ? plainInSolid : plain);
     const textfont = solid ? { color: "#222" } : { color: "white", shadow: "1px 1px 2px black, -1px -1px 2px black" };
     const style = { mode: text ? "markers+text" : "markers", text, textfont, textposition: "top center", cliponaxis: !isInside(plane, points), hovertext, hoverinfo: "text", marker, legendgroup: name };
     traces.push(pointsTrace(name, points, solid && ((point, index) => (isPinned(index) ? solid.pinTop : solid.heightAt(point))), style));
@@ -251,7 +252,7 @@ function drawSurface({ view, scene, plane, scale, kind, zoom, camera }) {
     ...dotTraces(plane, zoom, "heatmap", heightAt),
     ...markTraces(scene.marks, plane, { heightAt, pinTop: scale.top + 0.04 * span }),
   ];
-  const axis = (label, range) => ({ title: { text: wrapped(label, 220).join("<br>"), font: { size: 11 } }, range, tickfont: { size: 10 }, nticks: 6, showspikes: false });
+  const axis = (label, range) => ({ title: { text: wrapped(label, 220, plainInSolid).join("<br>"), font: { size: 11 } }, range, tickfont: { size: 10 }, nticks: 6, showspikes: false });
   const [width, depth] = [part.x, part.y].map((values) => values.at(-1) - values[0]);
   const shape = (scene.isometric && depth / width) || 1;
   const size = Math.min(1, (plotWidth() - 100) / plotHeight()) / Math.sqrt(Math.max(1, shape));

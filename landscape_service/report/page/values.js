@@ -149,5 +149,5 @@ function roundValues({ low, high, log }) {
 /** Plotly's ticks at round values, for an axis that runs over heights. */
 function ticksOf(scale) {
   const values = roundValues(scale);
-  return { tickvals: values.map((value) => heightOf(value, scale.log)), ticktext: values.map((value) => shown(value, 10)) };
+  return { tickvals: values.map((value) => heightOf(value, scale.log)), ticktext: values.map((value) => shown(value, 13)) };
 }

@@ -1,10 +1,11 @@
 """The line or plane through the base and the best mix of three or more fine-tunes."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from landscape_service.checkpoints.library_names import adapter_factors
 from landscape_service.console.progress import announced
@@ -38,62 +39,111 @@ from landscape_service.spaces.through_checkpoints import (
     unchanged_error,
 )
 from landscape_service.store.journal import Journal
+from landscape_service.store.location import Location
+from landscape_service.store.store import Store
 from landscape_service.workers.client import Client
 
 _LEAST_SINE = 1e-3  # Between two changes that count as different directions.
-
-log = logging.getLogger(__name__)
 
 
 def builder(
     context: SpaceContext, paths: Sequence[Path], anchor: Anchor, read: Reader
 ) -> SubspaceBuilder:
     """The builder that searches for the best mix, and lays the space through it."""
-    loaded, names = context.loaded, short_names(paths)
-    if len(set(names)) < len(names):
+    merge = _Merge(context, paths, anchor, read, fingerprint_of(context.settings(), paths, read))
+    if len(set(merge.names)) < len(paths):
         raise JobError("space.paths names a fine-tune twice. Give each once.")
-    splits = deciding_splits(list(loaded.job.data))
-    fingerprint = fingerprint_of([context.settings(), splits], paths, read)
-
-    def built(client: Client, found: Mapping[str, Json] | None) -> Subspace:
-        """The space through a mix that has been `found`, or else that a search finds."""
-        client.try_the_model()
-        statistics = moving_statistics(loaded, anchor, client)
-        base = {**anchor.parameters, **anchor.buffers(statistics)}
-        logarithmic = frozenset(name for name in statistics if name.endswith("_var"))
-        states = reachable(client, anchor, read_each(paths, read))
-        each = [
-            task_vector(base, state, adapter_factors(path), logarithmic)
-            for state, path in zip(states, paths, strict=True)
-        ]
-        for name, vector in zip(names, each, strict=True):
-            if anchor.parameters.keys().isdisjoint(vector):
-                raise unchanged_error(name)
-        vectors = TaskVectors(each, logarithmic)
-        goal = Goal.of(client.objective, loaded.job.better)
-        if found is None:
-            log.info(
-                "Searching for the mix of %d fine-tunes with the best %s.", len(names), goal.name
-            )
-            journal = Journal(context.output, digest([fingerprint, goal.name, goal.sign]))
-            with announced("Searching"):
-                found = MixSearch(MixScorer(client, vectors), goal, client.objective, journal).run(
-                    names
-                )
-        with span_of(anchor, [], statistics) as span:
-            mixes = _Mixes(span, lambda coefficients: vectors.state_at(base, coefficients.tolist()))
-            return _space_through(mixes, names, found, context.axes)
-
-    def without_search(client: Client, earlier: Space | None) -> Subspace:
-        stand_in = {"coefficients": dict.fromkeys(names, 1 / len(names))}
-        return built(client, earlier.facts["search"] if earlier else stand_in)
-
     return SubspaceBuilder(
-        fingerprint,
-        lambda client: built(client, None),
-        made_from=splits,
-        without_search=without_search,
+        merge.fingerprint,
+        merge.searched,
+        made_from=deciding_splits(list(context.loaded.job.data)),
+        still_holds=merge.has_goal_of,
+        remeasured=merge.remeasured,
+        without_search=merge.without_search,
     )
+
+
+@dataclass(frozen=True)
+class _Merge:
+    """The fine-tunes of one job, and the ways to make its space."""
+
+    context: SpaceContext
+    paths: Sequence[Path]
+    anchor: Anchor
+    read: Reader
+    fingerprint: str
+
+    @property
+    def names(self) -> list[str]:
+        return short_names(self.paths)
+
+    def searched(self, client: Client) -> Subspace:
+        """The space through the best mix that a search finds."""
+        vectors = self._task_vectors(client)
+        search = self._search(client, vectors, self.context.output)
+        with announced("Searching"):
+            found = search.run()
+        return self._through(client, vectors, found)
+
+    def without_search(self, client: Client, earlier: Space | None) -> Subspace:
+        """The space through an `earlier` one's mix, or else through the equal mix."""
+        stand_in = {"coefficients": dict.fromkeys(self.names, 1 / len(self.paths))}
+        found = earlier.facts["search"] if earlier else stand_in
+        return self._through(client, self._task_vectors(client), found)
+
+    def has_goal_of(self, older: Store, same_scores: Sequence[str]) -> bool:
+        """Whether an older store's search was by the same metric, on the same splits."""
+        job, parts = self.context.loaded.job, older.header.fingerprints
+        splits = [part.removeprefix("data.") for part in parts if part.startswith("data.")]
+        had_own_accuracy = "accuracy" in (older.header.job or {}).get("metrics", {})
+        if ("accuracy" in job.metrics or had_own_accuracy) and "accuracy" not in same_scores:
+            return False
+        ways = (
+            (older.header.better.get(f"{splits[0]}_{name}", way), way)
+            for name, way in job.better.items()
+        )
+        is_same_way = all(before == now for before, now in ways)
+        return is_same_way and {*deciding_splits(splits)} == {*deciding_splits(list(job.data))}
+
+    def remeasured(self, client: Client, space: Space) -> Space:
+        """The space, with its best mix and the baselines measured on this job's splits."""
+        found = space.facts["search"]
+        search = self._search(client, self._task_vectors(client), None)
+        mixes = search.comparison(np.array(list(found["coefficients"].values())))
+        return replace(space, facts=space.facts | {"search": found | {"mixes": mixes}})
+
+    def _statistics(self, client: Client) -> list[str]:
+        client.try_the_model()
+        return moving_statistics(self.context.loaded, self.anchor, client)
+
+    def _base(self, statistics: Sequence[str]) -> dict[str, Tensor]:
+        return {**self.anchor.parameters, **self.anchor.buffers(statistics)}
+
+    def _task_vectors(self, client: Client) -> TaskVectors:
+        """Reads the fine-tunes, one at a time."""
+        statistics = self._statistics(client)
+        base = self._base(statistics)
+        logarithmic = frozenset(name for name in statistics if name.endswith("_var"))
+        states = reachable(client, self.anchor, read_each(self.paths, self.read))
+        vectors = []
+        for state, path, name in zip(states, self.paths, self.names, strict=True):
+            vectors.append(task_vector(base, state, adapter_factors(path), logarithmic))
+            if self.anchor.parameters.keys().isdisjoint(vectors[-1]):
+                raise unchanged_error(name)
+        return TaskVectors(vectors, logarithmic)
+
+    def _search(self, client: Client, vectors: TaskVectors, output: Location | None) -> MixSearch:
+        goal = Goal.of(client.objective, self.context.loaded.job.better)
+        journal = Journal(output, digest([self.fingerprint, goal.metric, goal.splits, goal.sign]))
+        return MixSearch(MixScorer(client, vectors), self.names, goal, client.objective, journal)
+
+    def _through(self, client: Client, vectors: TaskVectors, found: Mapping[str, Json]) -> Subspace:
+        """The space through a mix that has been `found`."""
+        statistics = self._statistics(client)
+        base = self._base(statistics)
+        with span_of(self.anchor, [], statistics) as span:
+            mixes = _Mixes(span, lambda coefficients: vectors.state_at(base, coefficients.tolist()))
+            return _space_through(mixes, self.names, found, self.context.axes)
 
 
 class _Mixes:

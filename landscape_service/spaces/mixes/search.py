@@ -22,7 +22,8 @@ BASE, EQUAL_MIX, BEST_MIX = "base", "equal mix", "best mix"
 _SCALES_OF_THE_SUM = 0.3, 0.5, 1.0  # The usual guesses, which may be better starts than a baseline.
 _CHECK_STEP = 0.01  # In each coefficient, for the difference that a gradient is checked against.
 _SAME_SLOPE = 0.05  # The gap that is allowed, relative to the sizes of the slope's terms.
-_FIRST_RADIUS, _LAST_RADIUS = 0.25, 1e-3  # Of the search by values.
+_COARSE_STARTS = 4  # The most, for the search by values.
+_COARSE_RADII, _FINE_RADII = (0.5, 0.1), (0.1, 1e-3)
 _PASSES_EACH_BY_VALUES, _PASSES_EACH_BY_GRADIENT = 20, 2  # For each fine-tune, beside those below.
 _PASSES_BY_VALUES, _PASSES_BY_GRADIENT = 20, 60
 _WORST = 1e30  # Stands for a value that is not finite.
@@ -76,23 +77,34 @@ class MixSearch:
     """One search. Its optimisers are deterministic, so after a kill it replays its journal."""
 
     def __init__(
-        self, scorer: MixScorer, goal: Goal, objective: Objective, journal: Journal
+        self,
+        scorer: MixScorer,
+        names: Sequence[str],
+        goal: Goal,
+        objective: Objective,
+        journal: Journal,
     ) -> None:
         self._scorer, self._goal, self._journal = scorer, goal, journal
+        self._names = names
         self._all_splits = list(objective.splits)
         self._may_have_gradient = goal.metric == objective.loss
         self._known: dict[tuple[Kind, tuple[float, ...]], Json] = {}
         self._costs: dict[tuple[float, ...], float] = {}
 
-    def run(self, names: Sequence[str]) -> dict[str, Json]:
+    @property
+    def _baselines(self) -> list[tuple[str, Floats]]:
+        """The name and the coefficients of each mix that the best must be no worse than."""
+        count = len(self._names)
+        each = zip(self._names, np.eye(count), strict=True)
+        return [(BASE, np.zeros(count)), *each, (EQUAL_MIX, np.full(count, 1 / count))]
+
+    def run(self) -> dict[str, Json]:
         """Returns the best coefficients, and the values of that mix and of each baseline."""
-        count = len(names)
+        count, baselines = len(self._names), self._baselines
+        log.info("Searching for the mix of %d fine-tunes with the best %s.", count, self._goal.name)
+        if self._goal.splits[0].lower().startswith("test"):
+            log.warning("There is no other task, so the mix is fitted to the test data.")
         self._resume()
-        baselines = [
-            (BASE, np.zeros(count)),
-            *zip(names, np.eye(count), strict=True),
-            (EQUAL_MIX, np.full(count, 1 / count)),
-        ]
         for _, coefficients in baselines:
             self._cost(coefficients, "report")
         for scale in _SCALES_OF_THE_SUM:
@@ -103,7 +115,7 @@ class MixSearch:
         if has_gradient:
             self._follow_gradient(self._best())
         else:
-            self._follow_values(self._best())
+            self._follow_values()
         # Each is judged as a sweep would measure it. A baseline wins a tie.
         finalists = [*(coefficients for _, coefficients in baselines), self._best()]
         best = min(finalists, key=lambda coefficients: self._cost(coefficients, "report"))
@@ -111,9 +123,13 @@ class MixSearch:
             "metric": self._goal.name,
             "method": "L-BFGS-B" if has_gradient else "COBYQA",
             "passes": len(self._known),
-            "coefficients": dict(zip(names, best.tolist(), strict=True)),
-            "mixes": [self._row(name, each) for name, each in [(BEST_MIX, best), *baselines]],
+            "coefficients": dict(zip(self._names, best.tolist(), strict=True)),
+            "mixes": self.comparison(best),
         }
+
+    def comparison(self, best: Floats) -> list[dict[str, Json]]:
+        """The values of the best mix, and then of each baseline."""
+        return [self._row(name, each) for name, each in [(BEST_MIX, best), *self._baselines]]
 
     def _row(self, name: str, coefficients: Floats) -> dict[str, Json]:
         """A mix's value of the goal's metric on every split, and of the goal itself."""
@@ -193,10 +209,18 @@ class MixSearch:
         options = {"maxfun": most, "ftol": 1e-7, "gtol": 1e-6, "maxls": 8, "maxcor": 2 * len(start)}
         minimize(scaled, start, jac=True, method="L-BFGS-B", options=options)
 
-    def _follow_values(self, start: Floats) -> None:
-        options = {
-            "maxfev": _PASSES_BY_VALUES + _PASSES_EACH_BY_VALUES * len(start),
-            "initial_tr_radius": _FIRST_RADIUS,
-            "final_tr_radius": _LAST_RADIUS,
-        }
-        minimize(self._cost, start, method="COBYQA", options=options)
+    def _follow_values(self) -> None:
+        """Searches coarsely from several mixes, since a score has many peaks, and then finely."""
+        starts = sorted(self._costs, key=self._costs.__getitem__)[:_COARSE_STARTS]
+        count = len(starts[0])
+        budget = left = _PASSES_BY_VALUES + _PASSES_EACH_BY_VALUES * count
+        for start in starts:
+            if left > budget // 2:
+                left -= self._descend(np.array(start), _COARSE_RADII, left - budget // 4)
+        self._descend(self._best(), _FINE_RADII, left)
+
+    def _descend(self, start: Floats, radii: tuple[float, float], most_passes: int) -> int:
+        """Runs COBYQA from its first radius down to its last. Returns the passes that it took."""
+        first, last = radii
+        options = {"initial_tr_radius": first, "final_tr_radius": last, "maxfev": most_passes}
+        return int(minimize(self._cost, start, method="COBYQA", options=options).nfev)

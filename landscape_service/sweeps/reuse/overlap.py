@@ -15,6 +15,7 @@ from landscape_service.job.identity import (
 from landscape_service.job.loading import LoadedJob, described
 from landscape_service.job.schema import SweepJob
 from landscape_service.objective.objective import Objective
+from landscape_service.spaces.builder import SubspaceBuilder
 from landscape_service.store.store import Store
 
 _WITHOUT_REUSE = "Undo the change, or run the job without reusing that store."
@@ -37,6 +38,8 @@ class Overlap:
     """Whether its directions still hold. They do not if what they were made from has changed."""
     has_curvature: bool
     """Whether its curvature is the one that the job asks for."""
+    has_all: bool
+    """Whether it has every split and every score of the job."""
 
     def columns(self, objective: Objective, curvature: Sequence[str]) -> list[str]:
         """The job's columns that the store holds. `curvature` names those of the curvature."""
@@ -83,20 +86,21 @@ def overlap_with(
     loaded: LoadedJob[SweepJob],
     identity: Identity,
     objective: Objective,
-    directions_from: Sequence[str],
+    builder: SubspaceBuilder,
+    unrepeatable: Sequence[str],
 ) -> Overlap:
-    """Compares a job with a store that has no `obstacles`.
-
-    `directions_from` are the splits whose loss the job's directions are made from.
-    """
+    """Compares a job with a store that has no `obstacles`."""
     job, stored = loaded.job, older.header.fingerprints
     changed = identity.changed_parts(stored)
-    splits = [
-        name
-        for name in job.data
-        if f"data.{name}" not in changed
-        and _keys_of(job, name) == _keys_of(_job_of(older, job), name)
-    ]
+    before = _job_of(older, job)
+
+    def is_same_split(name: str) -> bool:
+        key = f"data.{name}"
+        if name in unrepeatable and identity.changed_code(stored, [key]):
+            return False  # Its contents differ each time, so only its code can tell.
+        return key not in changed and _keys_of(job, name) == _keys_of(before, name)
+
+    splits = list(filter(is_same_split, job.data))
     scores = [
         key
         for key in _same_tables(loaded, identity, older)
@@ -104,16 +108,19 @@ def overlap_with(
     ]
     is_same_loss = "loss" in scores and (job.loss is not None or "measure" in scores)
     has_statistics = objective.batchnorm_split in (None, *splits)
-    has_directions = not directions_from or (
-        is_same_loss and has_statistics and set(directions_from) <= set(splits)
+    has_directions = not builder.made_from or (
+        is_same_loss and has_statistics and set(builder.made_from) <= set(splits)
     )
-    if not (has_directions and has_statistics):
+    has_directions = has_directions and builder.still_holds(older, scores)
+    keys = {*job.metrics, *(["measure"] if job.measure else [])}
+    if not (has_directions and has_statistics and (is_same_loss or keys.intersection(scores))):
         splits = []
     is_curved_alike = False
     if job.curvature and "curvature" not in changed:
         # Its split may be the default, which a new split can change. The columns then differ.
         is_curved_alike = job.curved_split(job.curvature.split, "curvature") in splits
-    return Overlap(older, splits, scores, has_directions, is_curved_alike and is_same_loss)
+    has_all = is_same_loss and keys <= set(scores) and len(splits) == len(job.data)
+    return Overlap(older, splits, scores, has_directions, is_curved_alike and is_same_loss, has_all)
 
 
 def _job_of(older: Store, otherwise: SweepJob) -> SweepJob:

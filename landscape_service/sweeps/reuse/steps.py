@@ -34,9 +34,11 @@ def reused_subspace(sweep: Sweep, client: Client) -> Subspace | None:
     if (orders := older.attachment(permutations.NAME)) is not None:
         attributes = older.metadata.attributes(f"{SUBGROUP}/{permutations.NAME}")
         sweep.builder.attachments[permutations.NAME] = Attachment(orders, attributes)
-    # Its landmarks are few, and are measured again on whatever splits the job now has.
     facts = {key: fact for key, fact in subspace.space.facts.items() if key not in CURVATURE_FACTS}
-    return replace(subspace, space=replace(subspace.space, measured=[], facts=facts))
+    space = replace(subspace.space, measured=[], facts=facts)  # A run measures its few landmarks.
+    if not sweep.overlap.has_all:
+        space = sweep.builder.remeasured(client, space)
+    return replace(subspace, space=space)
 
 
 def offered(sweep: Sweep, client: Client, grid: Grid, resumed: Store | None) -> Takeover | None:

@@ -103,18 +103,11 @@ def holds_on_the_new_grid(older: Store, coordinator: SweepCoordinator) -> bool:
 def take_over(takeover: Takeover, store: WritableStore, coordinator: SweepCoordinator) -> None:
     """Writes the older store's whole points, chunk by chunk. It may be repeated after a kill."""
     values, older = takeover.values, takeover.values.store
-    source = {"store": older.public_name, "points": takeover.points, "columns": list(values.shared)}
     errors = (older.state.tf32_errors or {}).items()
     coordinator.allow_for({name: error for name, error in errors if name in values.shared})
-    reused = [each for each in store.state.reused if each["store"] != source["store"]]
-    reused.append(source | {"share_saved": takeover.share_saved})
-    store.update(
-        replace(
-            store.state,
-            reused=reused,
-            tf32_errors=dict(coordinator.tf32_errors) or store.state.tf32_errors,
-        )
-    )
+    if coordinator.tf32_errors:
+        store.update(replace(store.state, tf32_errors=dict(coordinator.tf32_errors)))
+    record_reuse(takeover, store, takeover.points if values.is_whole else 0)
     if takeover.points and takeover.spans is not None and older.spectral and store.has_curvature:
         _copy_spectrum(older, store)
     if not values.is_whole:
@@ -128,6 +121,23 @@ def take_over(takeover: Takeover, store: WritableStore, coordinator: SweepCoordi
             cells, shared = values.in_chunk(chunk)
             if len(cells):
                 store.put(chunk, [(cells, shared)])
+
+
+def record_reuse(takeover: Takeover, store: WritableStore, points: int | None = None) -> None:
+    """Notes in the store how many points have the older one's values. By default it counts them."""
+    values = takeover.values
+    if points is None:
+        offsets = ((c, values.in_chunk(c)[0] % store.grid.chunk_size) for c in store.grid.chunks)
+        points = sum(int(store.mask(chunk)[each].sum()) for chunk, each in offsets)
+    name = values.store.public_name
+    source = {
+        "store": name,
+        "points": points,
+        "columns": list(values.shared),
+        "share_saved": takeover.share_saved,
+    }
+    others = [each for each in store.state.reused if each["store"] != name]
+    store.update(replace(store.state, reused=[*others, source]))
 
 
 def _copy_spectrum(older: Store, store: WritableStore) -> None:

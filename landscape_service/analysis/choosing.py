@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.attributes import space_of
 from landscape_service.analysis.findings import best_of, landmarks_of, optima_of
-from landscape_service.analysis.surface import MetricSource, parts_of_mean, source_of, space_of
+from landscape_service.analysis.means import parts_of_mean
+from landscape_service.analysis.surface import MetricSource, source_of
 from landscape_service.core.errors import JobError
 from landscape_service.core.provenance import is_outdated
 

@@ -5,7 +5,8 @@ from typing import TypedDict
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.surface import metrics_of, source_of, space_of, surface_of
+from landscape_service.analysis.attributes import metrics_of, space_of
+from landscape_service.analysis.surface import source_of, surface_of
 from landscape_service.core.grid import Floats
 
 NEGLIGIBLE = 0.01

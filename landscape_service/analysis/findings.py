@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.attributes import metrics_of, space_of
 from landscape_service.analysis.comparison import comparison_row
 from landscape_service.analysis.convexity import NO_CHORDS, ChordTest, chord_test
 from landscape_service.analysis.curvature import convexity_in_full
@@ -33,9 +34,7 @@ from landscape_service.analysis.surface import (
     MetricSource,
     Surface,
     join_remarks,
-    metrics_of,
     source_of,
-    space_of,
     stride_for,
     surface_of,
 )

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import xarray as xr
 
-from landscape_service.analysis.surface import DERIVED, name_of, with_attributes
+from landscape_service.analysis.attributes import DERIVED, name_of, with_attributes
 from landscape_service.core.aliases import Label
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, listed, suggest

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.attributes import losses_of, metrics_of, space_of, with_attributes
 from landscape_service.analysis.members import (
     Member,
     grouped,
@@ -16,13 +17,7 @@ from landscape_service.analysis.members import (
     layer_trace_of,
     shortened,
 )
-from landscape_service.analysis.surface import (
-    losses_of,
-    metrics_of,
-    source_of,
-    space_of,
-    with_attributes,
-)
+from landscape_service.analysis.surface import source_of
 from landscape_service.core.aliases import Json, Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.layers import LAYER

@@ -2,24 +2,28 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 from typing import Literal
 
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.attributes import (
+    DERIVED,
+    losses_of,
+    metrics_of,
+    name_of,
+    space_of,
+    tf32_errors_of,
+)
+from landscape_service.analysis.means import parts_of_mean, tasks_of, with_mean
 from landscape_service.core.better import better_of
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.core.grid import SAME_PLACE, Floats, Integers, Mask, levels
 from landscape_service.core.layers import LAYER
 from landscape_service.core.provenance import is_outdated
-from landscape_service.core.space import Space
-from landscape_service.core.tasks import deciding, tasks_among
 
-DERIVED = "derived"
-"""The attribute that has a remark for each variable that is not as it was stored."""
 _NEARLY_ALL = 0.99  # A few points that killed their workers should not cost a whole level.
 
 Nodes = tuple[Integers, ...]
@@ -172,33 +176,6 @@ def common_name(surfaces: Sequence[Surface]) -> str:
     return endings.pop() if len(endings) == 1 else "value"
 
 
-def with_attributes(dataset: xr.Dataset, attributes: Mapping[str, object]) -> xr.Dataset:
-    """The dataset with these attributes added, as JSON, which is how a store holds them."""
-    return dataset.assign_attrs({key: json.dumps(value) for key, value in attributes.items()})
-
-
-def metrics_of(dataset: xr.Dataset) -> list[str]:
-    return [name for name in json.loads(dataset.attrs["metrics"]) if name in dataset]
-
-
-def losses_of(dataset: xr.Dataset) -> list[str]:
-    return [name for name in metrics_of(dataset) if name in json.loads(dataset.attrs["losses"])]
-
-
-def tf32_errors_of(dataset: xr.Dataset) -> dict[str, float]:
-    """The largest relative error that TF32 was seen to cause in each metric."""
-    return dict(json.loads(dataset.attrs.get("tf32_errors", "{}")))
-
-
-def space_of(dataset: xr.Dataset) -> Space:
-    return Space(**json.loads(dataset.attrs["space"]))
-
-
-def name_of(dataset: xr.Dataset | xr.DataArray) -> str:
-    """The name of the store that a result came from, without its folder and its ending."""
-    return PurePath(dataset.encoding.get("source", "landscape")).name.removesuffix(".zarr")
-
-
 def source_of(
     dataset: xr.Dataset, metric: str | None = None, measured_only: bool = False
 ) -> MetricSource:
@@ -250,7 +227,7 @@ def _with_metric(dataset: xr.Dataset, metric: str) -> xr.Dataset:
     """The dataset, with the metric added if it is a mean of others. Raises if it is unknown."""
     valid = metrics_of(dataset)
     if metric not in valid and (parts := parts_of_mean(dataset, metric)):
-        dataset = _with_mean(dataset, metric, parts)
+        dataset = with_mean(dataset, metric, parts)
         valid = metrics_of(dataset)
     if metric not in valid and metric in dataset and LAYER in dataset[metric].dims:
         raise JobError(f"{metric} has a value for each layer. Choose one with --select layer=NAME.")
@@ -291,66 +268,6 @@ def _unfinished(measured: MetricSource, mask: Mask, share: float) -> MetricSourc
     if finest is not None and tuple(map(len, finest)) != mask.shape:
         remark += f"; shown from its finest complete level, {_shape_text(finest)}"
     return replace(measured, nodes=finest or measured.nodes, remark=remark)
-
-
-def tasks_of(dataset: xr.Dataset) -> list[str]:
-    """A merge's metric on each task, with the one that chooses the best merge last.
-
-    That is the mean accuracy, or else the mean loss, or with one task to choose by, its loss.
-    """
-    if space_of(dataset).kind != "merge":
-        return []
-    searched = space_of(dataset).facts.get("search", {}).get("metric", "")
-    for mean in (searched, "mean_accuracy", "mean_loss"):
-        if len(parts_of_mean(dataset, mean)) > 1:
-            return [*_of_each_task(dataset, mean), mean]
-    choosing = parts_of_mean(dataset, "mean_loss")
-    return sorted(_of_each_task(dataset, "mean_loss"), key=lambda name: name in choosing)
-
-
-def parts_of_mean(dataset: xr.Dataset, metric: str) -> list[str]:
-    """For a name such as `mean_accuracy`, the metrics that it is the mean of.
-
-    In a merge, splits whose names begin with `test` are held out if there are other tasks.
-    """
-    parts = _of_each_task(dataset, metric)
-    if parts and space_of(dataset).kind == "merge":
-        return deciding(parts)
-    return parts
-
-
-def _of_each_task(dataset: xr.Dataset, metric: str) -> list[str]:
-    """For a name such as `mean_accuracy`, that metric of each split other than `train`."""
-    if not metric.startswith("mean_"):
-        return []
-    ending = metric.removeprefix("mean")
-    losses = json.loads(dataset.attrs["losses"])
-
-    def is_task(split: str) -> bool:
-        is_split = not losses or any(loss.startswith(f"{split}_") for loss in losses)
-        return is_split and bool(tasks_among([split]))
-
-    return [
-        name
-        for name in metrics_of(dataset)
-        if name.endswith(ending) and is_task(name.removesuffix(ending))
-    ]
-
-
-def _with_mean(dataset: xr.Dataset, metric: str, parts: list[str]) -> xr.Dataset:
-    """The dataset with a new metric, the mean of `parts`, and its estimate if they all have one."""
-    means = {
-        metric + ending: sum(dataset[name + ending] for name in parts) / len(parts)
-        for ending in ("", "_estimate")
-        if all(name + ending in dataset for name in parts)
-    }
-    attributes: dict[str, object] = {"metrics": [*metrics_of(dataset), metric]}
-    for key in ("better", DERIVED):  # The mean takes these from the first part that has them.
-        by_metric = json.loads(dataset.attrs.get(key, "{}"))
-        if inherited := [by_metric[name] for name in parts if name in by_metric]:
-            by_metric[metric] = inherited[0]
-        attributes[key] = by_metric
-    return with_attributes(dataset.assign(means), attributes)
 
 
 def above_centre(surface: Surface) -> Surface:

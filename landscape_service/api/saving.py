@@ -13,9 +13,10 @@ import numpy as np
 import torch
 import xarray as xr
 
+from landscape_service.analysis.attributes import space_of, tf32_errors_of
 from landscape_service.analysis.choosing import candidates_for
 from landscape_service.analysis.members import members_of
-from landscape_service.analysis.surface import source_of, space_of, tf32_errors_of
+from landscape_service.analysis.surface import source_of
 from landscape_service.api import live
 from landscape_service.api.running import Place, loaded_with_workers, recorded_job
 from landscape_service.checkpoints.pretrained_folder import (

@@ -18,9 +18,14 @@ from landscape_service.objective.user_code import modules_from, sources_from
 def file_digest(file: Path) -> str:
     """A digest of a source file's syntax tree, which comments and layout do not change."""
     try:
-        return digest(ast.unparse(ast.parse(file.read_bytes())))
+        return _source_digest(file.read_bytes())
     except (OSError, SyntaxError):
         return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_digest(source: bytes) -> str:
+    return digest(ast.unparse(ast.parse(source)))
 
 
 def reach_digests(loaded: LoadedJob[Kind], data: Data) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from landscape_service.job.loading import LoadedJob
 from landscape_service.objective.user_code import is_installed
 
 _OUR_LIBRARIES = ("landscape-service", "torch", "numpy", "ray", "zarr")
+_version = cache(version)  # It reads files.
 
 
 def versions_of(loaded: LoadedJob[Kind]) -> dict[str, str]:
@@ -18,11 +20,11 @@ def versions_of(loaded: LoadedJob[Kind]) -> dict[str, str]:
     modules = {base.__module__ for kind in set(map(type, parts)) for base in kind.__mro__}
     modules |= {getattr(function, "__module__", None) or "" for function in parts}
     modules |= {table.call.partition(":")[0] for table in loaded.job.calls.values()}
-    versions = {library: version(library) for library in _OUR_LIBRARIES}
+    versions = {library: _version(library) for library in _OUR_LIBRARIES}
     for package in sorted(filter(is_installed, {module.partition(".")[0] for module in modules})):
         with suppress(PackageNotFoundError):
             own = getattr(sys.modules[package], "__version__", None)
-            versions.setdefault(package, str(own or version(package)))
+            versions.setdefault(package, str(own or _version(package)))
     return versions
 
 

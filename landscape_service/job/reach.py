@@ -30,7 +30,7 @@ class SourceTree:
         """Raises SyntaxError, ImportError or OSError if a file cannot be read as Python."""
         self.statements = {module: statements_of(module, file) for module, file in files.items()}
         nodes = {
-            module: [node for each in statements for node in ast.walk(each.node)]
+            module: [node for each in statements for node in each.nodes]
             for module, statements in self.statements.items()
         }
         self.registers_classes = any(

@@ -4,7 +4,7 @@ import ast
 import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 # These only wrap what they decorate. Any other decorator might register it somewhere.
@@ -83,8 +83,13 @@ def _local_names(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[a
 
 def statements_of(module: str, file: Path) -> list[Statement]:
     """The statements that run when a file is imported, with no docstring or relative import."""
-    tree = ast.parse(file.read_bytes() if file.is_file() else "")
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    return _parsed(module, package, file.read_bytes() if file.is_file() else b"")
+
+
+@lru_cache(maxsize=1024)  # Every member of a matrix asks for the same.
+def _parsed(module: str, package: str, source: bytes) -> list[Statement]:
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             relative = "." * node.level + (node.module or "")

@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.colors import to_hex
 from numpy.typing import NDArray
 
+from landscape_service.analysis.attributes import losses_of, metrics_of, space_of
 from landscape_service.analysis.members import SEED, Member
-from landscape_service.analysis.surface import Surface, losses_of, metrics_of, space_of
+from landscape_service.analysis.surface import Surface
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats, Mask

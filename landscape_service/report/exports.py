@@ -14,6 +14,7 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from landscape_service.analysis.attributes import DERIVED, metrics_of, with_attributes
 from landscape_service.analysis.members import (
     Member,
     Results,
@@ -22,15 +23,7 @@ from landscape_service.analysis.members import (
     layer_trace_of,
     members_of,
 )
-from landscape_service.analysis.surface import (
-    DERIVED,
-    Surface,
-    join_remarks,
-    metrics_of,
-    source_of,
-    surface_of,
-    with_attributes,
-)
+from landscape_service.analysis.surface import Surface, join_remarks, source_of, surface_of
 from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, listed
 from landscape_service.core.grid import Floats

@@ -17,16 +17,10 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 
+from landscape_service.analysis.attributes import losses_of, space_of
+from landscape_service.analysis.means import tasks_of
 from landscape_service.analysis.members import Member, Results, label_counts
-from landscape_service.analysis.surface import (
-    Surface,
-    common_name,
-    join_remarks,
-    losses_of,
-    source_of,
-    space_of,
-    tasks_of,
-)
+from landscape_service.analysis.surface import Surface, common_name, join_remarks, source_of
 from landscape_service.core.errors import JobError
 from landscape_service.core.space import describe_curvature
 from landscape_service.report import planes

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from landscape_service.analysis.attributes import space_of
 from landscape_service.analysis.findings import best_of, optima_of
-from landscape_service.analysis.surface import Surface, space_of
+from landscape_service.analysis.surface import Surface
 from landscape_service.core.aliases import Json
 from landscape_service.core.grid import Floats
 

@@ -8,15 +8,10 @@ from typing import Literal, get_args
 import matplotlib
 import numpy as np
 
+from landscape_service.analysis.attributes import space_of
 from landscape_service.analysis.members import SEED, Member, Results, grouped, members_of
 from landscape_service.analysis.points import as_lines
-from landscape_service.analysis.surface import (
-    Surface,
-    above_centre,
-    source_of,
-    space_of,
-    surface_of,
-)
+from landscape_service.analysis.surface import Surface, above_centre, source_of, surface_of
 from landscape_service.core.aliases import Label
 from landscape_service.core.errors import JobError, suggest
 from landscape_service.report.style import Range, Scale, choose_range

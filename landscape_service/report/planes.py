@@ -12,7 +12,8 @@ from matplotlib.colors import Colormap, LogNorm, Normalize
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from landscape_service.analysis.surface import Surface, space_of
+from landscape_service.analysis.attributes import space_of
+from landscape_service.analysis.surface import Surface
 from landscape_service.core.grid import Floats
 from landscape_service.report.style import Range
 

@@ -283,7 +283,7 @@ def loss(outputs, targets):
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)  # Its workers are other processes.
 def test_workers_share_a_report_and_outlive_one_another(folder):
     (folder.path / "slow").touch()

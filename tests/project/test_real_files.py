@@ -55,6 +55,7 @@ def test_resnet20_at_the_origin(folder, resnet20):
     assert result.test_accuracy.item() == pytest.approx(1821 / 2000, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_resnet20_on_two_actors_agrees_with_float64(folder, resnet20):
     data, grid = (
         {"test": {"call": "mine:cifar", "args": {"step": 100}}},

@@ -245,7 +245,7 @@ def wide():
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_two_workers_then_share_the_directions(folder):
     job = folder.write(code=WIDE, model={"call": "mine:wide"})
     limit = (5_000_000,) * 2

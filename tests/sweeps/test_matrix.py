@@ -216,7 +216,7 @@ def test_a_matrix_on_s3_grows_by_what_is_new(folder, s3):
     np.testing.assert_allclose(result.test_loss, result.scale * nets.tilted(result.x, result.y))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_killed_matrix_resumes_side_by_side(folder):
     store = str(folder.store)
     job = scripted(folder, [1, 2, 3])

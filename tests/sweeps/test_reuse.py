@@ -369,7 +369,7 @@ def test_the_same_command_completes_an_interrupted_takeover(folder, monkeypatch)
     assert_as_fresh(folder, open_landscape(folder.path / "new"))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_matrix_on_s3_is_reused_on_ray_by_whichever_members_fit(folder, s3):
     older, newer = (f"s3://{s3.bucket}/{name}" for name in ("older", "newer"))
     folder.run(matrix={"model.args.hidden": [4, 5]}, output=older)

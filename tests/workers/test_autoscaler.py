@@ -18,6 +18,7 @@ def elastic():
         running.close()
 
 
+@pytest.mark.slow
 def test_a_long_run_grows_from_zero_and_lets_its_nodes_go(folder, elastic, monkeypatch):
     for name, value in elastic.client_environment.items():
         monkeypatch.setenv(name, value)

@@ -33,6 +33,7 @@ def test_each_actor_is_given_its_own_gpu(folder, go):
     assert max(folder.evaluations().values()) == 1
 
 
+@pytest.mark.slow
 def test_workers_can_share_a_gpu(folder, go):
     go(folder.scripted(delay=0.06), "--workers", 2, gpus=0.5)
     assert sorted(folder.workers().values()) == ["0", "0"]
@@ -99,6 +100,7 @@ def test_an_address_where_nothing_listens(folder):
     assert "Cannot reach a Ray cluster" in result.stderr
 
 
+@pytest.mark.slow
 def test_nodes_are_taken_up_as_they_join_if_they_compute_rightly(folder, go, cluster):
     nodes = []
 
@@ -125,7 +127,7 @@ def test_nodes_are_taken_up_as_they_join_if_they_compute_rightly(folder, go, clu
     assert max(folder.evaluations().values()) <= 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_two_workers_that_disagree_end_the_run(folder, monkeypatch):
     divided = Cluster()
     try:

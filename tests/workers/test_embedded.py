@@ -156,6 +156,7 @@ assert not any(name.startswith("RAY_AUTH") for name in os.environ.keys() - envir
 """
 
 
+@pytest.mark.slow
 def test_a_class_from_a_notebook_runs_on_ray(tmp_path):
     subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=tmp_path, check=True)
     assert state(tmp_path / "out.zarr") == "complete"

@@ -20,13 +20,19 @@ const isSolid = () => state.kind === "surface" && !isOfLines(state.view);
 /** The scene that has the slider that was moved where it is, and as many of the others as it can. */
 function chosenScene() {
   const agrees = (candidate, name) => candidate.place[name] === state.place[name];
-  const score = (candidate) => Object.keys(candidate.place).filter((name) => agrees(candidate, name)).length + (state.moved && agrees(candidate, state.moved) ? 1000 : 0);
-  return state.view.scenes.reduce((best, candidate) => (score(candidate) > score(best) ? candidate : best));
+  const score = (candidate) =>
+    Object.keys(candidate.place).filter((name) => agrees(candidate, name)).length +
+    (state.moved && agrees(candidate, state.moved) ? 1000 : 0);
+  return state.view.scenes.reduce((best, candidate) =>
+    score(candidate) > score(best) ? candidate : best,
+  );
 }
 
 /** The same for scenes that have the same axes, so that a zoom or a point of one applies to the other. */
 async function axesKey(of) {
-  const axes = of.lines ? [(await arraysOf(of.lines[0])).x] : [(await planeOf(of)).x, (await planeOf(of)).y];
+  const axes = of.lines
+    ? [(await arraysOf(of.lines[0])).x]
+    : [(await planeOf(of)).x, (await planeOf(of)).y];
   return JSON.stringify(axes.map(extent));
 }
 
@@ -38,14 +44,24 @@ async function choices() {
   const valuesKey = `${state.view.metric} ${log}`;
   const zoom = state.zoom?.key === key ? { ...state.zoom } : null;
   if (zoom && scene.lines && zoom.valuesKey !== valuesKey) zoom.y = undefined; // A line's y is its value.
-  return { ...state, log, zoom, key, valuesKey, point: state.point?.key === key ? state.point : null };
+  return {
+    ...state,
+    log,
+    zoom,
+    key,
+    valuesKey,
+    point: state.point?.key === key ? state.point : null,
+  };
 }
 
 function showControls({ view, kind, log, zoom }) {
   element("metric").selectedIndex = views.indexOf(view);
   element("kind").value = kind;
   element("kind-choice").hidden = isOfLines(view);
-  Object.assign(element("log"), { checked: log, disabled: !view.limits.log || !view.limits.linear });
+  Object.assign(element("log"), {
+    checked: log,
+    disabled: !view.limits.log || !view.limits.linear,
+  });
   element("whole").disabled = !zoom && !isSolid();
   for (const input of element("sliders").querySelectorAll("input")) {
     const label = scene.place[input.name];
@@ -59,7 +75,8 @@ function showControls({ view, kind, log, zoom }) {
 function makeSliders() {
   const sliders = state.view.sliders.map(({ name, stops }) => {
     const input = made("input", { type: "range", name, max: stops.length - 1 });
-    input.oninput = () => update({ place: { ...state.place, [name]: stops[input.valueAsNumber] }, moved: name });
+    input.oninput = () =>
+      update({ place: { ...state.place, [name]: stops[input.valueAsNumber] }, moved: name });
     const label = made("label", { textContent: name });
     label.append(input, made("output"));
     return label;
@@ -83,7 +100,8 @@ async function render() {
   showFacts(scene, state.hidden);
   const layout = { ...frame(heading, remarks), ...drawing.layout, dragmode: state.dragmodes.flat };
   if (layout.scene) layout.scene.dragmode = state.dragmodes.solid ?? "turntable";
-  for (const trace of scene.lines ? [] : drawing.traces) trace.visible = state.hidden.has(trace.name) ? "legendonly" : true;
+  for (const trace of scene.lines ? [] : drawing.traces)
+    trace.visible = state.hidden.has(trace.name) ? "legendonly" : true;
   await Plotly.react("plot", drawing.traces, layout, configuration(heading, Boolean(layout.scene)));
   await showPoint(view, scene, chosen);
 }
@@ -99,10 +117,13 @@ function update(changes = {}) {
   if (isStale) return;
   isStale = true;
   element("plot").ariaBusy = true;
-  queue = queue.then(() => {
-    isStale = false;
-    return render();
-  }).catch(reportError).then(() => (element("plot").ariaBusy = isStale));
+  queue = queue
+    .then(() => {
+      isStale = false;
+      return render();
+    })
+    .catch(reportError)
+    .then(() => (element("plot").ariaBusy = isStale));
 }
 
 async function onRelayout(event) {
@@ -115,11 +136,15 @@ async function onRelayout(event) {
   const ranges = { x: [...xaxis.range], y: [...yaxis.range] };
   const { key, valuesKey, zoom } = await choices();
   const setsValues = keys.some((name) => name.startsWith("y")) || zoom?.y;
-  update({ zoom: { ...ranges, y: scene.lines && !setsValues ? undefined : ranges.y, key, valuesKey } });
+  update({
+    zoom: { ...ranges, y: scene.lines && !setsValues ? undefined : ranges.y, key, valuesKey },
+  });
 }
 
 function onRestyle() {
-  const off = element("plot").data.filter((trace) => trace.showlegend && trace.visible === "legendonly");
+  const off = element("plot").data.filter(
+    (trace) => trace.showlegend && trace.visible === "legendonly",
+  );
   update({ hidden: new Set(off.map((trace) => trace.meta?.line ?? trace.name)) });
 }
 
@@ -135,22 +160,31 @@ function onClick({ points: [point] }) {
   else select(point);
 }
 function onRelease({ clientX, clientY }) {
-  if (press?.point && Math.hypot(clientX - press.clientX, clientY - press.clientY) < 4) select(press.point);
+  if (press?.point && Math.hypot(clientX - press.clientX, clientY - press.clientY) < 4)
+    select(press.point);
   press = null;
 }
 
 async function start() {
   const plotly = new TextDecoder().decode(await inflated(element("plotly").textContent));
   document.head.append(made("script", { textContent: plotly }));
-  if (options.size) element("plot").style.cssText = `height: ${plotHeight()}px; min-height: 0; max-height: none; overflow-x: auto`;
-  const plot = await Plotly.newPlot("plot", [], { xaxis: { visible: false }, yaxis: { visible: false } }, configuration(title, isSolid()));
+  if (options.size)
+    element("plot").style.cssText =
+      `height: ${plotHeight()}px; min-height: 0; max-height: none; overflow-x: auto`;
+  const plot = await Plotly.newPlot(
+    "plot",
+    [],
+    { xaxis: { visible: false }, yaxis: { visible: false } },
+    configuration(title, isSolid()),
+  );
   plot.on("plotly_relayout", onRelayout);
   plot.on("plotly_restyle", onRestyle);
   plot.on("plotly_click", onClick);
 }
 
 const isMixed = new Set(views.map(isOfLines)).size > 1;
-for (const view of views) element("metric").add(new Option(view.metric + (isMixed && isOfLines(view) ? " (lines)" : "")));
+for (const view of views)
+  element("metric").add(new Option(view.metric + (isMixed && isOfLines(view) ? " (lines)" : "")));
 element("metric").onchange = ({ target }) => {
   update({ view: views[target.selectedIndex] });
   makeSliders();

@@ -8,8 +8,9 @@ from pathlib import Path, PurePath
 import numpy as np
 import xarray as xr
 
+from landscape_service.analysis.attributes import DERIVED, space_of
 from landscape_service.analysis.points import GRIDLESS_KINDS
-from landscape_service.analysis.surface import DERIVED, MetricSource, space_of
+from landscape_service.analysis.surface import MetricSource
 from landscape_service.core.aliases import Json
 from landscape_service.core.provenance import OUTDATED
 from landscape_service.report.tables import point_rows

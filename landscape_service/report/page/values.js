@@ -100,20 +100,33 @@ function scaleFor(view, log, arrays, digits, isZoomed) {
   const loosely = () => [low - rounding * Math.abs(low), high + rounding * Math.abs(high)];
   let found = survey(arrays, loosely(), log);
   if (isZoomed && found.least < found.most) {
-    const holds = (beyond, isFixed) => beyond > 0 && beyond < found.count * (isFixed ? 1 : MOST_OUTLIERS);
+    const holds = (beyond, isFixed) =>
+      beyond > 0 && beyond < found.count * (isFixed ? 1 : MOST_OUTLIERS);
     const bottom = holds(found.below, view.isFixed[0]) ? low : found.least;
     const top = holds(found.above, view.isFixed[1]) ? high : found.most;
     if (bottom < top) [low, high] = [bottom, top];
     found = survey(arrays, loosely(), log);
   }
   const [bottom, top] = [low, high].map((limit) => heightOf(limit, log));
-  return { log, low, high, bottom, top, loose: loosely(), cutsBelow: found.below > 0, cutsAbove: found.above > 0, remarks: cutOffRemarks(found, low, high) };
+  return {
+    log,
+    low,
+    high,
+    bottom,
+    top,
+    loose: loosely(),
+    cutsBelow: found.below > 0,
+    cutsAbove: found.above > 0,
+    remarks: cutOffRemarks(found, low, high),
+  };
 }
 
 /** Says which of the values that `survey` found lie beyond these limits. */
 function cutOffRemarks(found, low, high) {
   const above = `Values above ${shown(high, 4)} are cut off; the largest is ${shown(found.most, 4)}`;
-  return [found.above && above, found.below && `Values below ${shown(low, 4)} are cut off`].filter(Boolean);
+  return [found.above && above, found.below && `Values below ${shown(low, 4)} are cut off`].filter(
+    Boolean,
+  );
 }
 
 /** Where a value is drawn. On a log scale, one that is not positive lies below all others. */
@@ -139,7 +152,11 @@ function roundValues({ low, high, log }) {
     for (let n = 0; n < 12; n++) values.push((first + n) * step);
   } else {
     const multiples = decades < 3.5 ? [1, 2, 5] : [1];
-    for (let power = Math.floor(Math.log10(low)); power <= Math.log10(high); power += Math.ceil(decades / 8)) {
+    for (
+      let power = Math.floor(Math.log10(low));
+      power <= Math.log10(high);
+      power += Math.ceil(decades / 8)
+    ) {
       values.push(...multiples.map((multiple) => multiple * 10 ** power));
     }
   }
@@ -149,5 +166,8 @@ function roundValues({ low, high, log }) {
 /** Plotly's ticks at round values, for an axis that runs over heights. */
 function ticksOf(scale) {
   const values = roundValues(scale);
-  return { tickvals: values.map((value) => heightOf(value, scale.log)), ticktext: values.map((value) => shown(value, 13)) };
+  return {
+    tickvals: values.map((value) => heightOf(value, scale.log)),
+    ticktext: values.map((value) => shown(value, 13)),
+  };
 }

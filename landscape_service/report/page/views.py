@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from landscape_service.analysis.attributes import metrics_of, space_of
 from landscape_service.analysis.members import Member, label_texts
-from landscape_service.analysis.surface import Surface, metrics_of, source_of, space_of
+from landscape_service.analysis.surface import Surface, source_of
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.core.grid import Floats, Mask

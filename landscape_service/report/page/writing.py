@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from landscape_service.analysis.attributes import name_of
 from landscape_service.analysis.members import Member
-from landscape_service.analysis.surface import name_of
 from landscape_service.core.aliases import Json
 from landscape_service.core.errors import JobError
 from landscape_service.report.files import replacing
@@ -21,7 +21,16 @@ from landscape_service.report.page.packing import deflated
 from landscape_service.report.page.views import views_of
 from landscape_service.report.style import FEW_POINTS, NOT_FINITE_COLOUR, UNMEASURED_COLOUR
 
-_SCRIPTS = ("values.js", "frame.js", "planes.js", "lines.js", "details.js", "controls.js")
+_SCRIPTS = (
+    "values.js",
+    "frame.js",
+    "planes.js",
+    "marks.js",
+    "surface.js",
+    "lines.js",
+    "details.js",
+    "controls.js",
+)
 _PALETTE_STEPS = 33
 
 

@@ -297,7 +297,7 @@ def test_workers_share_a_report_and_outlive_one_another(folder):
     assert_agrees(open_landscape(folder.store), seeded(nets.mlp), on_all(nets.batches()), "test")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_map_resumes_after_a_kill_and_says_where_the_loss_is_convex(folder):
     (folder.path / "slow").touch()

@@ -45,7 +45,7 @@ def test_a_torch_that_lacks_private_names(folder):
     assert open_landscape(folder.store).test_loss.values == pytest.approx(expected.test_loss.values)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_model_from_torch_hub_reaches_a_worker(folder, tmp_path):
     (repository := tmp_path / "hub").mkdir()
     (repository / "zoo.py").write_text("from torch import nn\nclass Net(nn.Linear): ...\n")

@@ -251,7 +251,7 @@ def test_no_sample_is_evaluated_twice_across_a_failure_a_tightening_and_an_exact
     np.testing.assert_allclose(exact.test_loss, truth, rtol=1e-12)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_damaged_tallies_are_measured_again_and_workers_do_the_same_work(folder):
     job = logged_job(folder, 0.01)
     forecast = cli("check", job).stdout

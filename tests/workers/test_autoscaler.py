@@ -42,6 +42,7 @@ def test_a_long_run_grows_from_zero_and_lets_its_nodes_go(folder, elastic, monke
     wait_until(lambda: elastic.worker_nodes() == 0, what="the nodes to go")
 
 
+@pytest.mark.slow
 def test_a_submitted_job_gets_the_one_node_that_it_needs(folder, elastic):
     wait_until(lambda: elastic.worker_nodes() == 0)
     job = folder.write(output=str(folder.store))

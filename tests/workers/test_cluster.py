@@ -55,6 +55,7 @@ def test_a_frozen_worker_is_replaced(folder, go, monkeypatch):
     assert folder.evaluations()[0.25, -1.5] == 2
 
 
+@pytest.mark.slow
 def test_a_slow_point_is_not_taken_for_a_frozen_worker(folder, go, monkeypatch):
     monkeypatch.setattr(ray_pool, "PATIENCE_SECONDS", 5)
     assert "Lost a worker" not in go(folder.scripted(f"dawdle always {POINT}"), "--workers", 1)

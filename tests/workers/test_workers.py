@@ -94,6 +94,7 @@ def test_the_driver_of_a_sweep_never_runs_the_model(folder, job, cluster, tables
     assert marks[0] == marks[1]
 
 
+@pytest.mark.slow
 def test_nor_does_that_of_check_train_or_ensemble(folder, job, cluster):
     report = cli("check", job(), "--address", cluster.address).stdout
     assert f"train_loss = {plain_metrics(seeded(nets.mlp), nets.batches())[0]:.6g}" in report
@@ -122,6 +123,7 @@ def test_training_goes_on_from_the_last_epoch_when_its_worker_dies(folder, job, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fatal", [-1, 400], ids=["both live", "one is killed"])
 def test_two_workers_share_one_point(folder, job, cluster, fatal):
     tables = {"data": {"train": {"call": "mine:many"}}, "grid": {"x": axis(0.5, 0.5, 1)}}

@@ -449,7 +449,7 @@ def test_half_precision_may_round_part_of_a_batch_otherwise_than_the_whole():
 def test_a_launch_that_cuda_rejects_costs_only_its_rung(monkeypatch):
     monkeypatch.setattr("simulated_gpu.MOST_BLOCKS", 5)
     model, batches = network("attention"), images([5] * 4)
-    with gpu(), evaluating(model, batches, device="cuda") as (evaluator, expected):
+    with clocked_gpu(), evaluating(model, batches, device="cuda") as (evaluator, expected):
         evaluator.tune(2000)
         assert "invalid configuration argument" in evaluator.choice.reason
         assert evaluator.choice.plan.cuda_graph

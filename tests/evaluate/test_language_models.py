@@ -10,12 +10,12 @@ import peft
 import pytest
 import torch
 import transformers
+from fast_paths import flop_counter
 from simulated_gpu import simulated_gpu
 from support import moved
 from tiny_transformers import tiny
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from landscape_service import JobError, sweep
 from landscape_service.evaluate import output_layer
@@ -128,7 +128,7 @@ def test_the_ladder_finds_it_and_it_saves_most_of_the_arithmetic():
     with evaluating(model, {"data": answers(8, 8)}) as evaluator:
         for points in (0, 10**4):
             evaluator.tune(points)
-            with FlopCounterMode(display=False) as counter:
+            with flop_counter() as counter:
                 evaluator(POINTS[:1])
             costs.append(counter.get_total_flops())
         assert evaluator.choice.plan.labelled_only

@@ -16,6 +16,7 @@ from fast_paths import (
     TRACED,
     accepted_plans,
     evaluating,
+    flop_counter,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +31,6 @@ from network_blocks import (
 )
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from landscape_service.core.tensors import statistics_names
 from landscape_service.evaluate.feed import start_of
@@ -183,7 +183,7 @@ def flops_per_point(model, batches, plan, **options):
     with evaluating(model, batches, **options) as (evaluator, _):
         evaluator.adopt(plan)
         evaluator(POINTS[:1])
-        with FlopCounterMode(display=False) as counter:
+        with flop_counter() as counter:
             evaluator(POINTS[:1])
     return counter.get_total_flops()
 

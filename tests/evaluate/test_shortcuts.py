@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from fast_paths import POINTS, evaluating
+from fast_paths import POINTS, evaluating, flop_counter
 from network_blocks import Apply, images, network, written_out
 from simulated_gpu import simulated_gpu
 from support import moved
 from tiny_transformers import tiny
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool
 
@@ -36,7 +35,7 @@ def operations(evaluator, plan):
     """The arithmetic of one point, and the names of what it calls."""
     evaluator.adopt(plan)
     evaluator(POINTS[:1])
-    with FlopCounterMode(display=False) as counter, torch.profiler.profile() as profile:
+    with flop_counter() as counter, torch.profiler.profile() as profile:
         evaluator(POINTS[:1])
     return counter.get_total_flops(), {event.name for event in profile.events()}
 

@@ -1,5 +1,6 @@
 """Plans for the fast paths, and evaluators with the float64 values that they must give."""
 
+import math
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 from network_blocks import images
 from support import moved
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from landscape_service.evaluate.evaluator import Evaluator
 from landscape_service.evaluate.path import PathRefused
@@ -18,6 +20,7 @@ from landscape_service.job.loading import metric_of
 from landscape_service.objective.objective import Objective, Scoring
 from landscape_service.objective.vary import select
 from landscape_service.spaces.random import random_space
+from landscape_service.torch_internals import ONEDNN_LINEAR
 
 POINTS = np.array([[0.3, -0.7], [-0.9, 0.1], [0.0, 0.0], [0.6, 0.8], [-0.2, -0.4]])
 TRACED = Plan(in_place=True, traced=True)
@@ -52,6 +55,16 @@ def evaluating(model, batches, loss=F.cross_entropy, vary=None, device="cpu", **
     with replica_of(objective, torch.device(device)) as replica:
         replica.use(replica.infer())
         yield Evaluator(replica, subspace, probe_points([(-1, 1)] * 2)), expected
+
+
+def flop_counter():
+    """Torch's counter, taught the oneDNN product that a CPU with AVX-512 uses."""
+
+    def of_linear(source_shape, weight_shape, *args, **kwargs):
+        return 2 * math.prod(source_shape) * weight_shape[0]
+
+    formulas = {ONEDNN_LINEAR.overloadpacket: of_linear} if ONEDNN_LINEAR else {}
+    return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
 def accepted_plans(model, plans=PLANS, **options):

@@ -16,6 +16,7 @@ from landscape_service.evaluate.feed import batch_count
 from landscape_service.evaluate.plan import Plan, PlanChoice
 from landscape_service.evaluate.tf32 import SHARE_OF_LOSS
 from landscape_service.evaluate.verify import OFF_CENTRE
+from landscape_service.job.secrets import shareable
 from landscape_service.objective.subsets import Subsets
 from landscape_service.sweeps import on_worker
 from landscape_service.sweeps.task import ANY_HARDWARE, SweepTask, WorkerSetup
@@ -217,7 +218,11 @@ class SweepCoordinator:
     def plan_records(self) -> PlanRecords:
         """The verified plans, as a store keeps them."""
         return {
-            name: {"path": str(choice.plan), "reason": choice.reason, "plan": asdict(choice.plan)}
+            name: {
+                "path": str(choice.plan),
+                "reason": shareable(choice.reason),  # It may quote an exception.
+                "plan": asdict(choice.plan),
+            }
             for name, choice in self.verified.items()
         }
 

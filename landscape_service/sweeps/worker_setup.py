@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -94,6 +95,12 @@ def _named(replica: Replica, tally: Tally) -> Metrics:
     return dict(zip(replica.objective.columns, tally.values[0].tolist(), strict=True))
 
 
+def _counted(replica: Replica, tally: Tally) -> Metrics:
+    """One point's values, less the means over nothing that a batch with no label gives."""
+    is_counted = (tally.counts[0] > 0) | ~tally.is_mean
+    return dict(compress(_named(replica, tally).items(), is_counted))
+
+
 def _examine_model(replica: Replica, state: SweepState) -> None:
     """Measures the first batches. Raises if their values do not repeat, or cannot move."""
     evaluator, task = state.evaluator, state.task
@@ -104,7 +111,8 @@ def _examine_model(replica: Replica, state: SweepState) -> None:
         # Large batches are slow, so they are gone through again only if there is a doubt.
         if evaluator.looks_plain(probe, task.centre):
             return
-        state.at_origin = _named(replica, evaluator.on_first_batches(task.centre))
+        at_origin = evaluator.on_first_batches(task.centre)
+        state.at_origin = _counted(replica, at_origin)
         again, has_changed = evaluator.watching_first_batches(probe)
         if has_changed:
             evaluator.require_defined(probe)
@@ -119,7 +127,7 @@ def _examine_model(replica: Replica, state: SweepState) -> None:
             "a random generator of its own. Remove that, or draw from torch's global generator, "
             "which is seeded at every point."
         )
-    if np.allclose(at_probe.values[0], list(state.at_origin.values()), JITTER, 0):
+    if np.allclose(at_probe.values, at_origin.values, JITTER, 0):
         _require_movement(state)
 
 

@@ -100,6 +100,14 @@ def test_plain_xarray_opens_the_store(folder):
     xr.testing.assert_identical(plain.load(), result)
 
 
+def test_a_first_batch_with_no_label_is_not_called_a_fault(caplog):
+    model, batches = nets.mlp(), nets.batches()
+    batches[0][1].fill_(-100)
+    result = sweep(model, batches, torch.nn.CrossEntropyLoss(), x=(-1, 1, 3), y=None)
+    assert result.data_loss[1] == pytest.approx(plain_metrics(model, batches[1:])[0])
+    assert "not finite" not in caplog.text
+
+
 def test_any_number_is_a_result(folder):
     code = "def wild(model, batch):\n    x, y = model.at\n    return x.log() + y * x.abs()"
     job = folder.write(surface_job("mine:wild", 5, 3), code=code)

@@ -253,6 +253,13 @@ def test_what_is_cut_off_or_not_finite_is_shown_as_such_on_a_narrow_screen(reade
     assert all(a["y"] + a["height"] <= b["y"] for a, b in itertools.pairwise(boxes))
 
 
+@pytest.mark.parametrize("kind", ["contour", "surface"])
+def test_a_plane_with_no_number_has_no_colour_bar(reader, tmp_path, kind):
+    reader.open(stored_surface(tmp_path / "a", lambda x, y: np.nan * (x + y)), kind=kind)
+    assert reader.legend() == ["NaN or infinite"]
+    assert not reader.page.locator("#plot .colorbar").count()
+
+
 def test_an_estimate_says_so_on_hover_and_in_a_saved_picture(reader, folder):
     grid = {"x": axis(-1, 1, 129), "y": axis(-1, 1, 129), "tolerance": 0.01}
     result = folder.run(surface_job(), grid=grid)

@@ -13,6 +13,7 @@ from support import cli, surface_job
 from tiny_transformers import gpt2
 
 from landscape_service import run, sweep
+from landscape_service.evaluate.trials import PathTrials
 from landscape_service.job.secrets import shareable
 from landscape_service.job.submission import Submission
 from landscape_service.store.store import Store
@@ -77,6 +78,20 @@ def test_status_says_why_the_last_run_failed_and_gives_nothing_away(folder, monk
     assert not any(part in record.read_text() for part in ("opensesame", "raise", "pytest"))
     record.write_text(json.dumps(json.loads(record.read_text()) | {"ended": None, "error": None}))
     assert "was killed" in status(folder.store)["error"]
+
+
+def test_why_a_rung_was_dropped_gives_nothing_away(folder, monkeypatch):
+    def failing(trials, plan):
+        raise OSError("cannot write /home/alice/cache/kernel.so with opensesame")
+
+    monkeypatch.setenv("MY_API_KEY", "opensesame")
+    monkeypatch.setattr(PathTrials, "cost", failing)
+    monkeypatch.setattr(PathTrials, "reference_cost", 1.0)
+    folder.run()
+    assert "OSError: cannot write kernel.so with ..." in cli("status", folder.store).stdout
+    stored = b"".join(file.read_bytes() for file in folder.store.rglob("*") if file.is_file())
+    assert b"alice" not in stored
+    assert b"opensesame" not in stored
 
 
 @pytest.mark.parametrize(

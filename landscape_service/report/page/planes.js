@@ -99,7 +99,7 @@ function coloursOf(view, scale) {
     tickvals,
     ticktext,
   };
-  return { min, max, colorscale, colorbar };
+  return { min, max, colorscale, colorbar, showscale: scale.hasValues };
 }
 
 function drawFlat({ view, scene, plane, scale, kind, zoom }) {

@@ -115,6 +115,7 @@ function scaleFor(view, log, arrays, digits, isZoomed) {
     bottom,
     top,
     loose: loosely(),
+    hasValues: found.count > 0,
     cutsBelow: found.below > 0,
     cutsAbove: found.above > 0,
     remarks: cutOffRemarks(found, low, high),

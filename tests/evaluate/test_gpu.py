@@ -572,7 +572,7 @@ def test_a_call_that_ends_in_cuda_leaves_no_copy_on_the_gpu(folder):
             run(folder.write(code=code, model=model), inline=True, overwrite=True)
         return card.peak
 
-    assert peak("cuda") == peak("cpu")
+    assert peak("cuda") == pytest.approx(peak("cpu"), abs=1000)  # A copy has 128,000 bytes.
 
 
 class TestOnRay:

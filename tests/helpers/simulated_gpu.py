@@ -468,8 +468,11 @@ def simulated_gpu(capacity=1 << 32, name=NAME):
         "compile": lambda function, **options: function,
         "_use_cudnn_rnn_flatten_weight": lambda: True,
     }
+    # A CUDA build of torch asks this at each step of an optimiser.
+    stream = SimpleNamespace(is_capturing=calls["is_current_stream_capturing"])
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **calls))
+        stack.enter_context(mock.patch("torch.accelerator.current_stream", return_value=stream))
         stack.enter_context(mock.patch.multiple(torch, **others))
         stack.enter_context(mock.patch.object(Tensor, "record_stream", nothing()))
         stack.enter_context(mock.patch.object(torch.backends.cudnn, "is_acceptable", is_on_gpu))

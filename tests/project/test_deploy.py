@@ -2,11 +2,13 @@ import gzip
 import json
 import shutil
 import subprocess
+from importlib.metadata import version
 from importlib.resources import files
 
 import jsonschema
 import pytest
 import yaml
+from packaging.version import Version
 from support import ROOT, SHARED, needs_shared_data
 
 DEPLOY = ROOT / "deploy"
@@ -33,6 +35,7 @@ def test_the_rayjob_fits_kuberays_schema():
     assert job["spec"]["rayClusterSpec"]["headGroupSpec"]["serviceType"] == "ClusterIP"
 
 
+@pytest.mark.skipif(Version(version("ray")) < Version("2.61"), reason="it is for the image's Ray")
 def test_the_launcher_file_fits_rays_schema():
     config = yaml.safe_load((DEPLOY / "cluster.yaml").read_text())
     jsonschema.validate(
